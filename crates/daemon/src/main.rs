@@ -1,1 +1,39 @@
-fn main() {}
+//! `thimbled`: PID 1 of a sandbox. It runs commands and file operations for the gateway, and knows nothing of
+//! Kubernetes. Commands run as its own user, so it guards itself against them.
+
+mod activity;
+mod archive;
+mod files;
+mod forward;
+mod install;
+mod limits;
+mod probe;
+mod process;
+mod sandbox;
+mod server;
+mod service;
+mod streams;
+mod sys;
+
+use std::{io, process::ExitCode};
+
+fn main() -> ExitCode {
+    let outcome = match std::env::args().nth(1).as_deref() {
+        Some("serve") => run(server::serve()),
+        Some("install") => install::install(),
+        Some("hold") => run(install::hold()),
+        _ => Err(io::Error::other("usage: thimbled serve|install|hold (the operator starts it)")),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("thimbled: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// One thread does all spawning and reaping, so a child is always registered before it can be reaped.
+fn run(task: impl Future<Output = io::Result<()>>) -> io::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(128).build()?.block_on(task)
+}

@@ -1,7 +1,26 @@
-//! The messages and services of `proto/`.
+//! The messages and services of `proto/`, and what every part needs to speak them.
 
-/// The public API.
+pub mod pod;
+mod refusal;
+pub mod transport;
+
+pub use generated::{internal::v1 as internal, v1};
+pub use refusal::Reason;
+
+/// For reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
 #[allow(clippy::all, clippy::pedantic)]
-pub mod v1 {
-    tonic::include_proto!("thimble.v1");
+mod generated {
+    pub mod v1 {
+        tonic::include_proto!("thimble.v1");
+    }
+    pub mod internal {
+        pub mod v1 {
+            tonic::include_proto!("thimble.internal.v1");
+        }
+    }
 }
+
+/// The response of a call that streams.
+pub type Replies<T> = futures::stream::BoxStream<'static, tonic::Result<T>>;

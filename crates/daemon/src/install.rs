@@ -1,0 +1,29 @@
+//! Gets the daemon into an image that does not have it.
+//!
+//! The pod's first container runs `hold`, with `install` as its postStart hook. The kubelet starts the sandbox only
+//! after the hook, which is a second sooner than after an init container.
+
+use std::{fs, io, os::unix::fs::PermissionsExt, path::Path};
+
+use thimble_proto::pod::{DATA_DIR, VOLUME_DIR};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Makes the directories that the sandbox mounts, and puts the daemon in one.
+pub fn install() -> io::Result<()> {
+    let (data, volume) = (Path::new(DATA_DIR), Path::new(VOLUME_DIR));
+    let files = if volume.is_dir() { volume } else { data };
+    for directory in [files.join("workspace"), files.join("home"), data.join("tmp"), data.join("state"), data.join("bin")] {
+        if !directory.is_dir() {
+            fs::create_dir(&directory)?;
+            // Without the set-group-ID bit that it inherits from the volume.
+            fs::set_permissions(directory, fs::Permissions::from_mode(0o755))?;
+        }
+    }
+    fs::copy(std::env::current_exe()?, data.join("partial"))?;
+    fs::rename(data.join("partial"), data.join("bin/thimbled"))
+}
+
+pub async fn hold() -> io::Result<()> {
+    signal(SignalKind::terminate())?.recv().await;
+    Ok(())
+}

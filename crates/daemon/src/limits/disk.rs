@@ -1,0 +1,114 @@
+//! How much of its disk the session uses.
+//!
+//! Only a walk of the volumes can tell. The growth of the node's file system, which one call gives, is an upper bound
+//! on the session's, so a walk is needed only when that bound nears the limit.
+
+use std::{
+    collections::HashSet,
+    os::unix::fs::MetadataExt,
+    sync::atomic::{AtomicU64, Ordering},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rustix::process::Pid;
+use thimble_policy::{HOME, WORKSPACE};
+
+use super::{field, proc_file};
+
+const VOLUMES: [&str; 3] = [WORKSPACE, "/tmp", HOME];
+/// Deletions by other pods can hide growth, so the bound is trusted only for so long.
+const MAX_AGE: Duration = Duration::from_secs(30);
+/// Over the limit, commands that write less than this are spared: they may be the ones that clean up.
+const TOLERANCE: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Disk {
+    limit: AtomicU64,
+    usage: Mutex<Option<Usage>>,
+}
+
+struct Usage {
+    walked: u64,
+    walked_at: Instant,
+    walk_took: Duration,
+    /// At most this much has been added since the walk.
+    growth: u64,
+    /// What each volume's file system had free at the last look.
+    free: [u64; 3],
+}
+
+impl Disk {
+    pub fn set_limit(&self, bytes: u64) {
+        self.limit.store(bytes, Ordering::Relaxed);
+    }
+
+    fn limit(&self) -> u64 {
+        self.limit.load(Ordering::Relaxed)
+    }
+
+    pub fn headroom(&self) -> u64 {
+        self.limit().saturating_sub(self.usage.lock().as_ref().map_or(0, Usage::bound))
+    }
+
+    /// Whether the session is over its limit and still growing.
+    pub fn is_overflowing(&self) -> bool {
+        let mut usage = self.usage.lock();
+        let usage = usage.get_or_insert_with(Usage::measure);
+        usage.note_growth();
+        let suspect = usage.bound() > self.limit() && usage.growth > TOLERANCE;
+        let age = usage.walked_at.elapsed();
+        if !(suspect && age > usage.walk_took * 2 || age > MAX_AGE + usage.walk_took * 20) {
+            return false;
+        }
+        let before = std::mem::replace(usage, Usage::measure()).walked;
+        usage.walked > self.limit() && usage.walked > before.saturating_add(TOLERANCE / 2)
+    }
+
+    /// Whether the daemon itself may write so many more bytes.
+    pub fn reserve(&self, bytes: u64) -> bool {
+        let mut usage = self.usage.lock();
+        let usage = usage.get_or_insert_with(Usage::measure);
+        if usage.bound().saturating_add(bytes) > self.limit() {
+            *usage = Usage::measure();
+        }
+        let fits = usage.bound().saturating_add(bytes) <= self.limit();
+        usage.growth += if fits { bytes } else { 0 };
+        fits
+    }
+}
+
+impl Usage {
+    fn measure() -> Self {
+        let (begun, free) = (Instant::now(), free_bytes());
+        let mut linked = HashSet::new();
+        let entries = VOLUMES.iter().flat_map(|volume| walkdir::WalkDir::new(volume).same_file_system(true));
+        let walked = entries
+            .filter_map(|entry| entry.ok()?.metadata().ok())
+            .filter(|found| found.is_dir() || found.nlink() == 1 || linked.insert((found.dev(), found.ino())))
+            .map(|found| found.blocks() * 512)
+            .sum();
+        Self { walked, walked_at: Instant::now(), walk_took: begun.elapsed(), growth: 0, free }
+    }
+
+    fn bound(&self) -> u64 {
+        self.walked + self.growth
+    }
+
+    fn note_growth(&mut self) {
+        let before = std::mem::replace(&mut self.free, free_bytes());
+        self.growth += before.iter().zip(self.free).map(|(before, now)| before.saturating_sub(now)).sum::<u64>();
+    }
+}
+
+fn free_bytes() -> [u64; 3] {
+    VOLUMES.map(|volume| rustix::fs::statvfs(volume).map_or(0, |found| found.f_bfree * found.f_frsize))
+}
+
+/// Bytes per clock tick over a process's life, so that a quiet old server is not taken for the one filling the disk.
+pub fn write_rate(pid: Pid) -> Option<u64> {
+    let written = field(&proc_file(pid, "io")?, "write_bytes:").filter(|&bytes| bytes > TOLERANCE / 2)?;
+    let born: u64 = proc_file(pid, "stat")?.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
+    let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec.unsigned_abs() + 1;
+    Some(1 + written / (uptime * rustix::param::clock_ticks_per_second()).saturating_sub(born).max(1))
+}

@@ -1,0 +1,67 @@
+//! Looks, from inside, at whether the pod's NetworkPolicy is in force.
+
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use thimble_proto::{
+    internal::{probe_request::Target, probe_response::Finding},
+    pod::WHOAMI_PATH,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::{sleep, timeout},
+};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+const CANARY_ATTEMPTS: u32 = 3;
+
+pub async fn probe(targets: &[Target], pod_uid: &str) -> Finding {
+    let findings = join_all(targets.iter().map(|target| probe_one(target, pod_uid))).await;
+    [Finding::CanaryReached, Finding::NoControl, Finding::Isolated]
+        .into_iter()
+        .find(|finding| findings.contains(finding))
+        .unwrap_or(Finding::NoControl)
+}
+
+/// Silence from the canary counts only between two answers from the same pod, which show that the path works.
+async fn probe_one(target: &Target, pod_uid: &str) -> Finding {
+    let Some(round_trip) = await_control(&target.control, pod_uid).await else { return Finding::NoControl };
+    let attempts = (0..CANARY_ATTEMPTS).map(|attempt| async move {
+        sleep(Duration::from_millis(5) * attempt).await;
+        let wait = Duration::from_millis(30) + round_trip * 4;
+        matches!(timeout(wait, TcpStream::connect(&target.canary)).await, Ok(Ok(_)))
+    });
+    if join_all(attempts).await.contains(&true) {
+        return Finding::CanaryReached;
+    }
+    await_control(&target.control, pod_uid).await.map_or(Finding::NoControl, |_| Finding::Isolated)
+}
+
+/// A new pod's first packets may be dropped, and TCP would wait a second to send them again.
+async fn await_control(address: &str, pod_uid: &str) -> Option<Duration> {
+    let (begun, mut wait) = (Instant::now(), Duration::from_millis(15));
+    while begun.elapsed() < PATIENCE {
+        let attempt = Instant::now();
+        match timeout(wait, TcpStream::connect(address)).await {
+            Ok(Ok(tcp)) => {
+                let round_trip = attempt.elapsed();
+                if timeout(PATIENCE, whoami(tcp)).await.ok()?.is_ok_and(|answer| answer.ends_with(pod_uid)) {
+                    return Some(round_trip);
+                }
+                sleep(wait).await;
+            }
+            Ok(Err(_)) => sleep(wait).await,
+            Err(_) => {}
+        }
+        wait += wait / 8;
+    }
+    None
+}
+
+async fn whoami(mut tcp: TcpStream) -> std::io::Result<String> {
+    tcp.write_all(format!("GET {WHOAMI_PATH} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+    let mut answer = String::new();
+    tcp.take(4096).read_to_string(&mut answer).await?;
+    Ok(answer)
+}

@@ -1,0 +1,171 @@
+//! The running and recent processes, and the request ids that have been used.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    fs::{File, OpenOptions},
+    io::{self, Read, Write},
+    path::Path,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::SystemTime,
+};
+
+use parking_lot::Mutex;
+use ring::digest;
+use thimble_proto::{Reason, internal::RunRequest};
+use tokio::sync::watch;
+
+use super::{Process, Stop};
+use crate::sandbox::fault;
+
+const MAX_RUNNING: usize = 256;
+const MAX_RECORDS: usize = 2 * MAX_RUNNING;
+const MAX_LOG_BYTES: u64 = 256 << 20;
+const MAX_REQUEST_IDS: usize = 1 << 22;
+const MAX_NOTICES: usize = 8;
+
+pub struct Table {
+    inner: Mutex<Inner>,
+    any_delivered: AtomicBool,
+    notices: Mutex<Vec<String>>,
+}
+
+struct Inner {
+    /// Oldest first.
+    running: Vec<Arc<Process>>,
+    /// With the size of their logs.
+    finished: VecDeque<(Arc<Process>, u64)>,
+    next_tag: u64,
+    used_ids: HashSet<[u8; 8]>,
+    /// `used_ids`, for the daemon that starts after a restart of the container.
+    journal: File,
+}
+
+impl Table {
+    pub fn open(directory: &Path) -> io::Result<Self> {
+        let path = directory.join("requests");
+        // A command may have put anything here, and the daemon must still start.
+        if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path))?;
+        }
+        let (journal, mut bytes) = (OpenOptions::new().read(true).append(true).create(true).open(path)?, Vec::new());
+        (&journal).take(8 * MAX_REQUEST_IDS as u64).read_to_end(&mut bytes)?;
+        let used_ids = bytes.as_chunks().0.iter().copied().collect();
+        let inner = Inner { running: Vec::new(), finished: VecDeque::new(), next_tag: 0, used_ids, journal };
+        Ok(Self { inner: Mutex::new(inner), any_delivered: AtomicBool::new(false), notices: Mutex::default() })
+    }
+
+    /// The process of an earlier call with the same request id.
+    pub(super) fn earlier(&self, request: &RunRequest) -> tonic::Result<Option<Arc<Process>>> {
+        let inner = self.inner.lock();
+        if request.fingerprint.is_empty() || !inner.used_ids.contains(&short_hash(&request.process_id)) {
+            return Ok(None);
+        }
+        match inner.all().find(|process| process.id == request.process_id) {
+            Some(process) if process.fingerprint == request.fingerprint => Ok(Some(process.clone())),
+            Some(_) => Err(Reason::RequestIdReused.because("request_id: another command has used this id. Use a new one.")),
+            None => Err(Reason::OutcomeUnknown.because(
+                "A command with this request id was started, but its result is gone. It was not run again. \
+                 Check its effects before repeating it with a new id.",
+            )),
+        }
+    }
+
+    pub(super) fn add(&self, request: &RunRequest, agent: &str) -> tonic::Result<Arc<Process>> {
+        let mut inner = self.inner.lock();
+        if inner.running.len() >= MAX_RUNNING {
+            return Err(Reason::TooManyAtOnce.because(format!("{MAX_RUNNING} commands are running. End some first.")));
+        }
+        if !request.fingerprint.is_empty() {
+            if inner.used_ids.len() >= MAX_REQUEST_IDS {
+                return Err(Reason::BudgetSpent.because("The sandbox has used up its request ids. Open a new one."));
+            }
+            let id = short_hash(&request.process_id);
+            inner.journal.write_all(&id).map_err(fault)?;
+            inner.used_ids.insert(id);
+        }
+        inner.next_tag += 1;
+        let process = Arc::new(Process {
+            id: request.process_id.clone(),
+            tag: inner.next_tag,
+            agent: agent.to_owned(),
+            display: request.display.clone(),
+            // A slice of the request would keep all of its buffer alive.
+            fingerprint: request.fingerprint.to_vec().into(),
+            started_at: SystemTime::now(),
+            pid: OnceLock::new(),
+            stdin: Arc::default(),
+            terminal: Mutex::default(),
+            stop: watch::Sender::default(),
+            state: watch::Sender::default(),
+            pace: watch::Sender::default(),
+        });
+        inner.running.push(process.clone());
+        Ok(process)
+    }
+
+    pub(super) fn finish(&self, process: &Arc<Process>) {
+        let log_bytes = process.state.borrow().logs.iter().map(super::Log::stored_bytes).sum();
+        let mut inner = self.inner.lock();
+        inner.running.retain(|other| other.tag != process.tag);
+        inner.finished.push_back((process.clone(), log_bytes));
+        while inner.finished.len() > MAX_RECORDS || inner.finished.iter().map(|kept| kept.1).sum::<u64>() > MAX_LOG_BYTES {
+            inner.finished.pop_front();
+        }
+    }
+
+    pub fn visible_to(&self, agent: &str) -> Vec<Arc<Process>> {
+        let mut visible: Vec<_> = self.inner.lock().all().filter(|process| sees(agent, process)).cloned().collect();
+        visible.sort_by_key(|process| process.tag);
+        visible
+    }
+
+    pub fn find(&self, agent: &str, id: &str) -> tonic::Result<Arc<Process>> {
+        self.inner.lock().all().find(|process| process.id == id && sees(agent, process)).cloned().ok_or_else(|| {
+            Reason::ProcessNotFound.because("No such process. It may be long finished, or lost to a restart or suspension.")
+        })
+    }
+
+    pub fn cancel_all(&self) {
+        self.inner.lock().running.iter().for_each(|process| process.stop(Stop::Cancelled));
+    }
+
+    /// Gives the cause to the command with this tag or, if that has finished, to the next result.
+    pub fn blame(&self, tag: u64, why: Stop) {
+        match self.inner.lock().running.iter().find(|process| process.tag == tag) {
+            Some(process) => process.stop(why),
+            None => self.notify(format!(
+                "A background process was killed because the sandbox ran out of {}.",
+                if why == Stop::Disk { "disk" } else { "memory" }
+            )),
+        }
+    }
+
+    pub fn notify(&self, notice: String) {
+        let mut notices = self.notices.lock();
+        if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
+            notices.push(notice);
+        }
+    }
+
+    /// The notices not yet given, and whether no result has been given before.
+    pub(super) fn take_news(&self) -> (Vec<String>, bool) {
+        (std::mem::take(&mut self.notices.lock()), !self.any_delivered.swap(true, Ordering::Relaxed))
+    }
+}
+
+impl Inner {
+    fn all(&self) -> impl Iterator<Item = &Arc<Process>> {
+        self.running.iter().chain(self.finished.iter().rev().map(|(process, _)| process))
+    }
+}
+
+fn sees(agent: &str, process: &Process) -> bool {
+    agent.is_empty() || agent == process.agent
+}
+
+fn short_hash(id: &str) -> [u8; 8] {
+    digest::digest(&digest::SHA256, id.as_bytes()).as_ref().first_chunk().copied().unwrap_or_default()
+}

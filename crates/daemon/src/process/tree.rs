@@ -1,0 +1,60 @@
+//! Finds and ends all that a command started.
+
+use std::{collections::HashSet, fs, time::Duration};
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+
+use crate::sys;
+
+/// Every process of the sandbox but the daemon.
+pub fn all() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)).filter(|pid| !pid.is_init())
+}
+
+fn members(tag: u64) -> impl Iterator<Item = Pid> {
+    all().filter(move |&pid| sys::tag_of(pid) == Some(tag))
+}
+
+pub fn ask_to_end(tag: u64, leader: Pid) {
+    let _ = kill_process_group(leader, Signal::TERM);
+    for pid in members(tag).filter(|&pid| rustix::process::getpgid(Some(pid)) != Ok(leader)) {
+        let _ = kill_process(pid, Signal::TERM);
+    }
+}
+
+/// All are stopped before any is killed, or a fork loop would refill the places as fast as they are freed.
+fn kill_now(tag: u64) {
+    let mut stopped = HashSet::new();
+    loop {
+        let known = stopped.len();
+        for pid in members(tag) {
+            let _ = kill_process(pid, Signal::STOP);
+            stopped.insert(pid);
+        }
+        if stopped.len() == known {
+            break;
+        }
+    }
+    for pid in stopped {
+        let _ = kill_process(pid, Signal::KILL);
+    }
+}
+
+/// Returns once the tree is gone, or has had a few seconds to go.
+pub fn kill_and_wait(tag: u64) {
+    for _ in 0..300 {
+        kill_now(tag);
+        if members(tag).next().is_none() {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub async fn kill(tag: u64, leader: Option<Pid>) {
+    if let Some(leader) = leader {
+        let _ = kill_process_group(leader, Signal::KILL);
+    }
+    let _ = tokio::task::spawn_blocking(move || kill_and_wait(tag)).await;
+}

@@ -1,0 +1,111 @@
+//! The daemon's state, and the context in which the gateway makes a call.
+
+use std::{
+    io,
+    path::Path,
+    sync::{Arc, OnceLock},
+};
+
+use parking_lot::Mutex;
+use prost::Message;
+use thimble_files::{Access, Files, Guard};
+use thimble_policy::{FileRules, Operation, Verdict, WORKSPACE};
+use thimble_proto::{
+    Reason,
+    internal::Context,
+    pod::{CONTEXT_HEADER, STATE_DIR},
+};
+use tonic::Request;
+
+use crate::{
+    activity::Activity,
+    limits::{self, Confinement, Disk, Memory},
+    process::{Children, Table},
+};
+
+pub struct Sandbox {
+    pub activity: Arc<Activity>,
+    pub children: Arc<Children>,
+    pub processes: Table,
+    pub files: Files,
+    pub disk: Disk,
+    pub memory: Memory,
+    pub confinement: Confinement,
+    /// Held during a restore.
+    pub restoring: tokio::sync::Mutex<()>,
+    session: OnceLock<String>,
+    last_rules: Mutex<Option<(String, Arc<FileRules>)>>,
+}
+
+/// One call of the gateway.
+#[derive(Clone)]
+pub struct Call {
+    pub sandbox: Arc<Sandbox>,
+    pub context: Context,
+    pub rules: Arc<FileRules>,
+}
+
+impl Sandbox {
+    pub fn start() -> io::Result<Arc<Self>> {
+        let sandbox = Arc::new(Self {
+            activity: Activity::new(std::fs::create_dir(Path::new(STATE_DIR).join("started")).is_err()),
+            children: Children::start()?,
+            processes: Table::open(Path::new(STATE_DIR))?,
+            files: Files::new(WORKSPACE.into(), STATE_DIR.into()),
+            disk: Disk::default(),
+            memory: Memory::find(),
+            confinement: Confinement::default(),
+            restoring: tokio::sync::Mutex::default(),
+            session: OnceLock::new(),
+            last_rules: Mutex::default(),
+        });
+        limits::watch(&sandbox)?;
+        Ok(sandbox)
+    }
+
+    pub fn enter<T>(self: &Arc<Self>, request: &Request<T>) -> tonic::Result<Call> {
+        let header = request.metadata().get_bin(CONTEXT_HEADER).and_then(|header| header.to_bytes().ok());
+        let context = header.and_then(|bytes| Context::decode(bytes).ok()).ok_or_else(|| fault("no context"))?;
+        if *self.session.get_or_init(|| context.session_uid.clone()) != context.session_uid {
+            return Err(fault("this pod serves another session"));
+        }
+        self.disk.set_limit(context.disk_bytes);
+        self.memory.set_limit(context.memory_bytes);
+        Ok(Call { sandbox: self.clone(), rules: self.rules(&context.file_rules)?, context })
+    }
+
+    fn rules(&self, json: &str) -> tonic::Result<Arc<FileRules>> {
+        let mut last = self.last_rules.lock();
+        match &*last {
+            Some((text, rules)) if text == json => Ok(rules.clone()),
+            _ => Ok(last.insert((json.to_owned(), Arc::new(FileRules::from_json(json).map_err(fault)?))).1.clone()),
+        }
+    }
+}
+
+impl Guard for Call {
+    fn allows(&self, access: Access, real_path: &Path) -> bool {
+        let operation = match access {
+            Access::Read => Operation::Read,
+            Access::Write => Operation::Write,
+            Access::Delete => Operation::Delete,
+        };
+        match self.rules.verdict(operation, real_path) {
+            Verdict::Allow => true,
+            Verdict::Ask => self.context.approved,
+            Verdict::Deny => false,
+        }
+    }
+
+    fn reserve(&self, bytes: u64) -> bool {
+        self.sandbox.disk.reserve(bytes)
+    }
+}
+
+pub fn fault(cause: impl std::fmt::Display) -> tonic::Status {
+    Reason::SandboxFault.because(format!("The sandbox could not do this: {cause}."))
+}
+
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> tonic::Result<T> + Send + 'static) -> tonic::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(fault)?
+}

@@ -1,0 +1,71 @@
+//! Starts the daemon, and lets only the gateway and the operator in.
+
+use std::{fs, io, path::Path, sync::Arc};
+
+use futures::{StreamExt, future};
+use rustls::{
+    ServerConfig,
+    pki_types::PrivateKeyDer,
+    sign::{CertifiedKey, SingleCertAndKey},
+};
+use thimble_proto::{
+    internal::daemon_service_server::DaemonServiceServer,
+    pod::{DAEMON_PORT, INTERNAL_CA, TRUST_DIR},
+    transport::{self, Part},
+    v1::file_service_server::FileServiceServer,
+};
+use tokio::net::TcpStream;
+
+use crate::{files::FileApi, sandbox::Sandbox, service::Daemon, sys};
+
+/// A public request at its limit, with the session's variables added.
+const MAX_REQUEST: usize = 8 << 20;
+/// The context header holds the file rules of every policy in force.
+const MAX_HEADERS: u32 = 1 << 20;
+
+pub async fn serve() -> io::Result<()> {
+    if std::process::id() != 1 {
+        return Err(io::Error::other("must be PID 1, or commands could kill it"));
+    }
+    sys::protect_self()?;
+    let sandbox = Sandbox::start()?;
+    let identity = identity().map_err(io::Error::other)?;
+    let listener = transport::listen(DAEMON_PORT).await?;
+    let connections = transport::accept_tls(listener, move |tcp| {
+        (!is_from_inside(tcp)).then(|| tls_config(identity.clone()).inspect_err(|e| eprintln!("TLS: {e}")).ok())?
+    })
+    .filter(|Ok(tls)| {
+        let chain = tls.get_ref().1.peer_certificates().unwrap_or_default();
+        future::ready(Part::Gateway.holds(chain) || Part::Operator.holds(chain))
+    });
+    transport::server()
+        .http2_max_header_list_size(MAX_HEADERS)
+        .add_service(DaemonServiceServer::new(Daemon(sandbox.clone())).max_decoding_message_size(MAX_REQUEST))
+        .add_service(FileServiceServer::new(FileApi(sandbox)).max_decoding_message_size(MAX_REQUEST))
+        .serve_with_incoming(connections)
+        .await
+        .map_err(io::Error::other)
+}
+
+/// The key exists only in this process. The operator pins its certificate before any command has run.
+fn identity() -> Result<Arc<SingleCertAndKey>, Box<dyn std::error::Error + Send + Sync>> {
+    let made = rcgen::generate_simple_self_signed(["thimbled".to_owned()])?;
+    let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    let provider = rustls::crypto::ring::default_provider();
+    Ok(Arc::new(CertifiedKey::from_der(vec![made.cert.der().clone()], key, &provider)?.into()))
+}
+
+/// Reads the CA each time, so that it can be replaced.
+fn tls_config(identity: Arc<SingleCertAndKey>) -> io::Result<Arc<ServerConfig>> {
+    let verifier = transport::client_verifier(&fs::read(Path::new(TRUST_DIR).join(INTERNAL_CA))?)?;
+    let mut config = ServerConfig::builder().with_client_cert_verifier(verifier).with_cert_resolver(identity);
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config))
+}
+
+/// Commands could otherwise fill every place for a handshake.
+fn is_from_inside(tcp: &TcpStream) -> bool {
+    let (Ok(peer), Ok(own)) = (tcp.peer_addr(), tcp.local_addr()) else { return true };
+    peer.ip() == own.ip() || [peer, own].iter().any(|end| end.ip().to_canonical().is_loopback())
+}

@@ -1,0 +1,234 @@
+//! The system calls that need `unsafe`: starting, marking and reaping children, and shielding the daemon from them.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::BTreeMap,
+    ffi::{CString, c_char, c_int, c_long, c_void},
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    ptr,
+    sync::{
+        LazyLock,
+        atomic::{AtomicI32, Ordering},
+    },
+    time::Duration,
+};
+
+use rustix::process::{DumpableBehavior, Pid};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen as Width, SeccompCmpOp as Op, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+/// A command's tag is kept in `RLIMIT_LOCKS`, which Linux no longer enforces and every descendant inherits, even one
+/// that calls `setsid` and loses its parent.
+const TAG_LIMIT: u32 = libc::RLIMIT_LOCKS as _;
+const TAG_BASE: u64 = 1 << 62;
+/// The seccomp filter lets a tag be set only by a call that passes this in an unused argument.
+static TAG_PASSWORD: LazyLock<u64> =
+    LazyLock::new(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
+/// The child between `clone` and `execve`, during which the main thread is suspended.
+static UNBORN: AtomicI32 = AtomicI32::new(0);
+
+/// Where a program finds [`Spawn::script`].
+pub const SCRIPT_FD: c_int = 3;
+/// The main thread and the two that watch limits.
+pub const DAEMON_THREADS: u64 = 3;
+/// Keeps the daemon responsive when commands use all of the CPU.
+const NICENESS: c_int = 5;
+const OPEN_FILES: libc::rlimit = libc::rlimit { rlim_cur: 8192, rlim_max: 65536 };
+
+pub struct Spawn<'a> {
+    pub program: CString,
+    pub argv: Vec<CString>,
+    pub env: Vec<CString>,
+    pub cwd: BorrowedFd<'a>,
+    pub stdio: [BorrowedFd<'a>; 3],
+    pub script: Option<BorrowedFd<'a>>,
+    pub terminal: bool,
+    pub rulesets: &'a [OwnedFd],
+    pub tag: u64,
+    pub max_processes: u64,
+    pub max_file_bytes: u64,
+}
+
+struct Handover<'a> {
+    spawn: &'a Spawn<'a>,
+    argv: Vec<*const c_char>,
+    env: Vec<*const c_char>,
+    password: u64,
+    errno: c_int,
+}
+
+/// Starts a program in a session of its own. `vfork` semantics spare the copy of the page tables, which would be a
+/// large part of a short command's time.
+pub fn spawn(spawn: &Spawn<'_>) -> io::Result<Pid> {
+    let pointers = |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect();
+    let mut handover =
+        Handover { spawn, argv: pointers(&spawn.argv), env: pointers(&spawn.env), password: *TAG_PASSWORD, errno: 0 };
+    let mut stack = [MaybeUninit::<u128>::uninit(); 2048];
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
+    // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `handover` outlive its
+    // use of them. Signals are blocked meanwhile, so that none of our handlers runs on the child's stack.
+    let (pid, error) = unsafe {
+        let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let top = stack.as_mut_ptr_range().end.cast();
+        let pid = libc::clone(child, top, flags, (&raw mut handover).cast(), UNBORN.as_ptr());
+        let error = io::Error::last_os_error();
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        (pid, error)
+    };
+    UNBORN.store(0, Ordering::Relaxed);
+    if handover.errno != 0 {
+        return Err(io::Error::from_raw_os_error(handover.errno));
+    }
+    Pid::from_raw(pid.max(0)).ok_or(error)
+}
+
+extern "C" fn child(handover: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passes its own `Handover`, and is suspended until this returns or execs.
+    let handover = unsafe { &mut *handover.cast::<Handover<'_>>() };
+    become_program(handover);
+    handover.errno = io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO);
+    127
+}
+
+/// Returns only on failure, with the cause in `errno`. It shares the daemon's memory, so it must not allocate.
+fn become_program(handover: &Handover<'_>) -> Option<()> {
+    fn ok(result: impl Into<c_long>) -> Option<()> {
+        (result.into() >= 0).then_some(())
+    }
+    let spawn = handover.spawn;
+    let exactly = |value| libc::rlimit { rlim_cur: value, rlim_max: value };
+    // SAFETY: these are plain system calls, on descriptors and on buffers that `handover` keeps alive.
+    unsafe {
+        ok(libc::setsid())?;
+        ok(libc::fchdir(spawn.cwd.as_raw_fd()))?;
+        for ruleset in spawn.rulesets {
+            ok(libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0))?;
+        }
+        for (target, source) in (0..).zip(spawn.stdio) {
+            ok(libc::dup2(source.as_raw_fd(), target))?;
+        }
+        if let Some(script) = spawn.script {
+            ok(libc::dup2(script.as_raw_fd(), SCRIPT_FD))?;
+        }
+        if spawn.terminal {
+            ok(libc::ioctl(0, libc::TIOCSCTTY, 0))?;
+        }
+        // These fail only where a stricter limit is already in force, or the kernel has no such limit.
+        let tag = exactly(TAG_BASE + spawn.tag);
+        libc::syscall(libc::SYS_prlimit64, 0, TAG_LIMIT, &raw const tag, 0usize, handover.password);
+        libc::setrlimit(libc::RLIMIT_NPROC, &exactly(spawn.max_processes));
+        libc::setrlimit(libc::RLIMIT_FSIZE, &exactly(spawn.max_file_bytes));
+        libc::setrlimit(libc::RLIMIT_NOFILE, &OPEN_FILES);
+        libc::setrlimit(libc::RLIMIT_CORE, &exactly(0));
+        libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS);
+        for signal in [libc::SIGPIPE, libc::SIGCHLD, libc::SIGSEGV, libc::SIGBUS] {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        let mut none = MaybeUninit::uninit();
+        libc::sigemptyset(none.as_mut_ptr());
+        libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
+        ok(libc::execve(spawn.program.as_ptr(), handover.argv.as_ptr(), handover.env.as_ptr()))
+    }
+}
+
+/// The child that the main thread is waiting on. A command that stopped it there would stop the daemon.
+pub fn unborn_child() -> Option<Pid> {
+    Pid::from_raw(UNBORN.load(Ordering::Relaxed))
+}
+
+/// The tag of the command that a process descends from.
+pub fn tag_of(pid: Pid) -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: with no new limit, this only fills `limit`.
+    let result = unsafe { libc::prlimit(pid.as_raw_pid(), TAG_LIMIT as _, ptr::null(), &raw mut limit) };
+    (result == 0 && limit.rlim_max != libc::RLIM_INFINITY).then(|| limit.rlim_max.checked_sub(TAG_BASE))?
+}
+
+/// Sends any signal, the real-time ones too, to a process group.
+pub fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: no memory is passed.
+    if unsafe { libc::killpg(leader.as_raw_pid(), signal) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Signals every process of the sandbox but the daemon.
+pub fn signal_all(signal: i32) {
+    // SAFETY: no memory is passed. As PID 1, -1 reaches this container alone.
+    unsafe { libc::kill(-1, signal) };
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Exit {
+    pub code: i32,
+    pub signal: i32,
+    pub cpu: Duration,
+    pub peak_memory_bytes: u64,
+}
+
+pub enum Reaped {
+    Child(Pid, Exit),
+    NoneYet,
+    NoChildren,
+}
+
+pub fn reap() -> Reaped {
+    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::zeroed());
+    // SAFETY: both pointers are to locals, and all zeroes is a valid `rusage`.
+    let (pid, usage) =
+        unsafe { (libc::wait4(-1, &raw mut status, libc::WNOHANG, usage.as_mut_ptr()), usage.assume_init()) };
+    if pid < 0 {
+        return Reaped::NoChildren;
+    }
+    let Some(pid) = Pid::from_raw(pid) else { return Reaped::NoneYet };
+    let span = |time: libc::timeval| {
+        Duration::from_secs(time.tv_sec.unsigned_abs()) + Duration::from_micros(time.tv_usec.unsigned_abs())
+    };
+    let signal = if libc::WIFSIGNALED(status) { libc::WTERMSIG(status) } else { 0 };
+    let exit = Exit {
+        code: if signal == 0 { libc::WEXITSTATUS(status) } else { 128 + signal },
+        signal,
+        cpu: span(usage.ru_utime) + span(usage.ru_stime),
+        peak_memory_bytes: usage.ru_maxrss.unsigned_abs() * 1024,
+    };
+    Reaped::Child(pid, exit)
+}
+
+/// Being PID 1 keeps signals away, being non-dumpable keeps tracers away, and a seccomp filter, which children
+/// inherit, keeps them from changing the daemon's limits and scheduling or their own tags.
+pub fn protect_self() -> io::Result<()> {
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    rustix::thread::set_no_new_privs(true)?;
+    seccompiler::apply_filter(&filter().map_err(io::Error::other)?).map_err(io::Error::other)
+}
+
+fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
+    let int = |index, op, value: u32| SeccompCondition::new(index, Width::Dword, op, value.into());
+    let long = |index, op, value| SeccompCondition::new(index, Width::Qword, op, value);
+    let rule = |conditions: &[SeccompCondition]| SeccompRule::new(conditions.to_vec());
+    let sets_limit = long(2, Op::Ne, 0)?;
+    let mut refused = BTreeMap::from([
+        (
+            libc::SYS_prlimit64,
+            vec![
+                rule(&[sets_limit.clone(), int(0, Op::Ne, 0)?])?,
+                rule(&[sets_limit, int(1, Op::Eq, TAG_LIMIT)?, long(4, Op::Ne, *TAG_PASSWORD)?])?,
+            ],
+        ),
+        (libc::SYS_setrlimit, vec![rule(&[int(0, Op::Eq, TAG_LIMIT)?])?]),
+        // The first argument says whether the second is a process (0 here, 1 below), a group or a user.
+        (libc::SYS_setpriority, vec![rule(&[int(0, Op::Ne, 0)?])?, rule(&[int(1, Op::Eq, 1)?])?]),
+        (libc::SYS_ioprio_set, vec![rule(&[int(0, Op::Ne, 1)?])?, rule(&[int(1, Op::Eq, 1)?])?]),
+    ]);
+    for call in
+        [libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler, libc::SYS_sched_setparam, libc::SYS_sched_setattr]
+    {
+        refused.insert(call, vec![rule(&[int(0, Op::Eq, 1)?])?]);
+    }
+    let refusal = SeccompAction::Errno(libc::EPERM.unsigned_abs());
+    SeccompFilter::new(refused, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?.try_into()
+}

@@ -1,0 +1,18 @@
+//! What the operator, which builds a sandbox pod, and the daemon, which runs in it, agree on.
+
+pub const DAEMON_PORT: u16 = 7411;
+/// Where the first container has the pod's scratch volume and, if there is one, its volume claim.
+pub const DATA_DIR: &str = "/data";
+pub const VOLUME_DIR: &str = "/volume";
+/// Holds the daemon's binary.
+pub const BIN_DIR: &str = "/.thimble/bin";
+/// Holds [`INTERNAL_CA`] and [`EGRESS_CA`].
+pub const TRUST_DIR: &str = "/.thimble/trust";
+pub const INTERNAL_CA: &str = "internal-ca.crt";
+pub const EGRESS_CA: &str = "egress-ca.crt";
+/// The daemon's own files, which outlive a restart of the container.
+pub const STATE_DIR: &str = "/.thimble/state";
+pub const UID_VARIABLE: &str = "THIMBLE_POD_UID";
+pub const CONTEXT_HEADER: &str = "thimble-context-bin";
+/// What the probe asks a proxy for. The answer's body is the UID of the pod that the proxy sees calling.
+pub const WHOAMI_PATH: &str = "/.thimble/whoami";

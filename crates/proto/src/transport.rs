@@ -1,0 +1,117 @@
+//! TLS and HTTP/2 settings that the parts share.
+
+use std::{convert::Infallible, io, sync::Arc, time::Duration};
+
+use futures::Stream;
+use rustls::{
+    RootCertStore, ServerConfig,
+    pki_types::{CertificateDer, ServerName, pem::PemObject},
+    server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{Semaphore, mpsc},
+};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_stream::wrappers::ReceiverStream;
+
+/// Large enough for a transfer to fill the link, and the bound on what a stalled stream holds in memory.
+pub const STREAM_WINDOW: u32 = 1 << 20;
+/// Stalled streams must not use up the window of the others on their connection.
+pub const CONNECTION_WINDOW: u32 = 1 << 28;
+pub const FRAME_SIZE: u32 = 1 << 18;
+/// The size of the pieces in which output and files travel.
+pub const CHUNK: usize = 1 << 18;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HANDSHAKES: usize = 4096;
+
+/// One of Thimble's own parts, as its certificate names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Operator,
+    Gateway,
+    Egress,
+}
+
+impl Part {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Operator => "operator.thimble.internal",
+            Self::Gateway => "gateway.thimble.internal",
+            Self::Egress => "egress.thimble.internal",
+        }
+    }
+
+    /// Whether a chain, which the handshake has verified, is this part's.
+    pub fn holds(self, chain: &[CertificateDer<'_>]) -> bool {
+        let leaf = chain.first().and_then(|leaf| ParsedCertificate::try_from(leaf).ok());
+        leaf.zip(ServerName::try_from(self.name()).ok())
+            .is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, &name).is_ok())
+    }
+}
+
+pub fn roots(pem: &[u8]) -> io::Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(pem) {
+        roots.add(certificate.map_err(io::Error::other)?).map_err(io::Error::other)?;
+    }
+    Ok(roots)
+}
+
+/// Requires a client certificate from the given CA.
+pub fn client_verifier(ca_pem: &[u8]) -> io::Result<Arc<dyn ClientCertVerifier>> {
+    WebPkiClientVerifier::builder(roots(ca_pem)?.into()).build().map_err(io::Error::other)
+}
+
+pub fn server() -> tonic::transport::Server {
+    tonic::transport::Server::builder()
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(FRAME_SIZE)
+        .max_concurrent_streams(1024)
+}
+
+/// The TLS connections to a listener. `configure` is asked for each, so certificates can change; `None` drops it.
+pub fn accept_tls(
+    listener: TcpListener,
+    configure: impl Fn(&TcpStream) -> Option<Arc<ServerConfig>> + Send + 'static,
+) -> impl Stream<Item = Result<TlsStream<TcpStream>, Infallible>> {
+    let (accepted, connections) = mpsc::channel(64);
+    let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    tokio::spawn(async move {
+        loop {
+            let tcp = tokio::select! {
+                tcp = accept(&listener) => tcp,
+                () = accepted.closed() => return,
+            };
+            let (Some(config), Ok(place)) = (configure(&tcp), handshakes.clone().try_acquire_owned()) else { continue };
+            let accepted = accepted.clone();
+            tokio::spawn(async move {
+                if let Ok(Ok(tls)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(tcp)).await
+                {
+                    let _ = accepted.send(Ok(tls)).await;
+                }
+                drop(place);
+            });
+        }
+    });
+    ReceiverStream::new(connections)
+}
+
+/// The next connection. Errors such as a lack of descriptors pass, so they are waited out.
+pub async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((tcp, _)) if tcp.set_nodelay(true).is_ok() => return tcp,
+            Ok(_) => {}
+            Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+        }
+    }
+}
+
+/// Listens on every address, of both families where the host has both.
+pub async fn listen(port: u16) -> io::Result<TcpListener> {
+    let everywhere = [std::net::IpAddr::from([0u16; 8]), std::net::IpAddr::from([0u8; 4])];
+    TcpListener::bind(&everywhere.map(|address| std::net::SocketAddr::new(address, port))[..]).await
+}
