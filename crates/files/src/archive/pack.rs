@@ -1,0 +1,99 @@
+//! Writing a directory as tar.
+
+use std::{
+    io::{self, BufWriter, Read, Write},
+    mem::ManuallyDrop,
+    path::Path,
+};
+
+use tar::{Builder, EntryType, Header};
+use thimble_proto::v1::Transfer;
+
+use super::{Outcome, PackOptions, secrets::is_secret};
+use crate::{
+    Access, Error, Result,
+    confine::{Entry, Kind, Last, Meta, Scope, Walk},
+    limits,
+    path::show,
+    stream::within_transfer_limit,
+};
+
+pub(super) fn pack(scope: &Scope, top: &Path, out: impl Write, options: PackOptions) -> Result<Transfer> {
+    let dir = scope.resolve(top, Last::Follow, Access::Read)?.open_directory()?;
+    let mut out = BufWriter::with_capacity(limits::CHUNK_BYTES, out);
+    // A builder ends the archive when it is dropped, which would make one that failed look whole. It owns nothing.
+    let mut builder = ManuallyDrop::new(Builder::new(&mut out));
+    let mut transfer = Transfer::default();
+    let mut head = Vec::with_capacity(limits::CHUNK_BYTES);
+    let mut walk = Walk::reading(scope, dir, options.skip_ignored);
+    for entry in &mut walk {
+        let outcome = match entry.kind {
+            Kind::File => add_file(&mut builder, &entry, &mut head, options),
+            Kind::Directory | Kind::Link => add_without_content(&mut builder, &entry),
+            Kind::Other => Ok(Outcome::Skipped),
+        };
+        outcome.map_err(|error| blame(&top.join(&entry.relative), error))?.count(&entry.relative, &mut transfer);
+        within_transfer_limit(transfer.bytes, top)?;
+    }
+    for directory in &walk.unreadable {
+        Outcome::Skipped.count(directory, &mut transfer);
+    }
+    builder.finish().and_then(|()| out.flush()).map_err(|error| Error::interrupted(top, error))?;
+    Ok(transfer)
+}
+
+fn blame(path: &Path, error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => Error::Changed { path: show(path) },
+        io::ErrorKind::FileTooLarge => Error::too_large(path, limits::TRANSFER_BYTES, "bytes"),
+        _ => Error::interrupted(path, error),
+    }
+}
+
+fn header(kind: EntryType, meta: &Meta, size: u64) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_size(size);
+    header.set_mode(meta.mode & 0o777);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime((meta.stamp.modified_nanos / 1_000_000_000).try_into().unwrap_or_default());
+    header
+}
+
+fn add_file(
+    builder: &mut Builder<impl Write>,
+    entry: &Entry,
+    head: &mut Vec<u8>,
+    options: PackOptions,
+) -> io::Result<Outcome> {
+    let Ok((file, meta)) = entry.dir.open_file(&entry.name) else { return Ok(Outcome::Skipped) };
+    if meta.size() > limits::TRANSFER_BYTES {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    let mut rest = file.take(meta.size());
+    head.clear();
+    if rest.by_ref().take(limits::CHUNK_BYTES as u64).read_to_end(head).is_err() {
+        return Ok(Outcome::Skipped);
+    }
+    if options.skip_secrets && is_secret(&entry.relative, head) {
+        return Ok(Outcome::Secret);
+    }
+    let mut header = header(EntryType::Regular, &meta, meta.size());
+    builder.append_data(&mut header, &entry.relative, head.as_slice().chain(&mut rest))?;
+    if rest.limit() > 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(Outcome::Carried { bytes: meta.size() })
+}
+
+fn add_without_content(builder: &mut Builder<impl Write>, entry: &Entry) -> io::Result<Outcome> {
+    let Ok(meta) = entry.dir.stat(&entry.name) else { return Ok(Outcome::Skipped) };
+    if entry.kind == Kind::Directory {
+        builder.append_data(&mut header(EntryType::Directory, &meta, 0), &entry.relative, io::empty())?;
+        return Ok(Outcome::Directory);
+    }
+    let Ok(target) = entry.dir.read_link(&entry.name) else { return Ok(Outcome::Skipped) };
+    builder.append_link(&mut header(EntryType::Symlink, &meta, 0), &entry.relative, target)?;
+    Ok(Outcome::Carried { bytes: 0 })
+}

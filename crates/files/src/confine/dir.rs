@@ -1,0 +1,239 @@
+//! An open directory, and everything that can be done to one name in it.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs::{self, File},
+    io,
+    os::{
+        fd::OwnedFd,
+        unix::{
+            ffi::{OsStrExt, OsStringExt},
+            fs::DirBuilderExt,
+        },
+    },
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::{
+    fs::{AtFlags, CWD, FileType, Mode, OFlags, RenameFlags},
+    io::Errno,
+};
+
+use super::{Existing, Identity, Kind, Meta, sys};
+use crate::limits;
+
+/// A failure that has no error number. It travels inside an [`io::Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{self:?}")]
+pub(crate) enum Refusal {
+    Reserved,
+    NotAFile,
+    Changed,
+    TooDeep,
+    TooWide,
+    TooManyLinks,
+}
+
+impl Refusal {
+    pub fn of(error: &io::Error) -> Option<Self> {
+        error.get_ref()?.downcast_ref().copied()
+    }
+}
+
+impl From<Refusal> for io::Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::other(refusal)
+    }
+}
+
+/// No `Dir` is on procfs, or is the fenced directory: [`Dir::enter`] refuses both.
+pub(crate) struct Dir {
+    fd: OwnedFd,
+    path: PathBuf,
+    identity: Identity,
+    /// `..` is answered from here, since the kernel's answer changes when the directory is moved.
+    parent: Option<Arc<Dir>>,
+    depth: usize,
+    fence: Option<Identity>,
+}
+
+impl Dir {
+    pub(super) fn root(fence: Option<Identity>) -> io::Result<Arc<Self>> {
+        Self::open_trusted("/".into(), fence)
+    }
+
+    /// Opens a directory of the daemon's own, making it if need be.
+    pub fn make_private(path: &Path) -> io::Result<Arc<Self>> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        Self::open_trusted(fs::canonicalize(path)?, None)
+    }
+
+    fn open_trusted(path: PathBuf, fence: Option<Identity>) -> io::Result<Arc<Self>> {
+        let fd = rustix::fs::open(&path, sys::REFER | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let identity = Meta::of(&fd)?.identity;
+        Ok(Arc::new(Self { fd, path, identity, parent: None, depth: 0, fence }))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    pub fn parent(&self) -> Option<&Arc<Self>> {
+        self.parent.as_ref()
+    }
+
+    pub fn enter(self: &Arc<Self>, name: &OsStr) -> io::Result<Arc<Self>> {
+        if self.depth >= limits::DEPTH {
+            return Err(Refusal::TooDeep.into());
+        }
+        let (fd, meta) = self.open(name, sys::REFER | OFlags::DIRECTORY)?;
+        Ok(Arc::new(Self {
+            fd,
+            path: crate::path::join(&self.path, name.as_ref()),
+            identity: meta.identity,
+            parent: Some(self.clone()),
+            depth: self.depth + 1,
+            fence: self.fence,
+        }))
+    }
+
+    /// Never follows a link and never waits, as opening a FIFO or a leased file otherwise would.
+    fn open(&self, name: &OsStr, flags: OFlags) -> io::Result<(OwnedFd, Meta)> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let fd = rustix::fs::openat(&self.fd, name, flags, Mode::empty()).map_err(|errno| match errno {
+            Errno::LOOP => Refusal::Changed.into(),
+            Errno::NXIO => Refusal::NotAFile.into(),
+            errno => io::Error::from(errno),
+        })?;
+        let meta = Meta::of(&fd)?;
+        let crosses_mount = meta.identity.device != self.identity.device;
+        if self.fence == Some(meta.identity) || (crosses_mount && sys::is_procfs(&fd)?) {
+            return Err(Refusal::Reserved.into());
+        }
+        Ok((fd, meta))
+    }
+
+    fn open_regular(&self, name: &OsStr, flags: OFlags) -> io::Result<(File, Meta)> {
+        match self.open(name, flags)? {
+            (fd, meta) if meta.kind == Kind::File => Ok((fd.into(), meta)),
+            _ => Err(Refusal::NotAFile.into()),
+        }
+    }
+
+    pub fn open_file(&self, name: &OsStr) -> io::Result<(File, Meta)> {
+        self.open_regular(name, OFlags::RDONLY)
+    }
+
+    pub fn open_to_append(&self, name: &OsStr) -> io::Result<(File, Meta)> {
+        self.open_regular(name, OFlags::WRONLY | OFlags::APPEND)
+    }
+
+    /// Fails if anything has the name, even a link that leads nowhere.
+    pub fn create_file(&self, name: &OsStr, mode: u32) -> io::Result<File> {
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.fd, name, flags, sys::mode(mode))?.into())
+    }
+
+    /// A file that vanishes unless [`Dir::name_file`] names it, where the system can do that.
+    pub(super) fn create_unnamed(&self, mode: u32) -> Option<File> {
+        let flags = sys::descriptor_links().and(sys::UNNAMED)? | OFlags::RDWR | OFlags::CLOEXEC;
+        rustix::fs::openat(&self.fd, ".", flags, sys::mode(mode)).ok().map(File::from)
+    }
+
+    pub(super) fn name_file(&self, file: &File, name: &OsStr) -> io::Result<()> {
+        let source = sys::descriptor_path(file).ok_or(Errno::NOSYS)?;
+        Ok(rustix::fs::linkat(CWD, source, &self.fd, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    pub fn stat(&self, name: &OsStr) -> io::Result<Meta> {
+        let meta = Meta::from(rustix::fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?);
+        let crosses_mount = meta.kind == Kind::Directory && meta.identity.device != self.identity.device;
+        let on_procfs =
+            || self.open(name, sys::REFER).is_err_and(|error| Refusal::of(&error) == Some(Refusal::Reserved));
+        if self.fence == Some(meta.identity) || (crosses_mount && on_procfs()) {
+            return Err(Refusal::Reserved.into());
+        }
+        Ok(meta)
+    }
+
+    pub fn read_link(&self, name: &OsStr) -> io::Result<PathBuf> {
+        match rustix::fs::readlinkat(&self.fd, name, Vec::new()) {
+            Ok(target) => Ok(OsString::from_vec(target.into_bytes()).into()),
+            Err(Errno::INVAL) => Err(Refusal::Changed.into()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// Sorted by name.
+    pub fn entries(&self) -> io::Result<Vec<(OsString, Kind)>> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let mut entries = Vec::new();
+        for entry in rustix::fs::Dir::new(rustix::fs::openat(&self.fd, ".", flags, Mode::empty())?)? {
+            let entry = entry?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            if name == "." || name == ".." {
+                continue;
+            }
+            if entries.len() == limits::DIRECTORY_ENTRIES {
+                return Err(Refusal::TooWide.into());
+            }
+            let kind = match entry.file_type() {
+                FileType::Unknown => self.stat(name).map_or(Kind::Other, |meta| meta.kind),
+                known => known.into(),
+            };
+            entries.push((name.to_owned(), kind));
+        }
+        entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        Ok(entries)
+    }
+
+    /// Returns false if something had the name already.
+    pub fn make_directory(&self, name: &OsStr, mode: u32) -> io::Result<bool> {
+        match rustix::fs::mkdirat(&self.fd, name, sys::mode(mode)) {
+            Ok(()) => Ok(true),
+            Err(Errno::EXIST) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    pub fn make_link(&self, name: &OsStr, target: &Path) -> io::Result<()> {
+        Ok(rustix::fs::symlinkat(target, &self.fd, name)?)
+    }
+
+    pub fn hard_link(&self, name: &OsStr, second_name: &OsStr) -> io::Result<()> {
+        Ok(rustix::fs::linkat(&self.fd, name, &self.fd, second_name, AtFlags::empty())?)
+    }
+
+    /// `fchmodat` would follow a link, so this goes through a descriptor.
+    pub fn set_mode(&self, name: &OsStr, mode: u32) -> io::Result<()> {
+        let (fd, meta) = self.open(name, sys::REFER)?;
+        match (meta.kind, sys::descriptor_path(&fd)) {
+            (Kind::Link, _) => Err(Refusal::Changed.into()),
+            (Kind::Other, _) => Err(Refusal::NotAFile.into()),
+            (_, Some(path)) => Ok(rustix::fs::chmod(path, sys::mode(mode))?),
+            (_, None) => Ok(rustix::fs::fchmod(self.open(name, OFlags::RDONLY)?.0, sys::mode(mode))?),
+        }
+    }
+
+    pub fn remove(&self, name: &OsStr, kind: Kind) -> io::Result<()> {
+        let flags = if kind == Kind::Directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        Ok(rustix::fs::unlinkat(&self.fd, name, flags)?)
+    }
+
+    pub fn rename(&self, name: &OsStr, to: &Self, new_name: &OsStr, existing: Existing) -> io::Result<()> {
+        if existing == Existing::Refuse {
+            match rustix::fs::renameat_with(&self.fd, name, &to.fd, new_name, RenameFlags::NOREPLACE) {
+                // Not every file system has the flag.
+                Err(Errno::INVAL | Errno::NOSYS) if to.stat(new_name).is_ok() => return Err(Errno::EXIST.into()),
+                Err(Errno::INVAL | Errno::NOSYS) => {}
+                outcome => return Ok(outcome?),
+            }
+        }
+        Ok(rustix::fs::renameat(&self.fd, name, &to.fd, new_name)?)
+    }
+}

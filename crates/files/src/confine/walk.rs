@@ -1,0 +1,189 @@
+//! Visiting a tree depth first, in order of name, without following links.
+
+use std::{
+    ffi::OsString,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    sync::Arc,
+    vec,
+};
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::{Dir, Kind, Refusal, Scope};
+use crate::{Access, limits};
+
+/// A name that the guard has allowed.
+pub(crate) struct Entry {
+    pub dir: Arc<Dir>,
+    pub name: OsString,
+    /// As the directory listed it. It may have changed since.
+    pub kind: Kind,
+    /// From the top of the walk.
+    pub relative: PathBuf,
+}
+
+impl Entry {
+    pub fn real(&self) -> PathBuf {
+        self.dir.path().join(&self.name)
+    }
+}
+
+/// Yields a directory before its entries. What the guard denies is neither yielded nor entered.
+pub(crate) struct Walk<'a> {
+    scope: &'a Scope<'a>,
+    access: Access,
+    levels: Vec<Level>,
+    /// The directory that was yielded last, which is listed only if the caller does not skip it.
+    next_level: Option<(Arc<Dir>, PathBuf)>,
+    /// The rules of the directories above the top, outermost first. `None` if nothing is to be ignored.
+    outer_rules: Option<Vec<Rules>>,
+    visited: usize,
+    /// The directories that could not be listed, from the top of the walk. The top is among them if the walk gave up.
+    pub unreadable: Vec<PathBuf>,
+    /// Whether anything was left out because it is denied.
+    pub met_denied: bool,
+}
+
+struct Level {
+    dir: Arc<Dir>,
+    relative: PathBuf,
+    entries: vec::IntoIter<(OsString, Kind)>,
+    rules: Option<Rules>,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(scope: &'a Scope<'a>, top: Arc<Dir>, access: Access) -> Self {
+        Self {
+            scope,
+            access,
+            levels: Vec::new(),
+            next_level: Some((top, PathBuf::new())),
+            outer_rules: None,
+            visited: 0,
+            unreadable: Vec::new(),
+            met_denied: false,
+        }
+    }
+
+    /// A walk for reading. With `skip_ignored` it leaves out `.git` and what `.gitignore` files name, counting those
+    /// above the top as far as the root of its repository, or else of the file system.
+    pub fn reading(scope: &'a Scope<'a>, top: Arc<Dir>, skip_ignored: bool) -> Self {
+        let outer_rules = skip_ignored.then(|| {
+            let mut rules = Vec::new();
+            let mut dir = &top;
+            while let Some(parent) = dir.parent().filter(|_| dir.stat(".git".as_ref()).is_err()) {
+                rules.extend(Rules::read(scope, parent));
+                dir = parent;
+            }
+            rules.reverse();
+            rules
+        });
+        Self { outer_rules, ..Self::new(scope, top, Access::Read) }
+    }
+
+    /// A walk that leaves out `.git` and what the `.gitignore` files at or below the top name.
+    pub fn tracked(scope: &'a Scope<'a>, top: Arc<Dir>) -> Self {
+        Self { outer_rules: Some(Vec::new()), ..Self::new(scope, top, Access::Read) }
+    }
+
+    /// Does not enter the directory that was yielded last.
+    pub fn skip_directory(&mut self) {
+        self.next_level = None;
+    }
+
+    fn descend(&mut self, dir: Arc<Dir>, relative: PathBuf) {
+        let Ok(entries) = dir.entries() else {
+            return self.unreadable.push(relative);
+        };
+        let has_rules = self.outer_rules.is_some() && entries.iter().any(|(name, _)| name == Rules::FILE);
+        let rules = has_rules.then(|| Rules::read(self.scope, &dir)).flatten();
+        self.levels.push(Level { dir, relative, entries: entries.into_iter(), rules });
+    }
+
+    fn is_ignored(&self, entry: &Entry, real: &Path) -> bool {
+        let Some(outer_rules) = &self.outer_rules else { return false };
+        let rules = outer_rules.iter().chain(self.levels.iter().filter_map(|level| level.rules.as_ref()));
+        entry.name == ".git" || rules.rev().find_map(|rules| rules.ignores(real, entry.kind)).unwrap_or(false)
+    }
+
+    fn admit(&mut self, entry: &Entry) -> bool {
+        let real = entry.real();
+        if self.is_ignored(entry, &real) {
+            return false;
+        }
+        if !self.scope.allows(self.access, &real) {
+            self.met_denied = true;
+            return false;
+        }
+        if entry.kind == Kind::Directory {
+            match entry.dir.enter(&entry.name) {
+                Ok(dir) => self.next_level = Some((dir, entry.relative.clone())),
+                Err(error) if Refusal::of(&error) == Some(Refusal::Reserved) => {
+                    self.met_denied = true;
+                    return false;
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return false,
+                Err(_) => self.unreadable.push(entry.relative.clone()),
+            }
+        }
+        true
+    }
+}
+
+impl Iterator for Walk<'_> {
+    type Item = Entry;
+
+    fn next(&mut self) -> Option<Entry> {
+        if let Some((dir, relative)) = self.next_level.take() {
+            self.descend(dir, relative);
+        }
+        loop {
+            let level = self.levels.last_mut()?;
+            let Some((name, kind)) = level.entries.next() else {
+                self.levels.pop();
+                continue;
+            };
+            let entry = Entry { dir: level.dir.clone(), relative: level.relative.join(&name), name, kind };
+            self.visited += 1;
+            if self.visited > limits::TREE_ENTRIES || self.unreadable.len() > limits::UNREADABLE_DIRECTORIES {
+                self.levels.clear();
+                self.unreadable.push(PathBuf::new());
+            } else if self.admit(&entry) {
+                return Some(entry);
+            }
+        }
+    }
+}
+
+/// One `.gitignore` file.
+struct Rules {
+    base: PathBuf,
+    patterns: Gitignore,
+}
+
+impl Rules {
+    const FILE: &'static str = ".gitignore";
+
+    fn read(scope: &Scope, dir: &Dir) -> Option<Self> {
+        if !scope.allows(Access::Read, &dir.path().join(Self::FILE)) {
+            return None;
+        }
+        let (file, meta) = dir.open_file(Self::FILE.as_ref()).ok()?;
+        let mut content = Vec::new();
+        let size = Some(meta.size()).filter(|size| *size <= limits::GITIGNORE_BYTES as u64)?;
+        file.take(size).read_to_end(&mut content).ok()?;
+        let mut builder = GitignoreBuilder::new(".");
+        for line in String::from_utf8_lossy(&content).trim_start_matches('\u{FEFF}').lines() {
+            // A malformed line matches nothing, as in git.
+            let _ = builder.add_line(None, line);
+        }
+        Some(Self { base: dir.path().to_owned(), patterns: builder.build().ok()? })
+    }
+
+    /// `None` if no line of this file speaks of the path.
+    fn ignores(&self, real: &Path, kind: Kind) -> Option<bool> {
+        let verdict = self.patterns.matched(real.strip_prefix(&self.base).ok()?, kind == Kind::Directory);
+        (!verdict.is_none()).then(|| verdict.is_ignore())
+    }
+}

@@ -1,0 +1,165 @@
+//! Git's binary patches: content or a delta, deflated, in lines of base 85.
+
+use std::{
+    fmt,
+    io::{self, Read, Write},
+};
+
+use flate2::read::ZlibDecoder;
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
+
+use crate::{limits, stream::finish};
+
+const DIGITS: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
+/// A line begins with the letter for how many bytes it holds, from 1 to 52.
+const LENGTHS: &[u8; 52] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+
+/// Git's name for a file's content, without which it refuses a binary patch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct BlobId(pub [u8; 20]);
+
+impl BlobId {
+    /// To be fed `size` bytes.
+    pub fn hasher(size: u64) -> Context {
+        let mut context = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+        context.update(format!("blob {size}\0").as_bytes());
+        context
+    }
+
+    pub fn of(content: &[u8]) -> Self {
+        let mut hasher = Self::hasher(content.len() as u64);
+        hasher.update(content);
+        Self(finish(hasher))
+    }
+}
+
+impl fmt::Display for BlobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+pub(super) struct BinaryHunk {
+    pub is_delta: bool,
+    /// Once inflated.
+    pub size: usize,
+    pub deflated: Vec<u8>,
+}
+
+impl BinaryHunk {
+    /// `None` if the data is damaged, is for other content, or makes too large a file.
+    pub fn apply(&self, old: &[u8]) -> Option<Vec<u8>> {
+        let mut data = Vec::new();
+        let most = self.size.min(limits::LOADED_BYTES) as u64 + 1;
+        ZlibDecoder::new(self.deflated.as_slice()).take(most).read_to_end(&mut data).ok()?;
+        let data = (data.len() == self.size).then_some(data)?;
+        if self.is_delta { apply_delta(old, &data) } else { Some(data) }
+    }
+}
+
+/// A delta is two sizes, then instructions to copy from the old content or to insert new bytes.
+fn apply_delta(old: &[u8], mut delta: &[u8]) -> Option<Vec<u8>> {
+    let (old_size, new_size) = (take_size(&mut delta)?, take_size(&mut delta)?);
+    if old_size != old.len() || new_size > limits::LOADED_BYTES {
+        return None;
+    }
+    let mut new = Vec::with_capacity(new_size);
+    while let Some(&instruction) = delta.split_off_first() {
+        let piece = if instruction & 0x80 == 0 {
+            delta.split_off(..usize::from(instruction))?
+        } else {
+            // Each of the low bits says whether one byte of the offset or the length follows.
+            let mut number = |bits: std::ops::Range<u8>| {
+                bits.enumerate()
+                    .filter(|(_, bit)| instruction >> bit & 1 == 1)
+                    .try_fold(0, |sum, (place, _)| Some(sum | usize::from(*delta.split_off_first()?) << (8 * place)))
+            };
+            let (offset, length) = (number(0..4)?, number(4..7)?);
+            old.get(offset..)?.get(..if length == 0 { 0x10000 } else { length })?
+        };
+        if piece.len() > new_size - new.len() {
+            return None;
+        }
+        new.extend_from_slice(piece);
+    }
+    (new.len() == new_size).then_some(new)
+}
+
+fn take_size(delta: &mut &[u8]) -> Option<usize> {
+    let mut size = 0;
+    for shift in (0..usize::BITS).step_by(7) {
+        let byte = delta.split_off_first()?;
+        size |= usize::from(byte & 0x7f) << shift;
+        if byte & 0x80 == 0 {
+            return Some(size);
+        }
+    }
+    None
+}
+
+pub(super) fn decode_line(line: &[u8], bytes: &mut Vec<u8>) -> Option<()> {
+    let (letter, digits) = line.split_first()?;
+    let length = memchr::memchr(*letter, LENGTHS)? + 1;
+    if digits.len() != length.div_ceil(4) * 5 {
+        return None;
+    }
+    let end = bytes.len() + length;
+    for group in digits.chunks(5) {
+        let value = group.iter().try_fold(0_u32, |value, digit| {
+            value.checked_mul(85)?.checked_add(memchr::memchr(*digit, DIGITS)?.try_into().ok()?)
+        })?;
+        bytes.extend(value.to_be_bytes());
+    }
+    bytes.truncate(end);
+    Some(())
+}
+
+/// Writes what it is given as lines of base 85.
+pub(super) struct LineEncoder<W> {
+    out: W,
+    pending: Vec<u8>,
+}
+
+impl<W: Write> LineEncoder<W> {
+    pub fn new(out: W) -> Self {
+        Self { out, pending: Vec::new() }
+    }
+
+    pub fn finish(mut self) -> io::Result<W> {
+        self.write_line()?;
+        Ok(self.out)
+    }
+
+    fn write_line(&mut self) -> io::Result<()> {
+        let Some(last) = self.pending.len().checked_sub(1) else { return Ok(()) };
+        let mut line = [b'\n'; 2 + LENGTHS.len() / 4 * 5];
+        line[0] = LENGTHS[last];
+        self.pending.resize(self.pending.len().next_multiple_of(4), 0);
+        let groups = self.pending.as_chunks::<4>().0;
+        for (group, digits) in groups.iter().zip(line[1..].chunks_mut(5)) {
+            let mut value = u32::from_be_bytes(*group);
+            for digit in digits.iter_mut().rev() {
+                *digit = DIGITS[(value % 85) as usize];
+                value /= 85;
+            }
+        }
+        let length = 2 + groups.len() * 5;
+        self.pending.clear();
+        self.out.write_all(&line[..length])
+    }
+}
+
+impl<W: Write> Write for LineEncoder<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let taken = bytes.len().min(LENGTHS.len() - self.pending.len());
+        self.pending.extend_from_slice(&bytes[..taken]);
+        if self.pending.len() == LENGTHS.len() {
+            self.write_line()?;
+        }
+        Ok(taken)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}

@@ -1,0 +1,246 @@
+//! Grep. Threads take files from one walk in order, so the reply is the same however many there are.
+
+use std::{
+    fs::File,
+    io,
+    num::NonZero,
+    path::{Path, PathBuf},
+    thread,
+};
+
+use grep_matcher::Matcher;
+use grep_regex::{RegexMatcher, RegexMatcherBuilder};
+use grep_searcher::{BinaryDetection, Searcher, SearcherBuilder, Sink, SinkContext, SinkContextKind, SinkMatch};
+use parking_lot::Mutex;
+use thimble_proto::v1::{GrepLine, GrepMatch, GrepRequest, GrepResponse};
+
+use super::{
+    glob::next_match,
+    pattern::{Dialect, Pattern},
+};
+use crate::{
+    Access, Error, Files, Guard, Result,
+    confine::{Entry, Kind, Last, Walk},
+    limits,
+    path::{self, show},
+    reply::{Page, encoded_size, noted},
+    text,
+};
+
+impl Files {
+    pub fn grep(&self, guard: &dyn Guard, request: &GrepRequest) -> Result<GrepResponse> {
+        let top = self.absolute(&request.path)?;
+        let query = Query::new(request)?;
+        let dialect = Dialect { any_depth: true, include_hidden: false };
+        let filter = (!request.glob.is_empty()).then(|| Pattern::new(&request.glob, &top, dialect)).transpose()?;
+        let scope = self.scope(guard)?;
+        let place = scope.resolve(&top, Last::Follow, Access::Read)?;
+
+        let mut findings = Findings::default();
+        if place.kind() == Some(Kind::Directory) {
+            let walk = Walk::reading(&scope, place.open_directory()?, request.skip_ignored);
+            let job = Mutex::new(Job { walk, filter, taken: 0, findings });
+            on_every_core(|| query.search_tree(&job, &top));
+            let job = job.into_inner();
+            findings = job.findings;
+            findings.unreadable.extend(job.walk.unreadable.iter().map(|relative| path::join(&top, relative)));
+        } else {
+            let (file, _) = place.open_file()?;
+            findings.add(0, query.search(&mut query.searcher(), Ok(file), &top, Path::new("")));
+        }
+        Ok(findings.into_reply(request.max_matches))
+    }
+}
+
+fn on_every_core(work: impl Fn() + Sync) {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get).min(limits::GREP_THREADS);
+    thread::scope(|threads| {
+        for _ in 1..cores {
+            // A sandbox at its process limit gets no more threads, and this one does all the work.
+            let _ = thread::Builder::new().spawn_scoped(threads, &work);
+        }
+        work();
+    });
+}
+
+struct Query {
+    matcher: RegexMatcher,
+    context_lines: usize,
+    max_matches: usize,
+}
+
+impl Query {
+    fn new(request: &GrepRequest) -> Result<Self> {
+        let context_lines = request.context_lines as usize;
+        if context_lines > limits::GREP_CONTEXT_LINES {
+            return Err(Error::Invalid(format!("ask for at most {} lines of context", limits::GREP_CONTEXT_LINES)));
+        }
+        if request.pattern.len() > limits::PATTERN_BYTES || request.pattern.contains('\n') {
+            return Err(Error::Invalid("the pattern is too long or spans lines; search for part of one line".into()));
+        }
+        let matcher = RegexMatcherBuilder::new()
+            .fixed_strings(!request.regex)
+            .case_insensitive(request.ignore_case)
+            .multi_line(true)
+            .crlf(true)
+            .line_terminator(Some(b'\n'))
+            .size_limit(limits::REGEX_BYTES)
+            .dfa_size_limit(limits::REGEX_BYTES)
+            .build(&request.pattern)
+            .map_err(|error| {
+                Error::Invalid(format!("the pattern is not valid; fix it or unset regex: {error:.1000}"))
+            })?;
+        let max_matches = if request.max_matches == 0 { usize::MAX } else { request.max_matches as usize };
+        Ok(Self { matcher, context_lines, max_matches })
+    }
+
+    fn searcher(&self) -> Searcher {
+        SearcherBuilder::new()
+            .binary_detection(BinaryDetection::quit(0))
+            .heap_limit(Some(limits::LOADED_BYTES))
+            .before_context(self.context_lines)
+            .after_context(self.context_lines)
+            .build()
+    }
+
+    /// One match more than the reply takes is needed to tell that it is truncated.
+    fn is_satisfied(&self, matches: usize, bytes: usize) -> bool {
+        matches > self.max_matches || bytes > limits::REPLY_BYTES
+    }
+
+    fn search_tree(&self, job: &Mutex<Job>, top: &Path) {
+        let mut searcher = self.searcher();
+        loop {
+            let Some((order, entry)) = job.lock().take(self) else { return };
+            let file = entry.dir.open_file(&entry.name).map(|(file, _)| file);
+            let found = self.search(&mut searcher, file, top, &entry.relative);
+            if found.failed || !found.matches.is_empty() {
+                job.lock().findings.add(order, found);
+            }
+        }
+    }
+
+    fn search<'a>(
+        &'a self,
+        searcher: &mut Searcher,
+        file: io::Result<File>,
+        top: &'a Path,
+        relative: &'a Path,
+    ) -> Found<'a> {
+        let mut found =
+            Found { query: self, top, relative, matches: Vec::new(), before: Vec::new(), bytes: 0, failed: false };
+        let outcome = file.and_then(|file| searcher.search_file(&self.matcher, &file, &mut found));
+        found.failed = outcome.is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
+        found
+    }
+}
+
+/// What the threads share.
+struct Job<'a> {
+    walk: Walk<'a>,
+    filter: Option<Pattern>,
+    taken: usize,
+    findings: Findings,
+}
+
+impl Job<'_> {
+    /// The next file and its place in the order.
+    fn take(&mut self, query: &Query) -> Option<(usize, Entry)> {
+        while !query.is_satisfied(self.findings.matches.len(), self.findings.bytes) {
+            let entry = match &self.filter {
+                Some(filter) => next_match(&mut self.walk, filter)?,
+                None => self.walk.next()?,
+            };
+            if entry.kind == Kind::File {
+                self.taken += 1;
+                return Some((self.taken, entry));
+            }
+        }
+        None
+    }
+}
+
+#[derive(Default)]
+struct Findings {
+    /// With the order of their files.
+    matches: Vec<(usize, GrepMatch)>,
+    bytes: usize,
+    unreadable: Vec<PathBuf>,
+}
+
+impl Findings {
+    fn add(&mut self, order: usize, found: Found) {
+        if found.failed && self.unreadable.len() < limits::LISTED_PATHS {
+            self.unreadable.push(found.path());
+        }
+        self.bytes += found.bytes;
+        self.matches.extend(found.matches.into_iter().map(|found| (order, found)));
+    }
+
+    fn into_reply(mut self, max_matches: u32) -> GrepResponse {
+        self.matches.sort_by_key(|(order, _)| *order);
+        self.unreadable.sort();
+        let mut page = Page::new(max_matches, limits::REPLY_BYTES);
+        let complete = self.matches.into_iter().all(|(_, found)| page.push(found));
+        let truncated = !complete || self.bytes > limits::REPLY_BYTES;
+        GrepResponse { matches: page.items, truncated, unreadable: noted(self.unreadable) }
+    }
+}
+
+/// The matches in one file.
+struct Found<'a> {
+    query: &'a Query,
+    top: &'a Path,
+    relative: &'a Path,
+    matches: Vec<GrepMatch>,
+    /// Context for the match that comes next.
+    before: Vec<GrepLine>,
+    bytes: usize,
+    failed: bool,
+}
+
+impl Found<'_> {
+    fn path(&self) -> PathBuf {
+        path::join(self.top, self.relative)
+    }
+
+    fn line(&self, number: Option<u64>, line: &[u8]) -> GrepLine {
+        let mut text = text::without_ending(line);
+        let truncated = text.len() > limits::GREP_LINE_BYTES;
+        if truncated {
+            let first_match = self.query.matcher.find(text).ok().flatten().map_or(0, |found| found.start());
+            let start =
+                first_match.saturating_sub(limits::GREP_LINE_BYTES / 4).min(text.len() - limits::GREP_LINE_BYTES);
+            text = &text[start..start + limits::GREP_LINE_BYTES];
+        }
+        GrepLine { number: number.unwrap_or_default(), text: text.to_vec().into(), truncated }
+    }
+}
+
+impl Sink for Found<'_> {
+    type Error = io::Error;
+
+    fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
+        let found = GrepMatch {
+            path: show(self.path()),
+            line: Some(self.line(found.line_number(), found.bytes())),
+            before: std::mem::take(&mut self.before),
+            after: Vec::new(),
+        };
+        self.bytes += encoded_size(&found);
+        self.matches.push(found);
+        Ok(!self.query.is_satisfied(self.matches.len(), self.bytes))
+    }
+
+    fn context(&mut self, _: &Searcher, context: &SinkContext<'_>) -> io::Result<bool> {
+        let line = self.line(context.line_number(), context.bytes());
+        match self.matches.last_mut() {
+            Some(last) if *context.kind() == SinkContextKind::After => {
+                self.bytes += encoded_size(&line);
+                last.after.push(line);
+            }
+            _ => self.before.push(line),
+        }
+        Ok(true)
+    }
+}
