@@ -47,7 +47,7 @@ impl Files {
         out: impl Write,
     ) -> Result<DownloadDirectoryResponse> {
         let options = PackOptions { skip_secrets: false, skip_ignored: request.skip_ignored };
-        let transfer = pack::pack(&self.scope(guard)?, &self.absolute(&request.path)?, out, options)?;
+        let transfer = pack::pack(&self.scope(guard)?, &self.absolute(&request.path)?, &self.workspace, out, options)?;
         Ok(DownloadDirectoryResponse { transfer: Some(transfer), ..DownloadDirectoryResponse::default() })
     }
 }
@@ -59,7 +59,8 @@ pub fn pack(dir: &Path, out: impl Write) -> Result<Transfer> {
 
 /// Writes a local directory as tar.
 pub fn pack_with(dir: &Path, out: impl Write, options: PackOptions) -> Result<Transfer> {
-    pack::pack(&Scope::unrestricted()?, &std::path::absolute(dir).at(dir)?, out, options)
+    let dir = std::path::absolute(dir).at(dir)?;
+    pack::pack(&Scope::unrestricted()?, &dir, &dir, out, options)
 }
 
 /// Unpacks an untrusted tar into a local directory, which is made if it is missing. Nothing is written outside it, and

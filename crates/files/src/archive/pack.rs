@@ -18,14 +18,21 @@ use crate::{
     stream::within_transfer_limit,
 };
 
-pub(super) fn pack(scope: &Scope, top: &Path, out: impl Write, options: PackOptions) -> Result<Transfer> {
+/// `project` is the outermost directory whose `.gitignore` counts outside a repository.
+pub(super) fn pack(
+    scope: &Scope,
+    top: &Path,
+    project: &Path,
+    out: impl Write,
+    options: PackOptions,
+) -> Result<Transfer> {
     let dir = scope.resolve(top, Last::Follow, Access::Read)?.open_directory()?;
     let mut out = BufWriter::with_capacity(limits::CHUNK_BYTES, out);
     // A builder ends the archive when it is dropped, which would make one that failed look whole. It owns nothing.
     let mut builder = ManuallyDrop::new(Builder::new(&mut out));
     let mut transfer = Transfer::default();
     let mut head = Vec::with_capacity(limits::CHUNK_BYTES);
-    let mut walk = Walk::reading(scope, dir, options.skip_ignored);
+    let mut walk = Walk::reading(scope, dir, options.skip_ignored, project);
     for entry in &mut walk {
         let outcome = match entry.kind {
             Kind::File => add_file(&mut builder, &entry, &mut head, options),

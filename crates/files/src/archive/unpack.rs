@@ -3,7 +3,6 @@
 use std::{
     cell::Cell,
     collections::HashMap,
-    fs::File,
     hash::{BuildHasher, RandomState},
     io::{self, BufReader, Read, Write},
     path::{Component, Path, PathBuf},
@@ -229,7 +228,7 @@ impl Unpacker<'_> {
     /// With no old file to keep and all the content at hand, staging would only double the work.
     fn create_small_file(&self, place: &Place, header: FileHeader) -> io::Result<()> {
         self.scope.reserve(self.head.len())?;
-        let mut file: File = place.dir.create_file(&place.name, header.mode)?;
+        let mut file = place.dir.create_file(&place.name, header.mode)?;
         file.write_all(&self.head).and_then(|()| file.set_modified(header.modified)).inspect_err(|_| {
             let _ = place.dir.remove(&place.name, Kind::File);
         })

@@ -3,6 +3,7 @@
 use std::{
     ffi::OsString,
     io::{self, Read},
+    iter,
     path::{Path, PathBuf},
     sync::Arc,
     vec,
@@ -67,15 +68,14 @@ impl<'a> Walk<'a> {
     }
 
     /// A walk for reading. With `skip_ignored` it leaves out `.git` and what `.gitignore` files name, counting those
-    /// above the top as far as the root of its repository, or else of the file system.
-    pub fn reading(scope: &'a Scope<'a>, top: Arc<Dir>, skip_ignored: bool) -> Self {
+    /// above the top as far as the root of its repository, or outside a repository as far as `project`.
+    pub fn reading(scope: &'a Scope<'a>, top: Arc<Dir>, skip_ignored: bool, project: &Path) -> Self {
         let outer_rules = skip_ignored.then(|| {
-            let mut rules = Vec::new();
-            let mut dir = &top;
-            while let Some(parent) = dir.parent().filter(|_| dir.stat(".git".as_ref()).is_err()) {
-                rules.extend(Rules::read(scope, parent));
-                dir = parent;
-            }
+            let upward = || iter::successors(Some(&top), |dir| dir.parent());
+            let repository = upward().find(|dir| dir.stat(".git".as_ref()).is_ok());
+            let ceiling = repository.map_or(project, |dir| dir.path());
+            let above = upward().skip(1).take_while(|dir| dir.path().starts_with(ceiling));
+            let mut rules: Vec<_> = above.filter_map(|dir| Rules::read(scope, dir)).collect();
             rules.reverse();
             rules
         });

@@ -31,6 +31,12 @@ impl FilePatch {
     pub fn removes_old(&self) -> bool {
         self.old_path != self.new_path && !self.is_copy
     }
+
+    /// Some programs write a new file as a change to an empty one of the same name.
+    pub fn may_create(&self) -> bool {
+        let from_nothing = matches!(&self.hunks[..], [hunk] if hunk.lines_before == 0 && hunk.before.is_empty());
+        from_nothing && self.old_path == self.new_path
+    }
 }
 
 pub(super) fn parse(patch: &[u8]) -> Result<Vec<FilePatch>> {
@@ -67,6 +73,14 @@ struct Side {
     dated_at_epoch: bool,
 }
 
+impl Side {
+    fn may_be(&self, expected: Option<&Vec<u8>>) -> bool {
+        let names = self.name.as_ref().zip(expected);
+        names.is_none_or(|(name, expected)| path::from_bytes(name).ends_with(path::from_bytes(expected)))
+    }
+}
+
+#[derive(Clone)]
 struct Parser<'a> {
     rest: &'a [u8],
     line_number: usize,
@@ -167,7 +181,13 @@ impl<'a> Parser<'a> {
         }
 
         let mut name = names::from_git_header(header);
-        if let Some(sides) = self.sides()? {
+        // A section without hunks may be followed by a plain one for another file.
+        let mut ahead = self.clone();
+        let is_own = |[old, new]: &[Side; 2]| {
+            old.may_be(from.as_ref().or(name.as_ref())) && new.may_be(to.as_ref().or(name.as_ref()))
+        };
+        if let Some(sides) = ahead.sides()?.filter(is_own) {
+            *self = ahead;
             created |= sides[0].name.is_none();
             deleted |= sides[1].name.is_none();
             name = name.or_else(|| name_in(&sides).map(<[u8]>::to_vec));

@@ -57,7 +57,7 @@ impl<'a> Plan<'a> {
         let in_place = patch.old_path == patch.new_path;
         // A patch for a file goes through a link to it. Anything else is about the name itself.
         let last = if in_place && patch.old_mode != Some(git_mode::LINK) { Last::Follow } else { Last::Keep };
-        let old = patch.old_path.as_deref().map(|old_path| self.take_old(patch, old_path, last)).transpose()?;
+        let old = patch.old_path.as_deref().map_or(Ok(None), |old_path| self.take_old(patch, old_path, last))?;
         let content = patched(patch, old.as_ref().map(|old| old.content.clone()).unwrap_or_default());
         let content = content.map_err(|cause| failed(named, &cause))?;
         within_load_limit(content.len(), named)?;
@@ -77,12 +77,15 @@ impl<'a> Plan<'a> {
     }
 
     /// What the patch starts from, which it may also remove.
-    fn take_old(&mut self, patch: &FilePatch, named: &Path, last: Last) -> Result<Version> {
+    fn take_old(&mut self, patch: &FilePatch, named: &Path, last: Last) -> Result<Option<Version>> {
         let scope = self.scope;
         let (real, change) = self.look_up(named, last, Access::Read)?;
         // Git describes a copy by the file as it was, even if the same patch changes that file too.
         let original = change.before.as_ref().filter(|_| patch.is_copy).map(|(version, _)| version);
-        let old = original.or(change.after.as_ref()).cloned().ok_or_else(|| failed(named, "there is no such file"))?;
+        let old = original.or(change.after.as_ref()).cloned();
+        if old.is_none() && !patch.may_create() {
+            return Err(failed(named, "there is no such file"));
+        }
         if patch.removes_old() {
             scope.check(Access::Delete, &real, &change.shown)?;
             change.after = None;

@@ -31,7 +31,7 @@ impl Files {
             }
         };
 
-        let mut walk = Walk::reading(&scope, dir, request.skip_ignored);
+        let mut walk = Walk::reading(&scope, dir, request.skip_ignored, &self.workspace);
         let mut page = Page::new(request.max_matches, limits::REPLY_BYTES);
         while let Some(entry) = next_match(&mut walk, &pattern) {
             let info = describe_entry(&scope, &entry.dir, &entry.name, &shown(&entry.relative));

@@ -38,7 +38,7 @@ impl Files {
 
         let mut findings = Findings::default();
         if place.kind() == Some(Kind::Directory) {
-            let walk = Walk::reading(&scope, place.open_directory()?, request.skip_ignored);
+            let walk = Walk::reading(&scope, place.open_directory()?, request.skip_ignored, &self.workspace);
             let job = Mutex::new(Job { walk, filter, taken: 0, findings });
             on_every_core(|| query.search_tree(&job, &top));
             let job = job.into_inner();

@@ -1,0 +1,206 @@
+//! Directories as tar.
+
+use std::{fs, io::Read};
+
+use proptest::{collection::vec, prelude::*, sample::select};
+use tar::EntryType;
+use thimble_files::{ErrorKind, PackOptions, limits, pack, pack_with, path::decode, unpack};
+use thimble_proto::v1::Transfer;
+
+use crate::sandbox::{Broken, Sandbox, failure, noise, request, seeded, tree, tree_of};
+
+const KEY: &str = "-----BEGIN PRIVATE KEY-----\nnot really\n-----END PRIVATE KEY-----\n";
+
+/// Writes names as they are, which the `tar` crate's builder would refuse to do. The text is content or a link's target.
+fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(Vec::new());
+    for (kind, name, text) in entries {
+        let is_link = kind.is_symlink() || kind.is_hard_link();
+        let (target, content) = if is_link { (*text, "") } else { ("", *text) };
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
+        header.set_entry_type(*kind);
+        header.set_mode(0o4644);
+        header.set_size(content.len() as u64);
+        header.set_cksum();
+        builder.append(&header, content.as_bytes()).unwrap();
+    }
+    builder.into_inner().unwrap()
+}
+
+fn upload(sandbox: &Sandbox, path: &str, archive: impl Read) -> Result<Transfer, ErrorKind> {
+    let reply =
+        sandbox.files.upload_directory(&sandbox.guard, request!(UploadDirectoryRequest { path: path }), archive);
+    reply.map(|reply| reply.transfer.unwrap()).map_err(|error| error.kind())
+}
+
+fn project() -> Sandbox {
+    let sandbox = Sandbox::with(&[("bin/run", "#!/bin/sh"), ("empty", ""), ("two words\n", "\u{FEFF}a\r\n")]);
+    sandbox.set_mode("bin/run", 0o755);
+    sandbox.put(format!("{0}/{0}", "long".repeat(40)), noise(2 * limits::CHUNK_BYTES + 1));
+    sandbox.put(decode("caf\u{FFFD}E9"), "latin");
+    sandbox.link("bin/python", "/usr/bin/python3");
+    sandbox.link("bin/far", format!("../{}", "long".repeat(40)));
+    fs::create_dir(sandbox.at("void")).unwrap();
+    sandbox
+}
+
+#[test]
+fn tar_reads_what_is_downloaded() {
+    let (from, to) = (project(), Sandbox::new());
+    let expected = from.tree();
+    from.put("hidden/file", "denied");
+    let mut archive = Vec::new();
+    from.files.download_directory(&from.guard, request!(DownloadDirectoryRequest {}), &mut archive).unwrap();
+    to.run(&["tar", "-x"], &archive);
+    assert_eq!(to.tree(), expected);
+}
+
+#[test]
+fn what_tar_writes_is_uploaded_over_what_was_there() {
+    let from = project();
+    fs::hard_link(from.at("bin/run"), from.at("bin/again")).unwrap();
+    fs::File::create(from.at("sparse")).unwrap().set_len(100_000).unwrap();
+    for format in [&["--format=gnu", "--sparse"][..], &["--format=posix"]] {
+        let to = Sandbox::with(&[("new/empty", "old")]);
+        to.link("new/bin/run", "../../../outside/secret");
+        upload(&to, "new", &from.run(&[&["tar", "-c"], format, &["."]].concat(), b"")[..]).unwrap();
+        assert_eq!(tree_of(&to.at("new")), from.tree());
+        to.assert_outside_untouched();
+    }
+}
+
+#[test]
+fn entries_that_escape_are_refused() {
+    use EntryType::{Directory, Link, Regular, Symlink};
+    let cases: [&[_]; 8] = [
+        &[(Regular, "../sibling", "x")],
+        &[(Regular, "a/../../../outside/secret", "x")],
+        &[(Symlink, "out", "../../outside"), (Regular, "out/secret", "x")],
+        &[(Symlink, "up", ".."), (Regular, "up/sibling", "x")],
+        &[(Symlink, "up", ".."), (Directory, "up/sibling", "")],
+        &[(Regular, "planted/secret", "x")],
+        &[(Link, "copy", "../../outside/secret")],
+        &[(Regular, "frozen/file", "x")],
+    ];
+    for entries in cases {
+        let sandbox = Sandbox::new();
+        sandbox.link("in/planted", "../../outside");
+        assert_eq!(upload(&sandbox, "in", &archive(entries)[..]), Err(ErrorKind::Denied), "{entries:?}");
+        assert!(!sandbox.at("sibling").exists());
+        sandbox.assert_outside_untouched();
+    }
+    let sandbox = Sandbox::new();
+    let absolute = archive(&[(Regular, &sandbox.shown("file"), "x")]);
+    assert_eq!(upload(&sandbox, "", &absolute[..]), Err(ErrorKind::Denied));
+}
+
+#[test]
+fn a_local_unpack_skips_outward_links_devices_and_special_bits() {
+    use EntryType::{Char, Link, Regular, Symlink};
+    let sandbox = Sandbox::with(&[("mine", "private")]);
+    let entries = [
+        (Regular, "a/file", "x"),
+        (Symlink, "a/top", ".."),
+        (Symlink, "absolute", "/etc"),
+        (Symlink, "sly", "a/top/.."),
+        (Symlink, "a/top/shallow", ".."),
+        (Link, "copy", "mine"),
+        (Char, "device", ""),
+    ];
+    let skipped = ["absolute", "sly", "a/top/shallow", "copy", "device"].map(String::from).into();
+    let expected = Transfer { files: 2, bytes: 1, skipped, skipped_count: 5, ..Default::default() };
+    assert_eq!(unpack(&archive(&entries)[..], &sandbox.workspace).unwrap(), expected);
+    assert_eq!(sandbox.tree(), tree(&[("a/file", "x"), ("a/top", "-> .."), ("mine", "private")]));
+    assert_eq!(sandbox.mode("a/file") & 0o7000, 0);
+}
+
+#[test]
+fn secrets_are_left_out_on_either_side_unless_asked_for() {
+    let account = format!("{{\"private_key\": {KEY:?}}}");
+    let quoting = format!("const KEY: &str = {KEY:?};");
+    let secrets = [(".env", "A=1"), ("a/.env.local", ""), ("account.json", &account), ("deploy", KEY), ("id_rsa", "")];
+    let plain =
+        [(".env.example", ""), ("a/.env/bin", ""), ("ca.pem", "-----BEGIN CERTIFICATE-----"), ("key.rs", &quoting)];
+    let from = Sandbox::with(&[&secrets[..], &plain].concat());
+    let (mut everything, mut filtered) = (Vec::new(), Vec::new());
+    pack(&from.workspace, &mut everything).unwrap();
+    let packed =
+        pack_with(&from.workspace, &mut filtered, PackOptions { skip_secrets: true, skip_ignored: false }).unwrap();
+    assert_eq!(packed.secrets, secrets.map(|(name, _)| name));
+
+    let to = Sandbox::new();
+    assert_eq!(upload(&to, "default", &everything[..]), Ok(packed));
+    for (path, archive) in [("asked", everything), ("filtered", filtered)] {
+        let request = request!(UploadDirectoryRequest { path: path, include_secrets: true });
+        to.files.upload_directory(&to.guard, request, &archive[..]).unwrap();
+    }
+    let trees = ["default", "filtered", "asked"].map(|path| tree_of(&to.at(path)));
+    assert_eq!(trees, [tree(&plain), tree(&plain), from.tree()]);
+}
+
+#[test]
+fn a_gitignore_above_a_local_directory_counts_only_within_a_repository() {
+    let sandbox = Sandbox::with(&[(".gitignore", "*.log"), ("sub/a.log", ""), ("sub/a.rs", "")]);
+    let options = PackOptions { skip_secrets: false, skip_ignored: true };
+    let packed = || pack_with(&sandbox.at("sub"), std::io::sink(), options).unwrap().files;
+    assert_eq!(packed(), 2);
+    sandbox.put(".git/HEAD", "");
+    assert_eq!(packed(), 1);
+}
+
+#[test]
+fn an_archive_that_is_not_whole_fails_and_leaves_no_partial_file() {
+    let sandbox = Sandbox::with(&[("file", "old")]);
+    for name in ["file", "new"] {
+        let whole = archive(&[(EntryType::Regular, name, &"x".repeat(1000))]);
+        assert_eq!(upload(&sandbox, "", &whole[..600]), Err(ErrorKind::Invalid));
+        assert_eq!(upload(&sandbox, "", whole[..600].chain(Broken)), Err(ErrorKind::Interrupted));
+        sandbox.leave_room(999);
+        assert_eq!(upload(&sandbox, "", &whole[..]), Err(ErrorKind::DiskFull));
+        sandbox.leave_room(u64::MAX);
+    }
+    assert_eq!(upload(&sandbox, "", archive(&[]).chain(Broken)), Err(ErrorKind::Interrupted));
+    assert_eq!(upload(&sandbox, "", &[][..]), Err(ErrorKind::Invalid));
+    assert_eq!(upload(&sandbox, "", &noise(2000)[..]), Err(ErrorKind::Invalid));
+    assert_eq!(sandbox.tree(), tree(&[("file", "old")]));
+}
+
+#[test]
+fn an_endless_header_is_not_held_in_memory() {
+    let mut header = tar::Header::new_gnu();
+    header.set_entry_type(EntryType::GNULongName);
+    header.set_size(1 << 40);
+    header.set_cksum();
+    let endless = header.as_bytes().chain(std::io::repeat(b'a'));
+    assert_eq!(failure(unpack(endless, &Sandbox::new().workspace)), ErrorKind::Invalid);
+}
+
+fn short_path() -> impl Strategy<Value = String> {
+    vec(select(&["a", "a", "b", "b", ".", "..", "outside", "secret"][..]), 1..4).prop_map(|names| names.join("/"))
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    #[test]
+    fn no_archive_writes_or_links_outside_a_local_directory(
+        entries in vec(
+            (select(&[EntryType::Regular, EntryType::Directory, EntryType::Symlink, EntryType::Symlink, EntryType::Link][..]), short_path(), short_path()),
+            1..8,
+        ),
+    ) {
+        let sandbox = Sandbox::new();
+        // One at a time, so that a refused entry does not spare the later ones.
+        for (kind, name, text) in &entries {
+            let _ = unpack(&archive(&[(*kind, name, text)])[..], &sandbox.workspace);
+        }
+        let mut rest = tree_of(&sandbox.root);
+        rest.retain(|path, _| !path.starts_with("workspace"));
+        prop_assert_eq!(rest, tree(&[("outside/secret", "classified"), ("state", "/")]));
+        for real in sandbox.tree().keys().filter_map(|path| sandbox.at(path).canonicalize().ok()) {
+            prop_assert!(real.starts_with(&sandbox.workspace));
+        }
+    }
+}
