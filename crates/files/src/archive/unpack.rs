@@ -23,6 +23,9 @@ use crate::{
     stream::{for_each_chunk, within_transfer_limit},
 };
 
+/// What an empty directory takes on a typical disk. An archive could fill one with nothing else.
+const DIRECTORY_BYTES: usize = 4096;
+
 #[derive(Clone, Copy)]
 pub(super) struct UnpackOptions {
     pub skip_secrets: bool,
@@ -190,8 +193,12 @@ impl Unpacker<'_> {
     }
 
     fn add_directory(&mut self, relative: &Path, mode: u32) -> Result<Outcome> {
+        let mut place = self.resolve(relative, Last::Follow, Access::Write)?;
+        if place.meta.is_none() {
+            self.scope.reserve(DIRECTORY_BYTES).at(&place.shown)?;
+        }
         // The owner keeps every permission, or the directory's own entries could not be made.
-        let dir = self.resolve(relative, Last::Follow, Access::Write)?.make_directory(mode | 0o700)?;
+        let dir = place.make_directory(mode | 0o700)?;
         self.last_parent = (relative.to_owned(), dir);
         Ok(Outcome::Directory)
     }
