@@ -1,0 +1,261 @@
+//! Named commands whose parameters are checked and then placed into an argv, never into shell text.
+
+use std::num::NonZeroU32;
+
+use jsonschema::{PatternOptions, Validator};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::{Span, Verdict, WORKSPACE, paths};
+
+const MAX_VALUE_BYTES: usize = 64 << 10;
+const WORKSPACE_PATH: &str = "workspace-path";
+
+/// A command that an agent calls by name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(inline, !deny_unknown_fields)]
+pub struct ToolSpec {
+    /// Unique in the policy.
+    #[schemars(length(min = 1, max = 63))]
+    pub name: String,
+    /// Tells the model what the tool does.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 4096))]
+    pub description: String,
+    /// A JSON Schema for an object of strings, numbers and booleans. `format: workspace-path` keeps a path in /workspace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "any_object")]
+    pub parameters: Option<Value>,
+    /// The program and its arguments. `{name}` stands for a parameter, which every call must then give.
+    #[schemars(length(min = 1, max = 256), inner(length(max = 4096)))]
+    pub argv: Vec<String>,
+    /// What happens to a call. Default: the policy's `default`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Verdict")]
+    pub verdict: Option<Verdict>,
+    /// How long a call may run. Default: the policy's timeout.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Span>,
+    /// How often a session may call the tool.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Rate>,
+}
+
+fn any_object(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(inline, !deny_unknown_fields)]
+pub struct Rate {
+    /// The most calls in one period.
+    #[schemars(range(max = u32::MAX), extend("format" = "int64"))]
+    pub calls: NonZeroU32,
+    /// The period.
+    pub per: Span,
+}
+
+impl Rate {
+    /// A rate that exceeds neither, in a burst or over time.
+    fn within(self, other: Self) -> Self {
+        let pace = |a: Self, b: Self| u128::from(a.calls.get()) * b.per.get().as_millis();
+        let slower = if pace(self, other) <= pace(other, self) { self } else { other };
+        Self { calls: self.calls.min(other.calls), per: slower.per }
+    }
+}
+
+/// A tool as an agent sees it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ToolInfo {
+    pub name: String,
+    pub description: String,
+    pub parameters: Value,
+    pub verdict: Verdict,
+    pub timeout: Option<Span>,
+    pub rate: Option<Rate>,
+}
+
+impl ToolInfo {
+    pub(crate) fn narrow(&mut self, other: &Self) {
+        self.verdict = self.verdict.max(other.verdict);
+        self.timeout = self.timeout.into_iter().chain(other.timeout).min();
+        self.rate = self.rate.into_iter().chain(other.rate).reduce(Rate::within);
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ToolError {
+    #[error("there is no tool named {name:?}; the tools are: [{}]", known.join(", "))]
+    Unknown { name: String, known: Vec<String> },
+    #[error("invalid arguments for the tool {name:?}: {problem}")]
+    Invalid { name: String, problem: String },
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Tool {
+    pub info: ToolInfo,
+    argv: Vec<Vec<Segment>>,
+    #[serde(skip)]
+    validator: Validator,
+}
+
+#[derive(Debug, Serialize)]
+enum Segment {
+    Text(String),
+    Parameter(String),
+}
+
+impl Tool {
+    pub fn compile(spec: &ToolSpec, default: Verdict) -> Result<Self, String> {
+        let argv: Vec<_> = spec.argv.iter().map(|word| segments(word)).collect();
+        if !matches!(argv.first().map(Vec::as_slice), Some([Segment::Text(_)])) {
+            return Err("argv must start with a program, which cannot be a parameter".to_owned());
+        }
+        let used = argv.iter().flatten().filter_map(|segment| match segment {
+            Segment::Parameter(name) => Some(name.as_str()),
+            Segment::Text(_) => None,
+        });
+        let parameters = closed_schema(spec.parameters.as_ref(), used)?;
+        let validator = jsonschema::options()
+            .with_pattern_options(PatternOptions::regex())
+            .with_format(WORKSPACE_PATH, is_workspace_path)
+            .should_validate_formats(true)
+            .should_ignore_unknown_formats(false)
+            .build(&parameters)
+            .map_err(|error| format!("parameters is not a usable JSON Schema: {error}"))?;
+        let info = ToolInfo {
+            name: spec.name.clone(),
+            description: spec.description.clone(),
+            parameters,
+            verdict: spec.verdict.unwrap_or(default),
+            timeout: spec.timeout,
+            rate: spec.rate,
+        };
+        Ok(Self { info, argv, validator })
+    }
+
+    pub fn argv(&self, arguments: &Value) -> Result<Vec<String>, ToolError> {
+        let none = json!({});
+        let arguments = if arguments.is_null() { &none } else { arguments };
+        self.check(arguments)
+            .and_then(|()| self.argv.iter().map(|word| fill(word, arguments)).collect())
+            .map_err(|problem| ToolError::Invalid { name: self.info.name.clone(), problem })
+    }
+
+    fn check(&self, arguments: &Value) -> Result<(), String> {
+        let describe = |error: jsonschema::ValidationError<'_>| {
+            let path = error.instance_path().to_string();
+            match path.strip_prefix('/') {
+                Some(name) => format!("{name}: {}", error.masked_with("the value")),
+                None => error.masked_with("the arguments").to_string(),
+            }
+        };
+        let problems: Vec<_> = self.validator.iter_errors(arguments).take(5).map(describe).collect();
+        if problems.is_empty() { Ok(()) } else { Err(problems.join("; ")) }
+    }
+}
+
+fn is_workspace_path(path: &str) -> bool {
+    !path.is_empty()
+        && !path.starts_with('~')
+        && !paths::climbs(path)
+        && paths::is_within(&paths::resolve(WORKSPACE, path), WORKSPACE)
+}
+
+/// Braces around anything but a name are plain text, as in `find -exec {}`. So is `{{name}}`, less one pair.
+fn segments(word: &str) -> Vec<Segment> {
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+    };
+    let mut segments = Vec::new();
+    let mut text = String::new();
+    let mut rest = word;
+    while let Some((before, after)) = rest.split_once('{') {
+        text.push_str(before);
+        let escaped = after.strip_prefix('{').and_then(|after| after.split_once("}}"));
+        rest = if let Some((name, after)) = escaped.filter(|(name, _)| is_name(name)) {
+            text.extend(["{", name, "}"]);
+            after
+        } else if let Some((name, after)) = after.split_once('}').filter(|(name, _)| is_name(name)) {
+            segments.extend([Segment::Text(std::mem::take(&mut text)), Segment::Parameter(name.to_owned())]);
+            after
+        } else {
+            text.push('{');
+            after
+        };
+    }
+    segments.push(Segment::Text(text + rest));
+    segments.retain(|segment| !matches!(segment, Segment::Text(text) if text.is_empty()));
+    segments
+}
+
+/// The schema with undeclared parameters refused and those in the argv required.
+fn closed_schema<'a>(written: Option<&Value>, used: impl Iterator<Item = &'a str>) -> Result<Value, String> {
+    let mut schema = match written {
+        None => Map::new(),
+        Some(Value::Object(schema)) if schema.get("type").is_none_or(|kind| kind == "object") => schema.clone(),
+        Some(_) => return Err("parameters must be the schema of an object".to_owned()),
+    };
+    if written.is_some_and(has_reference) || schema.contains_key("patternProperties") {
+        return Err("parameters must not use $ref or patternProperties".to_owned());
+    }
+    let properties = schema.entry("properties").or_insert_with(|| json!({})).clone();
+    let mut required = schema.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
+    for name in used {
+        let property = properties.get(name).ok_or_else(|| format!("argv uses {{{name}}}, which is not a parameter"))?;
+        if matches!(property["type"].as_str(), Some("array" | "object" | "null")) {
+            return Err(format!("the parameter {name} must be a string, a number or a boolean"));
+        }
+        if !required.iter().any(|known| known == name) {
+            required.push(name.into());
+        }
+    }
+    schema.insert("type".to_owned(), "object".into());
+    schema.insert("required".to_owned(), required.into());
+    schema.insert("additionalProperties".to_owned(), false.into());
+    let mut schema = Value::Object(schema);
+    schema.sort_all_objects();
+    Ok(schema)
+}
+
+fn has_reference(schema: &Value) -> bool {
+    let is_reference = |key: &str| matches!(key, "$ref" | "$dynamicRef" | "$recursiveRef");
+    schema.as_object().is_some_and(|map| map.iter().any(|(key, value)| is_reference(key) || has_reference(value)))
+        || schema.as_array().is_some_and(|values| values.iter().any(has_reference))
+}
+
+fn fill(word: &[Segment], arguments: &Value) -> Result<String, String> {
+    let mut filled = String::new();
+    for segment in word {
+        match segment {
+            Segment::Text(text) => filled.push_str(text),
+            Segment::Parameter(name) => {
+                let value = scalar(&arguments[name]).map_err(|problem| format!("{name}: the value {problem}"))?;
+                // Many programs read `+x` as an option too, and `@x` as a file of further arguments.
+                if filled.chars().all(|c| c == '-') && (value.is_empty() || value.starts_with(['-', '+', '@'])) {
+                    return Err(format!("{name}: the value must not be empty or start with `-`, `+` or `@`"));
+                }
+                filled.push_str(&value);
+            }
+        }
+    }
+    Ok(filled)
+}
+
+fn scalar(value: &Value) -> Result<String, String> {
+    match value {
+        Value::String(text) if text.len() > MAX_VALUE_BYTES => Err(format!("is over {MAX_VALUE_BYTES} bytes long")),
+        Value::String(text) if text.contains('\0') => Err("contains a NUL".to_owned()),
+        Value::String(text) => Ok(text.clone()),
+        // Protobuf carries every number as a float, and `3.0` is not what `--jobs` expects.
+        Value::Number(number) => {
+            Ok(number.as_f64().filter(|_| number.is_f64()).map_or_else(|| number.to_string(), |n| n.to_string()))
+        }
+        Value::Bool(flag) => Ok(flag.to_string()),
+        Value::Null | Value::Array(_) | Value::Object(_) => Err("must be a string, a number or a boolean".to_owned()),
+    }
+}
