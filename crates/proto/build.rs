@@ -16,6 +16,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     files.sort();
     let descriptors = protox::compile(files, [ROOT])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(descriptors)?;
+    let mut messages = tonic_prost_build::Config::new();
+    messages.enable_type_names().bytes(["."]).btree_map(["."]);
+    tonic_prost_build::configure().codec_path("crate::codec::BoundedCodec").compile_fds_with_config(descriptors, messages)?;
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use bytes::BytesMut;
 use futures::StreamExt;
 use thimble_proto::{
-    Reason, Replies,
+    Reason, Replies, streams,
     v1::{ForwardRequest, ForwardResponse},
 };
 use tokio::{
@@ -14,7 +14,7 @@ use tokio::{
 };
 use tonic::Streaming;
 
-use crate::{activity::Busy, sandbox::fault, streams};
+use crate::{activity::Busy, sandbox::fault};
 
 pub async fn forward(mut requests: Streaming<ForwardRequest>, busy: Busy) -> tonic::Result<Replies<ForwardResponse>> {
     let first = streams::first(&mut requests).await?;

@@ -12,7 +12,6 @@ mod process;
 mod sandbox;
 mod server;
 mod service;
-mod streams;
 mod sys;
 
 use std::{io, process::ExitCode};
@@ -22,7 +21,8 @@ fn main() -> ExitCode {
         Some("serve") => run(server::serve()),
         Some("install") => install::install(),
         Some("hold") => run(install::hold()),
-        _ => Err(io::Error::other("usage: thimbled serve|install|hold (the operator starts it)")),
+        Some("reach") => probe::reach(&std::env::args().nth(2).unwrap_or_default()),
+        _ => Err(io::Error::other("usage: thimbled serve|install|hold|reach ADDRESS")),
     };
     outcome.map_or_else(
         |error| {

@@ -65,3 +65,10 @@ async fn whoami(mut tcp: TcpStream) -> std::io::Result<String> {
     tcp.take(4096).read_to_string(&mut answer).await?;
     Ok(answer)
 }
+
+/// For `thimble doctor`.
+pub fn reach(address: &str) -> std::io::Result<()> {
+    let connected = std::net::TcpStream::connect_timeout(&address.parse().map_err(std::io::Error::other)?, Duration::from_secs(1));
+    println!("{}", if connected.is_ok() { "reached" } else { "blocked" });
+    Ok(())
+}

@@ -32,7 +32,7 @@ pub struct Sandbox {
     pub memory: Memory,
     pub confinement: Confinement,
     /// Held during a restore.
-    pub restoring: tokio::sync::Mutex<()>,
+    pub restoring: Arc<tokio::sync::Mutex<()>>,
     session: OnceLock<String>,
     last_rules: Mutex<Option<(String, Arc<FileRules>)>>,
 }
@@ -55,7 +55,7 @@ impl Sandbox {
             disk: Disk::default(),
             memory: Memory::find(),
             confinement: Confinement::default(),
-            restoring: tokio::sync::Mutex::default(),
+            restoring: Arc::default(),
             session: OnceLock::new(),
             last_rules: Mutex::default(),
         });
@@ -92,7 +92,7 @@ impl Guard for Call {
         };
         match self.rules.verdict(operation, real_path) {
             Verdict::Allow => true,
-            Verdict::Ask => self.context.approved,
+            Verdict::Ask => self.context.approved || self.context.moving && access == Access::Delete,
             Verdict::Deny => false,
         }
     }

@@ -19,7 +19,7 @@ use tokio::net::TcpStream;
 use crate::{files::FileApi, sandbox::Sandbox, service::Daemon, sys};
 
 /// A public request at its limit, with the session's variables added.
-const MAX_REQUEST: usize = 8 << 20;
+const MAX_REQUEST: usize = 24 << 20;
 /// The context header holds the file rules of every policy in force.
 const MAX_HEADERS: u32 = 1 << 20;
 
@@ -34,8 +34,8 @@ pub async fn serve() -> io::Result<()> {
     let connections = transport::accept_tls(listener, move |tcp| {
         (!is_from_inside(tcp)).then(|| tls_config(identity.clone()).inspect_err(|e| eprintln!("TLS: {e}")).ok())?
     })
-    .filter(|Ok(tls)| {
-        let chain = tls.get_ref().1.peer_certificates().unwrap_or_default();
+    .filter(|tls| {
+        let chain = tls.as_ref().ok().and_then(|tls| tls.get_ref().1.peer_certificates()).unwrap_or_default();
         future::ready(Part::Gateway.holds(chain) || Part::Operator.holds(chain))
     });
     transport::server()
@@ -51,14 +51,13 @@ pub async fn serve() -> io::Result<()> {
 fn identity() -> Result<Arc<SingleCertAndKey>, Box<dyn std::error::Error + Send + Sync>> {
     let made = rcgen::generate_simple_self_signed(["thimbled".to_owned()])?;
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-    let provider = rustls::crypto::ring::default_provider();
-    Ok(Arc::new(CertifiedKey::from_der(vec![made.cert.der().clone()], key, &provider)?.into()))
+    Ok(Arc::new(CertifiedKey::from_der(vec![made.cert.der().clone()], key, &transport::PROVIDER)?.into()))
 }
 
 /// Reads the CA each time, so that it can be replaced.
 fn tls_config(identity: Arc<SingleCertAndKey>) -> io::Result<Arc<ServerConfig>> {
     let verifier = transport::client_verifier(&fs::read(Path::new(TRUST_DIR).join(INTERNAL_CA))?)?;
-    let mut config = ServerConfig::builder().with_client_cert_verifier(verifier).with_cert_resolver(identity);
+    let mut config = transport::server_config()?.with_client_cert_verifier(verifier).with_cert_resolver(identity);
     config.alpn_protocols = vec![b"h2".to_vec()];
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config))

@@ -87,14 +87,16 @@ impl DaemonService for Daemon {
     }
 
     async fn control(&self, request: Request<ControlProcessRequest>) -> Result<Response<Empty>> {
-        let process = self.0.processes.find(&self.0.enter(&request)?.context.agent, &request.get_ref().process_id)?;
-        process.control(request.into_inner().control.unwrap_or_default()).await?;
+        let context = self.0.enter(&request)?.context;
+        let process = self.0.processes.find(&context.agent, &request.get_ref().process_id)?;
+        process.control(request.into_inner().control.unwrap_or_default(), &context.policy_version).await?;
         Ok(Empty {}.into())
     }
 
     async fn wait(&self, request: Request<WaitProcessRequest>) -> Result<Response<Report>> {
         let process = self.0.processes.find(&self.0.enter(&request)?.context.agent, &request.get_ref().process_id)?;
-        Ok(Reader::new(self.0.clone(), process, false).result(request.get_ref().max_output_bytes).await?.into())
+        let cap = request.get_ref().max_output_bytes;
+        Ok(Reader::new(self.0.clone(), process, false).quiet(cap == 0).result(cap).await?.into())
     }
 
     async fn attach(&self, request: Request<AttachProcessRequest>) -> Result<Response<Self::AttachStream>> {
@@ -126,7 +128,8 @@ impl DaemonService for Daemon {
     }
 
     async fn archive(&self, request: Request<ArchiveRequest>) -> Result<Response<Self::ArchiveStream>> {
-        Ok(archive::archive(self.0.enter(&request)?.sandbox, request.get_ref().root())?.into())
+        self.0.enter(&request)?;
+        Ok(archive::archive(request.into_inner())?.into())
     }
 
     async fn restore(&self, request: Request<Streaming<RestoreRequest>>) -> Result<Response<Empty>> {

@@ -20,6 +20,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen as Width, SeccompCmpOp as Op, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
+use tokio::io::{Interest, unix::AsyncFd};
 
 /// A command's tag is kept in `RLIMIT_LOCKS`, which Linux no longer enforces and every descendant inherits, even one
 /// that calls `setsid` and loses its parent.
@@ -135,6 +136,11 @@ fn become_program(handover: &Handover<'_>) -> Option<()> {
         libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
         ok(libc::execve(spawn.program.as_ptr(), handover.argv.as_ptr(), handover.env.as_ptr()))
     }
+}
+
+pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
 /// The child that the main thread is waiting on. A command that stopped it there would stop the daemon.

@@ -65,7 +65,7 @@ fn main() -> Outcome {
         Ok(fs::remove_file(root.join("blob"))?)
     })?;
     time("  hash it and write it", |_| {
-        black_box(ring::digest::digest(&ring::digest::SHA256, &content));
+        black_box(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &content));
         File::create(root.join("blob"))?.write_all(&content)?;
         Ok(fs::remove_file(root.join("blob"))?)
     })

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use ring::digest::{Context, SHA256};
+use aws_lc_rs::digest::{Context, SHA256};
 
 use crate::{Error, Result, confine::Meta, error::At, limits};
 

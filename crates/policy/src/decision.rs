@@ -112,4 +112,9 @@ impl Decision {
     pub fn asking_rules(&self) -> Option<Vec<String>> {
         self.asking.clone()
     }
+
+    /// For a decision that stands for several, where approving its rule would approve more than that rule.
+    pub fn forget_asking_rules(&mut self) {
+        self.asking = None;
+    }
 }

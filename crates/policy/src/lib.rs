@@ -1,5 +1,6 @@
 //! Decides whether a command, a file operation or a tool call may go ahead. Nothing here does any I/O.
 
+mod brakes;
 mod decision;
 mod documents;
 mod files;
@@ -13,6 +14,7 @@ mod spec;
 mod tools;
 mod wildcard;
 
+pub use brakes::{Brakes, BreakerSpec, BudgetSpec};
 pub use decision::{Command, Decision, Part, Request, Run, Stdin, Verdict};
 pub use documents::{PRESETS, parse_documents};
 pub use files::{FileRules, Operation, WriteScope};

@@ -1,11 +1,11 @@
 //! How long commands may take and how much they may print.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Span;
+use crate::{Brakes, BreakerSpec, BudgetSpec, Rate, Span};
 
 const DEFAULT_TIMEOUT: Span = Span::from_secs(10 * 60);
 const DEFAULT_MAX_TIMEOUT: Span = Span::from_secs(60 * 60);
@@ -32,6 +32,17 @@ pub struct LimitsSpec {
     /// How long an approval waits for a decision. Default: 1d.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_timeout: Option<Span>,
+    /// Commands, tool calls and file operations of a session, on each gateway replica. Default: 20000 per minute.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Rate>,
+    /// How many of them may be under way at once. Default: 64.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 256), extend("format" = "int32"))]
+    pub concurrency: Option<NonZeroU32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub budget: Option<BudgetSpec>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub breaker: Option<BreakerSpec>,
 }
 
 /// The limits in force, with defaults filled in.
@@ -42,6 +53,7 @@ pub struct Limits {
     /// For each stream.
     pub output_bytes: u64,
     pub approval_timeout: Duration,
+    pub brakes: Brakes,
 }
 
 impl LimitsSpec {
@@ -51,6 +63,10 @@ impl LimitsSpec {
             max_timeout: self.max_timeout.or(preset.max_timeout),
             output_bytes: self.output_bytes.or(preset.output_bytes),
             approval_timeout: self.approval_timeout.or(preset.approval_timeout),
+            rate: self.rate.or(preset.rate),
+            concurrency: self.concurrency.or(preset.concurrency),
+            budget: self.budget.or(preset.budget),
+            breaker: self.breaker.or(preset.breaker),
         }
     }
 
@@ -72,6 +88,7 @@ impl LimitsSpec {
             max_timeout: max_timeout.get(),
             output_bytes: self.output_bytes.unwrap_or(DEFAULT_OUTPUT_BYTES),
             approval_timeout: self.approval_timeout.unwrap_or(DEFAULT_APPROVAL_TIMEOUT).get(),
+            brakes: Brakes::of(self),
         }
     }
 }
@@ -83,6 +100,7 @@ impl Limits {
             max_timeout: self.max_timeout.min(other.max_timeout),
             output_bytes: self.output_bytes.min(other.output_bytes),
             approval_timeout: self.approval_timeout.min(other.approval_timeout),
+            brakes: self.brakes,
         }
     }
 }

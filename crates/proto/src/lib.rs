@@ -1,7 +1,9 @@
 //! The messages and services of `proto/`, and what every part needs to speak them.
 
+mod codec;
 pub mod pod;
 mod refusal;
+pub mod streams;
 pub mod transport;
 
 pub use generated::{internal::v1 as internal, v1};

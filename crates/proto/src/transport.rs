@@ -1,10 +1,10 @@
 //! TLS and HTTP/2 settings that the parts share.
 
-use std::{convert::Infallible, io, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, sync::{Arc, LazyLock}, time::Duration};
 
 use futures::Stream;
 use rustls::{
-    RootCertStore, ServerConfig,
+    ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier, crypto::CryptoProvider,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
     server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
@@ -51,6 +51,16 @@ impl Part {
     }
 }
 
+pub static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+
+pub fn server_config() -> io::Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
+    ServerConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions().map_err(io::Error::other)
+}
+
+pub fn client_config() -> io::Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
+    ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions().map_err(io::Error::other)
+}
+
 pub fn roots(pem: &[u8]) -> io::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     for certificate in CertificateDer::pem_slice_iter(pem) {
@@ -61,7 +71,7 @@ pub fn roots(pem: &[u8]) -> io::Result<RootCertStore> {
 
 /// Requires a client certificate from the given CA.
 pub fn client_verifier(ca_pem: &[u8]) -> io::Result<Arc<dyn ClientCertVerifier>> {
-    WebPkiClientVerifier::builder(roots(ca_pem)?.into()).build().map_err(io::Error::other)
+    WebPkiClientVerifier::builder_with_provider(roots(ca_pem)?.into(), PROVIDER.clone()).build().map_err(io::Error::other)
 }
 
 pub fn server() -> tonic::transport::Server {

@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashSet,
+    fs::{self, Metadata},
     os::unix::fs::MetadataExt,
     sync::atomic::{AtomicU64, Ordering},
     time::{Duration, Instant},
@@ -85,7 +86,8 @@ impl Usage {
         let entries = VOLUMES.iter().flat_map(|volume| walkdir::WalkDir::new(volume).same_file_system(true));
         let walked = entries
             .filter_map(|entry| entry.ok()?.metadata().ok())
-            .filter(|found| found.is_dir() || found.nlink() == 1 || linked.insert((found.dev(), found.ino())))
+            .chain(unfinished_uploads())
+            .filter(|found| found.is_dir() || found.nlink() <= 1 || linked.insert((found.dev(), found.ino())))
             .map(|found| found.blocks() * 512)
             .sum();
         Self { walked, walked_at: Instant::now(), walk_took: begun.elapsed(), growth: 0, free }
@@ -99,6 +101,14 @@ impl Usage {
         let before = std::mem::replace(&mut self.free, free_bytes());
         self.growth += before.iter().zip(self.free).map(|(before, now)| before.saturating_sub(now)).sum::<u64>();
     }
+}
+
+/// They have no name until they are whole.
+fn unfinished_uploads() -> impl Iterator<Item = Metadata> {
+    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path());
+    descriptors
+        .filter(|link| fs::read_link(link).is_ok_and(|path| VOLUMES.iter().any(|volume| path.starts_with(volume))))
+        .filter_map(|link| fs::metadata(link).ok().filter(|found| found.nlink() == 0))
 }
 
 fn free_bytes() -> [u64; 3] {

@@ -61,7 +61,7 @@ pub async fn start(call: Call, request: RunRequest) -> tonic::Result<(Arc<Proces
     if request.require_confinement && rulesets.is_none() {
         return Err(Reason::NoConfinement.because("The policy requires Landlock, which this node's kernel lacks."));
     }
-    let process = sandbox.processes.add(&request, &call.context.agent)?;
+    let process = sandbox.processes.add(&request, &call.context)?;
     let name = program.argv.first().cloned().unwrap_or_default();
     let oom_kills = sandbox.memory.kills();
     let child = spawn(&call, &request, &process, program, &cwd, rulesets.as_deref().map_or(&[], Vec::as_slice));

@@ -2,7 +2,7 @@
 
 use std::{fs::File, io, os::unix::fs::FileExt, path::Path};
 
-use ring::digest;
+use aws_lc_rs::digest;
 
 const IN_MEMORY: usize = 4 << 10;
 

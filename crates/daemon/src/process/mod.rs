@@ -41,6 +41,7 @@ pub struct Process {
     id: String,
     tag: u64,
     agent: String,
+    policy_version: String,
     display: String,
     fingerprint: Bytes,
     started_at: SystemTime,
@@ -99,9 +100,12 @@ impl Process {
         }
     }
 
-    pub async fn control(&self, control: Control) -> tonic::Result<()> {
+    pub async fn control(&self, control: Control, policy_version: &str) -> tonic::Result<()> {
         let action = control.action.ok_or_else(|| Reason::InvalidArgument.because("control: give one action."))?;
         match action {
+            Action::Stdin(_) if policy_version != self.policy_version => {
+                return Err(Reason::PolicyDenied.because("The policy has changed since the process started, so it takes no more input. Start it again."));
+            }
             Action::Stdin(data) => self.write(&data).await?,
             // A terminal has no end, only a key that means one.
             Action::CloseStdin(_) if self.terminal.lock().is_some() => self.write(b"\x04").await?,

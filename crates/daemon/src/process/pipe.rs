@@ -43,7 +43,7 @@ impl Pipe {
 
     fn new(fd: OwnedFd, interest: Interest) -> io::Result<Arc<Self>> {
         rustix::io::ioctl_fionbio(&fd, true)?;
-        Ok(Arc::new(Self(AsyncFd::with_interest(fd, interest)?)))
+        Ok(Arc::new(Self(crate::sys::register(fd, interest)?)))
     }
 
     pub fn resize(&self, size: TerminalSize) -> io::Result<()> {

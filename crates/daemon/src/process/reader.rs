@@ -13,17 +13,19 @@ use thimble_proto::{
 use super::Process;
 use crate::sandbox::{Sandbox, fault};
 
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct Reader {
     sandbox: Arc<Sandbox>,
     process: Arc<Process>,
     replayed: bool,
     holds: bool,
     paces: bool,
+    quiet: bool,
 }
 
 impl Reader {
     pub fn new(sandbox: Arc<Sandbox>, process: Arc<Process>, replayed: bool) -> Self {
-        Self { sandbox, process, replayed, holds: false, paces: false }
+        Self { sandbox, process, replayed, holds: false, paces: false, quiet: false }
     }
 
     /// Keeps the command alive though an earlier caller abandons it.
@@ -40,6 +42,12 @@ impl Reader {
         self
     }
 
+    /// For the gateway's own records, so it takes none of the notices that are meant for the agent.
+    pub fn quiet(mut self, quiet: bool) -> Self {
+        self.quiet = quiet;
+        self
+    }
+
     /// With a cap of zero, the result has no output.
     pub async fn result(&self, cap: u32) -> tonic::Result<Report> {
         self.process.ended().await;
@@ -51,7 +59,7 @@ impl Reader {
             (result.stderr, result.stderr_truncated) = stderr.map(|(data, cut)| (data.into(), cut))?;
         }
         let first_delivery = self.process.state.send_if_modified(|state| !std::mem::replace(&mut state.delivered, true));
-        let (notices, first_since_start) = self.sandbox.processes.take_news();
+        let (notices, first_since_start) = if self.quiet { Default::default() } else { self.sandbox.processes.take_news() };
         result.notices.extend(notices);
         result.replayed = self.replayed;
         Ok(Report { first_delivery, first_since_start, ..report(Event::Result(result)) })

@@ -60,7 +60,7 @@ impl Supervisor {
                 peak_memory_bytes: exit.peak_memory_bytes,
                 process_id: request.process_id,
                 rule: request.rule,
-                policy_version: request.policy_version,
+                policy_version: self.process.policy_version.clone(),
                 confined: self.confined,
                 ..ExecResponse::default()
             };

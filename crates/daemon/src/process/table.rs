@@ -13,8 +13,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use ring::digest;
-use thimble_proto::{Reason, internal::RunRequest};
+use aws_lc_rs::digest;
+use thimble_proto::{Reason, internal::{Context, RunRequest}};
 use tokio::sync::watch;
 
 use super::{Process, Stop};
@@ -73,7 +73,7 @@ impl Table {
         }
     }
 
-    pub(super) fn add(&self, request: &RunRequest, agent: &str) -> tonic::Result<Arc<Process>> {
+    pub(super) fn add(&self, request: &RunRequest, context: &Context) -> tonic::Result<Arc<Process>> {
         let mut inner = self.inner.lock();
         if inner.running.len() >= MAX_RUNNING {
             return Err(Reason::TooManyAtOnce.because(format!("{MAX_RUNNING} commands are running. End some first.")));
@@ -90,7 +90,8 @@ impl Table {
         let process = Arc::new(Process {
             id: request.process_id.clone(),
             tag: inner.next_tag,
-            agent: agent.to_owned(),
+            agent: context.agent.clone(),
+            policy_version: context.policy_version.clone(),
             display: request.display.clone(),
             // A slice of the request would keep all of its buffer alive.
             fingerprint: request.fingerprint.to_vec().into(),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use flate2::read::ZlibDecoder;
-use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
+use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
 
 use crate::{limits, stream::finish};
 

@@ -188,7 +188,7 @@ pub fn failure<T: Debug>(outcome: Result<T, Error>) -> ErrorKind {
 }
 
 pub fn sha256(content: impl AsRef<[u8]>) -> String {
-    hex::encode(ring::digest::digest(&ring::digest::SHA256, content.as_ref()))
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, content.as_ref()))
 }
 
 /// Bytes that do not compress, and that begin with a NUL.

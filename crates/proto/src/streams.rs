@@ -4,10 +4,11 @@ use std::io::{self, BufWriter, Read, Write};
 
 use bytes::{Buf, Bytes};
 use futures::StreamExt;
-use thimble_proto::{Reason, Replies, transport::CHUNK};
 use tokio::{runtime::Handle, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
+
+use crate::{Reason, Replies, transport::CHUNK};
 
 pub async fn first<T>(requests: &mut Streaming<T>) -> tonic::Result<T> {
     requests.message().await?.ok_or_else(|| Reason::InvalidArgument.because("The stream ended before it began."))
@@ -56,18 +57,18 @@ impl<T> Write for Sender<T> {
     }
 }
 
-/// Streams what `produce` writes, and then its error if it has one.
+/// Streams what `produce` writes, and then the last message or the error that it returns.
 pub fn download<T: Send + 'static>(
     message: fn(Bytes) -> T,
-    produce: impl FnOnce(&mut dyn Write) -> tonic::Result<()> + Send + 'static,
+    produce: impl FnOnce(&mut dyn Write) -> tonic::Result<Option<T>> + Send + 'static,
 ) -> Replies<T> {
     let (sender, replies) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
         let mut writer = BufWriter::with_capacity(CHUNK, Sender(sender.clone(), message));
         let outcome = produce(&mut writer);
         drop(writer);
-        if let Err(status) = outcome {
-            let _ = sender.blocking_send(Err(status));
+        if let Some(last) = outcome.transpose() {
+            let _ = sender.blocking_send(last);
         }
     });
     ReceiverStream::new(replies).boxed()

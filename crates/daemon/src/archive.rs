@@ -1,0 +1,142 @@
+//! Saves and restores the workspace and home, for suspension, checkpoints and snapshots.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use thimble_policy::{HOME, WORKSPACE};
+use thimble_proto::{
+    Reason, Replies,
+    internal::{ArchiveRequest, Chunk, FreezeResponse, RestoreRequest, Root},
+    pod::STATE_DIR,
+    streams::{self, Upload},
+};
+use tokio::{runtime::Handle, time::timeout};
+use tonic::Streaming;
+
+use crate::{
+    activity::Work,
+    files::refusal,
+    process::tree,
+    sandbox::{Sandbox, blocking, fault},
+    sys,
+};
+
+/// How long commands may go on when they are in the way, and how long file transfers may after that.
+const COMMAND_PATIENCE: Duration = Duration::from_secs(3);
+const TRANSFER_PATIENCE: Duration = Duration::from_secs(20);
+
+fn marker() -> PathBuf {
+    Path::new(STATE_DIR).join("restored")
+}
+
+pub fn is_restored() -> bool {
+    marker().symlink_metadata().is_ok()
+}
+
+fn directory(root: Root) -> tonic::Result<&'static Path> {
+    match root {
+        Root::Workspace => Ok(Path::new(WORKSPACE)),
+        Root::Home => Ok(Path::new(HOME)),
+        Root::Unspecified => Err(fault("no such root")),
+    }
+}
+
+/// Background processes are stopped rather than killed, so that they can go on if saving fails.
+pub async fn freeze(sandbox: &Sandbox, idle: Duration) -> tonic::Result<FreezeResponse> {
+    if !sandbox.activity.freeze_if_idle(idle) {
+        return Ok(FreezeResponse::default());
+    }
+    let _ = timeout(COMMAND_PATIENCE, sandbox.activity.changes_ended()).await;
+    let stopped_processes = tree::all().count().try_into().unwrap_or(u32::MAX);
+    sandbox.processes.cancel_all();
+    timeout(TRANSFER_PATIENCE, sandbox.activity.changes_ended()).await.map_err(|_| Reason::Interrupted.because("An upload is still under way."))?;
+    sys::signal_all(libc::SIGSTOP);
+    Ok(FreezeResponse { frozen: true, stopped_processes })
+}
+
+pub fn thaw(sandbox: &Sandbox) {
+    if sandbox.activity.is_frozen() {
+        sys::signal_all(libc::SIGCONT);
+        sandbox.activity.thaw();
+    }
+}
+
+pub fn archive(request: ArchiveRequest) -> tonic::Result<Replies<Chunk>> {
+    let root = directory(request.root())?;
+    Ok(streams::download(
+        |data| Chunk { data },
+        move |out| {
+            if request.complete {
+                grant_owner(root, 0o400, 0o500).map_err(fault)?;
+            }
+            thimble_files::pack(root, out).map(|_| None).map_err(refusal)
+        },
+    ))
+}
+
+pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreRequest>) -> tonic::Result<()> {
+    let first = streams::first(&mut requests).await?;
+    let only_one = sandbox.restoring.clone().lock_owned().await;
+    if first.once && is_restored() {
+        return Ok(());
+    }
+    // A pod's first files are no change: they are what the store already has.
+    let busy = sandbox.activity.begin(if first.once { Work::Looking } else { Work::Changing })?;
+    sandbox.processes.cancel_all();
+    sys::signal_all(libc::SIGKILL);
+    blocking(move || {
+        let (_held, mut next) = ((only_one, busy), Some(first));
+        for root in [Root::Workspace, Root::Home] {
+            let start = next.take().map_or_else(|| Handle::current().block_on(streams::first(&mut requests)), Ok)?;
+            if start.root() != root {
+                return Err(fault("the roots came out of order"));
+            }
+            replace(directory(root)?, Upload::new(&start, &mut requests, |part| (part.data.clone(), part.done))).map_err(fault)?;
+        }
+        if is_restored() { Ok(()) } else { fs::create_dir(marker()).map_err(fault) }
+    })
+    .await
+}
+
+/// Unlike an upload, this keeps every mode exactly, and no policy or limit may keep a session from its own files.
+fn replace(root: &Path, archive: impl io::Read) -> io::Result<()> {
+    grant_owner(root, 0, 0o700)?;
+    // Read-only data may be mounted inside.
+    for entry in own_entries(root).min_depth(1).contents_first(true) {
+        let entry = entry?;
+        match if entry.file_type().is_dir() { fs::remove_dir(entry.path()) } else { fs::remove_file(entry.path()) } {
+            Err(error) if !matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EROFS | libc::ENOTEMPTY | libc::ENOENT)) => return Err(error),
+            _ => {}
+        }
+    }
+    let mut archive = tar::Archive::new(archive);
+    archive.set_preserve_permissions(true);
+    archive.unpack(root)?;
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
+}
+
+fn own_entries(root: &Path) -> walkdir::WalkDir {
+    walkdir::WalkDir::new(root).same_file_system(true)
+}
+
+/// Adds permission bits to the files and directories that lack them.
+fn grant_owner(root: &Path, to_files: u32, to_directories: u32) -> io::Result<()> {
+    let mut pending = vec![root.to_owned()];
+    while let Some(path) = pending.pop() {
+        let Ok(found) = path.symlink_metadata() else { continue };
+        let (mode, wanted) = (found.permissions().mode(), if found.is_dir() { to_directories } else { to_files });
+        if mode & wanted != wanted && (found.is_dir() || found.is_file()) {
+            fs::set_permissions(&path, Permissions::from_mode(mode | wanted))?;
+        }
+        if found.is_dir() {
+            pending.extend(fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()));
+        }
+    }
+    Ok(())
+}

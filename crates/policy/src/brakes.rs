@@ -1,0 +1,106 @@
+//! What stops an agent that runs away. The gateway enforces these; the defaults are far above an honest loop.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{LimitsSpec, Rate, Span};
+
+const DEFAULT_RATE: Rate = Rate { calls: NonZeroU32::new(20_000).unwrap(), per: Span::from_secs(60) };
+
+/// What a session may use in its whole life, its sub-agents included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schemars(inline, !deny_unknown_fields)]
+pub struct BudgetSpec {
+    /// Commands and tool calls. Default: 100000.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = "int64"))]
+    pub commands: Option<u64>,
+    /// The sum of their durations. Default: 30d.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_time: Option<Span>,
+    /// Bytes sent through the file API. Default: 1 TiB.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = "int64"))]
+    pub bytes_written: Option<u64>,
+}
+
+/// Pauses a session or sub-agent after a burst of trouble.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schemars(inline, !deny_unknown_fields)]
+pub struct BreakerSpec {
+    /// Default: 100.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 10_000), extend("format" = "int32"))]
+    pub denials: Option<NonZeroU32>,
+    /// Default: 20.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 10_000), extend("format" = "int32"))]
+    pub timeouts: Option<NonZeroU32>,
+    /// Commands that exit with a code other than 0. Default: any number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 10_000), extend("format" = "int32"))]
+    pub failures: Option<NonZeroU32>,
+    /// The period in which they are counted. Default: 10m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub within: Option<Span>,
+    /// How long the pause lasts, unless an approver ends it. Default: 2m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cooldown: Option<Span>,
+}
+
+/// The brakes in force, with defaults filled in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Brakes {
+    pub rate: Rate,
+    pub concurrency: u32,
+    pub commands: u64,
+    pub run_time: Duration,
+    pub bytes_written: u64,
+    pub denials: u32,
+    pub timeouts: u32,
+    pub failures: Option<u32>,
+    pub within: Duration,
+    pub cooldown: Duration,
+}
+
+impl Brakes {
+    pub(crate) fn of(limits: &LimitsSpec) -> Self {
+        let (budget, breaker) = (limits.budget.unwrap_or_default(), limits.breaker.unwrap_or_default());
+        Self {
+            rate: limits.rate.unwrap_or(DEFAULT_RATE),
+            concurrency: limits.concurrency.map_or(64, NonZeroU32::get),
+            commands: budget.commands.unwrap_or(100_000),
+            run_time: budget.run_time.map_or(Duration::from_hours(30 * 24), Span::get),
+            bytes_written: budget.bytes_written.unwrap_or(1 << 40),
+            denials: breaker.denials.map_or(100, NonZeroU32::get),
+            timeouts: breaker.timeouts.map_or(20, NonZeroU32::get),
+            failures: breaker.failures.map(NonZeroU32::get),
+            within: breaker.within.map_or(Duration::from_mins(10), Span::get),
+            cooldown: breaker.cooldown.map_or(Duration::from_mins(2), Span::get),
+        }
+    }
+
+    /// A restriction tightens only what it names, so that its defaults do not undo a template's own choices.
+    pub(crate) fn tightened_by(self, limits: &LimitsSpec) -> Self {
+        let (budget, breaker) = (limits.budget.unwrap_or_default(), limits.breaker.unwrap_or_default());
+        let least = |own: u32, other: Option<NonZeroU32>| other.map_or(own, |other| own.min(other.get()));
+        let longest = |own: Duration, other: Option<Span>| own.max(other.map(Span::get).unwrap_or_default());
+        let interval = |rate: &Rate| rate.per.get() / rate.calls.get();
+        Self {
+            rate: limits.rate.filter(|rate| interval(rate) > interval(&self.rate)).unwrap_or(self.rate),
+            concurrency: least(self.concurrency, limits.concurrency),
+            commands: self.commands.min(budget.commands.unwrap_or(u64::MAX)),
+            run_time: self.run_time.min(budget.run_time.map_or(Duration::MAX, Span::get)),
+            bytes_written: self.bytes_written.min(budget.bytes_written.unwrap_or(u64::MAX)),
+            denials: least(self.denials, breaker.denials),
+            timeouts: least(self.timeouts, breaker.timeouts),
+            failures: self.failures.into_iter().chain(breaker.failures.map(NonZeroU32::get)).min(),
+            within: longest(self.within, breaker.within),
+            cooldown: longest(self.cooldown, breaker.cooldown),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Reads a tenant's records, oldest first.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    pin::pin,
+};
+
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use object_store::path::Path;
+use thimble_policy::Verdict;
+
+use super::{
+    Record, Trail,
+    chain::Link,
+    trail::{Segment, day_of},
+};
+use crate::{
+    names::short_hash,
+    store::{self, Store},
+};
+
+/// Leaves room in a gRPC message of the default size.
+const MAX_PAGE_BYTES: usize = 3 << 20;
+
+#[derive(Clone, Default)]
+pub struct Query {
+    pub tenant: String,
+    pub thread: Option<String>,
+    pub agent: Option<String>,
+    pub verdict: Option<Verdict>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+pub struct Entry {
+    pub record: Record,
+    pub line: String,
+    /// Orders records as text, and so serves as a page token.
+    pub position: String,
+}
+
+impl Query {
+    /// Drops the segments that lie wholly before `since`, which will not be listed again.
+    pub fn forget_passed(&self, seen: &mut HashSet<Path>) {
+        seen.retain(|path| Segment::at(path.clone()).zip(self.since).is_none_or(|(segment, since)| segment.last >= since.as_microsecond()));
+    }
+
+    fn matches(&self, record: &Record) -> bool {
+        record.tenant == self.tenant
+            && self.thread.as_ref().is_none_or(|thread| *thread == record.thread)
+            && self.agent.as_ref().is_none_or(|agent| *agent == record.agent)
+            && self.verdict.is_none_or(|verdict| Some(verdict) == record.verdict)
+            && self.since.is_none_or(|since| record.timestamp() >= since)
+            && self.until.is_none_or(|until| record.timestamp() < until)
+    }
+}
+
+impl Trail {
+    /// Up to `size` records after a position, and the token of the next page if there may be one.
+    pub async fn page(&self, query: &Query, after: &str, size: usize) -> store::Result<(Vec<Entry>, Option<String>)> {
+        let resumed = after.split('-').next().and_then(|time| Timestamp::from_microsecond(time.parse().ok()?).ok());
+        let query = Query { since: query.since.max(resumed), ..query.clone() };
+        let mut found = BTreeMap::<String, Entry>::new();
+        let mut segments = pin!(self.segments(&query).await?.map_ok(|segment| self.read(segment, &query)).try_buffered(8));
+        while let Some((first, entries)) = segments.try_next().await? {
+            // Segments come by their first record, so no later one can have anything earlier than this.
+            if found.len() > size && found.values().next_back().is_some_and(|last| last.record.time.timestamp_micros() < first) {
+                break;
+            }
+            found.extend(entries.into_iter().filter(|entry| *entry.position > *after).map(|entry| (entry.position.clone(), entry)));
+            while found.len() > size + 1 {
+                found.pop_last();
+            }
+        }
+        let (total, mut bytes) = (found.len(), 0);
+        let fits = |entry: &Entry| {
+            bytes += entry.line.len() + 1024;
+            bytes <= MAX_PAGE_BYTES
+        };
+        let page: Vec<_> = found.into_values().take(size).take_while(fits).collect();
+        let next = page.last().filter(|_| page.len() < total).map(|last| last.position.clone());
+        Ok((page, next))
+    }
+
+    /// The records of segments that are not among `seen`, which it adds them to. They come a segment at a time, so
+    /// they are not strictly in order.
+    pub async fn unseen<'a>(
+        &'a self,
+        query: &'a Query,
+        seen: &'a mut HashSet<Path>,
+    ) -> store::Result<impl Stream<Item = store::Result<Vec<Entry>>> + 'a> {
+        let segments = self.segments(query).await?.try_filter(|segment| std::future::ready(seen.insert(segment.path.clone())));
+        Ok(segments.map_ok(|segment| self.read(segment, query)).try_buffered(8).map_ok(|(_, entries)| entries))
+    }
+
+    /// By the time of their first record.
+    async fn segments<'a>(&'a self, query: &'a Query) -> store::Result<impl Stream<Item = store::Result<Segment>> + 'a> {
+        let mut days = self.days(&query.tenant).await?;
+        days.retain(|day| query.since.is_none_or(|since| *day >= day_of(since)) && query.until.is_none_or(|until| *day <= day_of(until)));
+        let list = move |day: String| async move {
+            let folder = Store::path(&query.tenant, &["audit", "days", &day]);
+            let folder = query.thread.iter().fold(folder, |folder, thread| folder.join(short_hash([thread])));
+            let mut segments: Vec<_> = self.store.objects(&folder).await?.into_iter().filter_map(|object| Segment::at(object.location)).collect();
+            segments.retain(|segment| {
+                query.since.is_none_or(|since| segment.last >= since.as_microsecond()) && query.until.is_none_or(|until| segment.first < until.as_microsecond())
+            });
+            segments.sort_by_key(|segment| segment.first);
+            store::Result::Ok(stream::iter(segments).map(Ok))
+        };
+        Ok(stream::iter(days).map(list).buffered(if query.thread.is_some() { 16 } else { 1 }).try_flatten())
+    }
+
+    async fn read(&self, segment: Segment, query: &Query) -> store::Result<(i64, Vec<Entry>)> {
+        let text = self.store.read(&segment.path).await?.unwrap_or_default();
+        let entry = |line: &str| {
+            let record = serde_json::from_str(line).ok().filter(|record| query.matches(record))?;
+            let Link { writer, seq, .. } = serde_json::from_str(line).ok()?;
+            Some(Entry { position: format!("{:020}-{writer}-{seq:020}", record.time.timestamp_micros()), record, line: line.to_owned() })
+        };
+        Ok((segment.first, String::from_utf8_lossy(&text).lines().filter_map(entry).collect()))
+    }
+}

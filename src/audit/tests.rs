@@ -1,0 +1,157 @@
+use std::{fs, path::PathBuf, time::Duration};
+
+use object_store::path::Path;
+use thimble_proto::Reason;
+
+use super::*;
+use crate::store::Store;
+
+struct Fixture {
+    directory: tempfile::TempDir,
+    spool: Spool,
+    trail: Trail,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let trail = Trail::new(Store::local(&directory.path().join("store")).unwrap(), &[7; 32], Duration::from_hours(24 * 30)).unwrap();
+        Self { spool: Spool::open(&directory.path().join("spool"), 1 << 20).unwrap(), trail, directory }
+    }
+
+    async fn with_commands(count: usize) -> Self {
+        let fixture = Self::new();
+        (1..=count).for_each(|number| fixture.spool.record(command("t", &number.to_string())).unwrap());
+        fixture.trail.ship(&fixture.spool).await.unwrap();
+        fixture
+    }
+
+    async fn files(&self, folder: &str) -> Vec<PathBuf> {
+        let objects = self.trail.store.objects(&Store::path("demo", &["audit", folder])).await.unwrap();
+        objects.iter().map(|object| self.on_disk(&object.location)).collect()
+    }
+
+    fn on_disk(&self, path: &Path) -> PathBuf {
+        self.directory.path().join("store").join(path.as_ref())
+    }
+
+    /// The first words of each problem.
+    async fn problems(&self) -> Vec<String> {
+        let problems = self.trail.verify("demo").await.unwrap().1.into_iter();
+        problems.map(|text| text.replace(&format!(" of writer {}", self.spool.writer), "").split([',', '.', '(']).next().unwrap().trim().to_owned()).collect()
+    }
+
+    async fn commands(&self, query: &Query, page_size: usize) -> Vec<String> {
+        let (mut all, mut token) = (Vec::new(), Some(String::new()));
+        while let Some(after) = token {
+            let (page, next) = self.trail.page(query, &after, page_size).await.unwrap();
+            all.extend(page.into_iter().map(|entry| entry.record.command));
+            token = next;
+        }
+        all
+    }
+}
+
+fn command(thread: &str, text: &str) -> Record {
+    Record { thread: thread.into(), command: text.into(), ..Record::new(Kind::Command, "demo") }
+}
+
+fn everything() -> Query {
+    Query { tenant: "demo".into(), ..Query::default() }
+}
+
+#[tokio::test]
+async fn names_each_record_that_was_tampered_with() {
+    type Tamper = fn(&mut Vec<String>);
+    let cases: [(Tamper, &[&str]); 7] = [
+        (|_| {}, &[]),
+        (|lines| lines[1] = lines[1].replace(r#""command":"2""#, r#""command":"x""#), &["Record 2 was changed"]),
+        (|lines| drop(lines.remove(2)), &["Record 3 was removed"]),
+        (|lines| drop(lines.remove(0)), &["Record 1 was removed"]),
+        (|lines| lines.truncate(3), &["Records 4 to 5 were removed"]),
+        (|lines| lines.swap(1, 2), &["Record 2 was reordered"]),
+        (|lines| lines.push(lines[4].clone()), &["Record 5 is there twice"]),
+    ];
+    for (tamper, expected) in cases {
+        let fixture = Fixture::with_commands(5).await;
+        let segment = &fixture.files("days").await[0];
+        let mut lines = fs::read_to_string(segment).unwrap().lines().map(str::to_owned).collect();
+        tamper(&mut lines);
+        fs::write(segment, lines.join("\n")).unwrap();
+        assert_eq!(fixture.problems().await, expected);
+    }
+    let fixture = Fixture::with_commands(5).await;
+    fs::remove_file(&fixture.files("heads").await[0]).unwrap();
+    assert_eq!(fixture.problems().await, ["The head was removed"]);
+}
+
+#[tokio::test]
+async fn a_crash_at_any_point_of_shipping_neither_loses_nor_repeats_a_record() {
+    for head_was_written in [false, true] {
+        let mut fixture = Fixture::new();
+        fixture.spool.record(command("t", "1")).unwrap();
+        let batch = fixture.spool.path_of(&fixture.spool.oldest().unwrap());
+        let content = fs::read_to_string(&batch).unwrap();
+        fixture.trail.ship(&fixture.spool).await.unwrap();
+        if !head_was_written {
+            fs::remove_file(&fixture.files("heads").await[0]).unwrap();
+        }
+        fs::write(&batch, content + r#"{"half a li"#).unwrap();
+        fixture.spool = Spool::open(batch.parent().unwrap(), 1 << 20).unwrap();
+        fixture.spool.record(command("t", "2")).unwrap();
+        fixture.trail.ship(&fixture.spool).await.unwrap();
+        assert_eq!(fixture.commands(&everything(), 10).await, ["1", "2"]);
+        assert_eq!(fixture.trail.verify("demo").await.unwrap(), (2, vec![]));
+    }
+}
+
+#[tokio::test]
+async fn pages_give_every_record_once_and_in_order_whatever_their_size() {
+    use rand::{RngExt, SeedableRng};
+    let (fixture, mut random) = (Fixture::new(), rand::rngs::StdRng::seed_from_u64(1));
+    let mut written: Vec<_> = (0..200).map(|number| command(["a", "b", "c"][number % 3], &number.to_string())).collect();
+    for record in &mut written {
+        record.time -= Duration::from_hours(random.random_range(0..72));
+        fixture.spool.record(record.clone()).unwrap();
+        if random.random_bool(0.1) {
+            fixture.trail.ship(&fixture.spool).await.unwrap();
+        }
+    }
+    fixture.trail.ship(&fixture.spool).await.unwrap();
+    written.sort_by_key(|record| record.time.timestamp_micros());
+    for (thread, page_size) in [(None, 7), (None, 1000), (Some("b"), 1), (Some("c"), 30)] {
+        let wanted = written.iter().filter(|record| thread.is_none_or(|thread| record.thread == thread));
+        let query = Query { thread: thread.map(str::to_owned), ..everything() };
+        assert_eq!(fixture.commands(&query, page_size).await, wanted.map(|record| record.command.clone()).collect::<Vec<_>>());
+    }
+}
+
+#[tokio::test]
+async fn the_end_of_retention_is_not_taken_for_tampering() {
+    let fixture = Fixture::new();
+    let mut old = command("t", "old");
+    old.time -= Duration::from_hours(24 * 40);
+    for record in [old, command("t", "new")] {
+        fixture.spool.record(record).unwrap();
+    }
+    fixture.trail.ship(&fixture.spool).await.unwrap();
+    fixture.trail.enforce_retention("demo").await.unwrap();
+    assert_eq!(fixture.trail.verify("demo").await.unwrap(), (1, vec![]));
+}
+
+#[tokio::test]
+async fn a_full_spool_refuses_work_until_it_is_shipped() {
+    let fixture = Fixture::new();
+    let refusal = (0..1000).find_map(|_| fixture.spool.record(command("t", &"x ".repeat(5000))).err());
+    assert_eq!(refusal.as_ref().and_then(Reason::of), Some(Reason::AuditUnavailable));
+    fixture.trail.ship(&fixture.spool).await.unwrap();
+    assert!(fixture.spool.record(command("t", "again")).is_ok());
+}
+
+#[test]
+fn a_line_is_plain_text_that_reads_back_whole() {
+    let record = command("t", "a\n\x1b[2J\u{9b}\u{202e}\u{e0041}é");
+    let line = record.clone().into_line();
+    assert!(!line.contains(crate::text::is_hidden), "{line}");
+    assert_eq!(serde_json::from_str::<Record>(&line).unwrap(), record);
+}

@@ -1,0 +1,83 @@
+//! A client of the gateway, for the CLI and the benchmark.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use thimble_proto::v1::{
+    ExecResponse, approval_service_client::ApprovalServiceClient, audit_service_client::AuditServiceClient,
+    exec_service_client::ExecServiceClient, file_service_client::FileServiceClient,
+    session_service_client::SessionServiceClient, snapshot_service_client::SnapshotServiceClient,
+    tenant_service_client::TenantServiceClient,
+};
+use tonic::{
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
+};
+
+#[derive(Clone)]
+pub struct Client(Transport);
+
+type Transport = InterceptedService<Channel, Bearer>;
+
+#[derive(Clone)]
+pub struct Bearer(AsciiMetadataValue);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: tonic::Request<()>) -> tonic::Result<tonic::Request<()>> {
+        request.metadata_mut().insert("authorization", self.0.clone());
+        Ok(request)
+    }
+}
+
+macro_rules! services {
+    ($($name:ident: $client:ident,)+) => {$(
+        pub fn $name(&self) -> $client<Transport> {
+            $client::new(self.0.clone())
+        }
+    )+};
+}
+
+impl Client {
+    /// With no CA, the system's are trusted. `server_name` is for an address that is not the gateway's own.
+    pub async fn connect(address: &str, ca_pem: Option<&[u8]>, server_name: Option<&str>, token: &str) -> anyhow::Result<Self> {
+        let tls = ca_pem.map_or_else(|| ClientTlsConfig::new().with_native_roots(), |pem| ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)));
+        let tls = server_name.into_iter().fold(tls, ClientTlsConfig::domain_name);
+        let url = format!("https://{}", address.trim().trim_start_matches("https://"));
+        let endpoint = Endpoint::from_shared(url).with_context(|| format!("{address:?} is not HOST:PORT"))?.tls_config(tls)?;
+        let channel = crate::link::tuned(endpoint).connect_timeout(Duration::from_secs(10)).connect().await;
+        let mut header: AsciiMetadataValue = format!("Bearer {}", token.trim()).parse().context("the token has characters that no token has")?;
+        header.set_sensitive(true);
+        Ok(Self(InterceptedService::new(channel.with_context(|| format!("cannot connect to the gateway at {address}"))?, Bearer(header))))
+    }
+
+    services! {
+        sessions: SessionServiceClient,
+        exec: ExecServiceClient,
+        files: FileServiceClient,
+        approvals: ApprovalServiceClient,
+        audit: AuditServiceClient,
+        snapshots: SnapshotServiceClient,
+        tenants: TenantServiceClient,
+    }
+}
+
+/// What a result says beyond its output and exit code, in words.
+pub fn remarks(result: &ExecResponse) -> Vec<String> {
+    let causes = [
+        (result.timed_out, "the command timed out"),
+        (result.cancelled, "the command was cancelled"),
+        (result.out_of_memory, "the command ran out of memory"),
+        (result.out_of_disk, "the command ran out of disk"),
+    ];
+    let edit = Some(&result.edited_command).filter(|edit| !edit.is_empty()).map(|edit| format!("an approver ran this instead: {edit}"));
+    let blocked = result.blocked_hosts.iter().map(|blocked| format!("{} was blocked: {}", blocked.host, blocked.reason));
+    let causes = causes.into_iter().filter(|(holds, _)| *holds).map(|(_, cause)| cause.to_owned());
+    causes.chain(edit).chain(blocked).chain(result.notices.iter().cloned()).collect()
+}
+
+/// For issuers and webhooks.
+pub(crate) fn http(extra_ca_pem: Option<&str>) -> anyhow::Result<reqwest::Client> {
+    let extra = reqwest::Certificate::from_pem_bundle(extra_ca_pem.unwrap_or_default().as_bytes())?;
+    Ok(reqwest::Client::builder().tls_certs_merge(extra).redirect(reqwest::redirect::Policy::none()).timeout(Duration::from_secs(10)).build()?)
+}

@@ -1,0 +1,167 @@
+//! How each of the other kinds is cached and found.
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+
+use k8s_openapi::{
+    api::{core::v1::Secret, discovery::v1::EndpointSlice},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::{ResourceExt, core::DeserializeGuard};
+use thimble_policy::Policy;
+
+use super::Cached;
+use crate::resources::{
+    Access, CommandPolicy, CommandPolicyStatus, SandboxApproval, SandboxSession, SandboxTemplate, SandboxTenant,
+};
+
+fn unguard<K>(source: DeserializeGuard<K>) -> Result<K, String> {
+    source.0.map_err(|invalid| invalid.error)
+}
+
+impl SandboxSession {
+    pub fn of_thread(tenant: &str, thread: &str) -> String {
+        format!("thread {tenant} {thread}")
+    }
+
+    pub fn of_tenant(id: &str) -> String {
+        format!("tenant {id}")
+    }
+
+    pub fn with_uid(uid: &str) -> String {
+        format!("uid {uid}")
+    }
+}
+
+impl Cached for SandboxSession {
+    type Source = DeserializeGuard<Self>;
+    const OUTLIVES_BAD_EDIT: bool = true;
+
+    fn read(source: Self::Source) -> Result<Self, String> {
+        unguard(source)
+    }
+
+    fn index(&self) -> Vec<String> {
+        vec![Self::of_thread(&self.spec.tenant, &self.spec.thread), Self::of_tenant(&self.spec.tenant), Self::with_uid(self.id())]
+    }
+}
+
+impl Cached for SandboxTemplate {
+    type Source = DeserializeGuard<Self>;
+
+    fn read(source: Self::Source) -> Result<Self, String> {
+        unguard(source)
+    }
+}
+
+impl SandboxTenant {
+    /// An exact id, or a pattern as it is written.
+    pub fn with_id(id: &str) -> String {
+        format!("id {id}")
+    }
+}
+
+impl Access {
+    pub fn of_service_account(namespace: &str, name: &str) -> String {
+        format!("system:serviceaccount:{namespace}:{name}")
+    }
+
+    pub fn of_issuer(name: &str) -> String {
+        format!("issuer {name}")
+    }
+
+    pub fn of_key(sha256: &str) -> String {
+        format!("key {}", sha256.to_ascii_lowercase())
+    }
+
+    /// The index term of the credentials that it could be about.
+    pub fn holder(&self) -> Option<String> {
+        let account = self.service_account.as_ref().map(|account| Self::of_service_account(&account.namespace, &account.name));
+        let issuer = || self.oidc.as_ref().map(|oidc| Self::of_issuer(&oidc.issuer));
+        account.or_else(issuer).or_else(|| self.api_key.as_ref().map(|key| Self::of_key(&key.sha256)))
+    }
+}
+
+impl Cached for SandboxTenant {
+    type Source = DeserializeGuard<Self>;
+
+    fn read(source: Self::Source) -> Result<Self, String> {
+        unguard(source)
+    }
+
+    fn index(&self) -> Vec<String> {
+        self.ids().iter().map(|id| Self::with_id(id)).chain(self.spec.access.iter().filter_map(Access::holder)).collect()
+    }
+}
+
+impl SandboxApproval {
+    pub fn of_session(uid: &str) -> String {
+        format!("session {uid}")
+    }
+
+    pub fn of_tenant(id: &str) -> String {
+        format!("tenant {id}")
+    }
+}
+
+impl Cached for SandboxApproval {
+    type Source = DeserializeGuard<Self>;
+
+    fn read(source: Self::Source) -> Result<Self, String> {
+        unguard(source)
+    }
+
+    fn index(&self) -> Vec<String> {
+        vec![Self::of_session(&self.spec.session_uid), Self::of_tenant(&self.spec.tenant)]
+    }
+}
+
+/// A CommandPolicy, ready to judge.
+pub struct CompiledPolicy {
+    pub metadata: ObjectMeta,
+    pub status: CommandPolicyStatus,
+    pub policy: Result<Arc<Policy>, String>,
+}
+
+impl Cached for CompiledPolicy {
+    type Source = DeserializeGuard<CommandPolicy>;
+
+    fn read(source: Self::Source) -> Result<Self, String> {
+        let source = unguard(source)?;
+        let policy = Policy::compile(&source.name_any(), &source.spec.0).map(Arc::new).map_err(|error| error.to_string());
+        Ok(Self { metadata: source.metadata, status: source.status.unwrap_or_default(), policy })
+    }
+}
+
+pub struct SecretData(pub BTreeMap<String, Vec<u8>>);
+
+impl SecretData {
+    pub fn require(&self, key: &str) -> Result<&[u8], String> {
+        self.0.get(key).map(Vec::as_slice).ok_or_else(|| format!("the Secret has no {key}"))
+    }
+}
+
+impl From<Secret> for SecretData {
+    fn from(secret: Secret) -> Self {
+        Self(secret.data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect())
+    }
+}
+
+impl Cached for SecretData {
+    type Source = Secret;
+
+    fn read(secret: Secret) -> Result<Self, String> {
+        Ok(secret.into())
+    }
+}
+
+/// The addresses of a Service's ready pods.
+pub struct ReadyPods(pub Vec<IpAddr>);
+
+impl Cached for ReadyPods {
+    type Source = EndpointSlice;
+
+    fn read(slice: EndpointSlice) -> Result<Self, String> {
+        let ready = slice.endpoints.into_iter().filter(|endpoint| endpoint.conditions.as_ref().and_then(|is| is.ready) != Some(false));
+        Ok(Self(ready.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect()))
+    }
+}

@@ -1,0 +1,142 @@
+//! The connection to the API server.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
+use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
+use thimble_proto::Reason;
+use tokio::{sync::watch, time::Instant};
+
+use crate::{metrics, text::with_causes};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("{}", .0.message)]
+    Refused(Box<kube::core::Status>),
+    #[error("the API server did not answer: {0}")]
+    Unanswered(String),
+    #[error("the object cannot be read: {0}")]
+    Unreadable(String),
+    #[error("this operator no longer leads")]
+    Deposed,
+}
+
+impl ApiError {
+    pub fn code(&self) -> Option<u16> {
+        if let Self::Refused(status) = self { Some(status.code) } else { None }
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.code() == Some(404)
+    }
+
+    /// The object exists already, or a precondition failed.
+    pub fn is_conflict(&self) -> bool {
+        self.code() == Some(409)
+    }
+
+    /// Whether the write certainly did not happen.
+    pub fn is_definite(&self) -> bool {
+        self.code().is_some_and(|code| code < 500)
+    }
+}
+
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Refused(status),
+            other => Self::Unanswered(with_causes(&other)),
+        }
+    }
+}
+
+impl From<kube::core::request::Error> for ApiError {
+    fn from(error: kube::core::request::Error) -> Self {
+        Self::Unreadable(error.to_string())
+    }
+}
+
+impl From<ApiError> for tonic::Status {
+    fn from(error: ApiError) -> Self {
+        match error.code() {
+            Some(400 | 413 | 422) => Reason::InvalidArgument.because(error.to_string()),
+            _ => Reason::ClusterUnavailable.because(format!("Kubernetes cannot do this now: {error}. Try again.")),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Kubernetes {
+    client: Client,
+    changed: Arc<watch::Sender<()>>,
+    /// When the lease runs out. A leader that was paused must not write when it wakes.
+    deadline: Option<watch::Receiver<Instant>>,
+}
+
+impl Kubernetes {
+    pub async fn connect() -> Result<Self, ApiError> {
+        Ok(Self { client: Client::try_default().await?, changed: Arc::default(), deadline: None })
+    }
+
+    pub fn until_deadline(&self, deadline: watch::Receiver<Instant>) -> Self {
+        Self { deadline: Some(deadline), ..self.clone() }
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub async fn send<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T, ApiError> {
+        if request.method() != http::Method::GET {
+            metrics::API_WRITES.inc();
+        }
+        self.call(self.client.request(request)).await
+    }
+
+    pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+        if self.deadline.as_ref().is_some_and(|deadline| *deadline.borrow() <= Instant::now()) {
+            return Err(ApiError::Deposed);
+        }
+        Ok(tokio::time::timeout(TIMEOUT, call).await.map_err(|_| ApiError::Unanswered("timed out".into()))??)
+    }
+
+    pub(super) fn note_change(&self) {
+        self.changed.send_replace(());
+    }
+
+    /// Wakes after any change to any cache.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Waits until the caches make `check` true.
+    pub async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        let mut changes = self.changes();
+        loop {
+            if let Some(found) = check() {
+                return found;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+}
+
+/// Lets one function make the `Api` of a namespaced or a cluster-scoped kind.
+pub trait Scope: Sized {
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(client: Client, namespace: &str) -> Api<K>;
+}
+
+impl Scope for NamespaceResourceScope {
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(client: Client, namespace: &str) -> Api<K> {
+        Api::namespaced(client, namespace)
+    }
+}
+
+impl Scope for ClusterResourceScope {
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(client: Client, _: &str) -> Api<K> {
+        Api::all(client)
+    }
+}

@@ -1,0 +1,165 @@
+//! The egress proxy: DNS for sandboxes, host-name allowlists, and credentials that never enter a sandbox.
+//!
+//! A sandbox is known by its address. An allowed name resolves to the proxy itself, so tools that ignore the proxy
+//! variables arrive on ports 80 and 443, and are judged by their Host header or TLS name.
+
+mod blocked;
+mod credentials;
+mod dns;
+mod flow;
+mod http;
+mod relay;
+mod tls;
+mod tunnel;
+mod upstream;
+mod visitor;
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+
+use kube::runtime::watcher::Config;
+use thimble_proto::{
+    internal::{egress_service_server::EgressServiceServer, storage_service_client::StorageServiceClient},
+    transport::{self, Part},
+};
+use tokio::{net::TcpStream, task::JoinSet, time::timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use self::{blocked::Guestbook, tls::Leaves, upstream::Upstream};
+use crate::{
+    audit::Courier,
+    cluster::{self, Cache, Cluster, Install, Kubernetes, SecretData},
+    link::{Dialer, INTERNAL_PORT},
+    metrics,
+    pki::secret,
+    service::{Service, listen},
+    terms::{Destination, Grant},
+};
+
+/// The Service maps 53, 80 and 443 to these.
+pub const DNS_PORT: u16 = 5353;
+const HTTP_PORT: u16 = 8080;
+const TLS_PORT: u16 = 8443;
+pub const PROXY_PORT: u16 = 3128;
+pub const SANDBOX_PORTS: [u16; 4] = [DNS_PORT, HTTP_PORT, TLS_PORT, PROXY_PORT];
+/// Open to all, and so out of a sandbox's reach only by the sandbox's own NetworkPolicy.
+pub const CANARY_PORT: u16 = 8099;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    install: Install,
+    #[command(flatten)]
+    upstream: upstream::Settings,
+    /// For each session, on each replica
+    #[arg(long, default_value_t = 256)]
+    max_connections: usize,
+}
+
+struct Egress {
+    cluster: Cluster,
+    secrets: Arc<Cache<SecretData>>,
+    upstream: Upstream,
+    leaves: Leaves,
+    guestbook: Guestbook,
+    audit: Courier,
+    /// The flows to the outside, and the order to end them.
+    flows: TaskTracker,
+    closing: CancellationToken,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let service = Service::start().await?;
+    let mut tasks = JoinSet::new();
+    let Some(egress) = service.stopping.run_until_cancelled(Egress::start(args, &mut tasks)).await.transpose()? else { return Ok(()) };
+    service.set_ready();
+    tokio::select! {
+        () = service.stopping.cancelled() => {}
+        ended = tasks.join_next() => anyhow::bail!("a task of the proxy ended: {ended:?}"),
+    }
+    // New connections come until every node has learned that this replica is going.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    egress.flows.close();
+    let _ = timeout(Duration::from_secs(20), egress.flows.wait()).await;
+    egress.closing.cancel();
+    egress.flows.wait().await;
+    let _ = timeout(Duration::from_secs(5), egress.audit.flush()).await;
+    Ok(())
+}
+
+impl Egress {
+    async fn start(args: Args, tasks: &mut JoinSet<()>) -> anyhow::Result<Arc<Self>> {
+        let kubernetes = Kubernetes::connect().await?;
+        let identity = cluster::watch(Cache::named(&kubernetes, &args.install.namespace, secret::EGRESS), tasks).await;
+        tracing::info!("waiting for the operator's keys");
+        kubernetes.until(|| identity.only()).await;
+        let gateway = Dialer(identity.clone()).part(Part::Gateway, crate::gateway::internal_host(&args.install));
+        let cluster = Cluster::watch(kubernetes, args.install, tasks).await;
+        let egress = Arc::new(Self {
+            secrets: cluster.watch_too(Config::default().fields("type!=helm.sh/release.v1,type!=kubernetes.io/dockerconfigjson"), tasks).await,
+            upstream: Upstream::new(args.upstream)?,
+            leaves: Leaves::new(identity.clone()),
+            guestbook: Guestbook::new(args.max_connections),
+            audit: Courier::start(StorageServiceClient::new(gateway), tasks),
+            flows: TaskTracker::new(),
+            closing: CancellationToken::new(),
+            cluster,
+        });
+        let guestbook = egress.guestbook.clone();
+        egress.cluster.sessions.on_change(move |change| {
+            change.old.filter(|old| change.new.is_none_or(|new| new.id() != old.id())).inspect(|old| guestbook.forget(old.id()));
+        });
+        for counter in [&metrics::CONNECTIONS, &metrics::LOOKUPS] {
+            metrics::start_at_zero(counter, &["allow", "deny"]);
+        }
+        metrics::start_at_zero(&metrics::EGRESS_BYTES, &["sent", "received"]);
+
+        egress.serve(CANARY_PORT, tasks, |_, _, _| async {}).await?;
+        egress.serve(PROXY_PORT, tasks, http::serve_proxy).await?;
+        egress.serve(HTTP_PORT, tasks, http::serve_proxy).await?;
+        egress.serve(TLS_PORT, tasks, tunnel::serve_transparent).await?;
+        egress.serve(DNS_PORT, tasks, dns::serve_tcp).await?;
+        tasks.spawn(dns::serve_udp(egress.clone(), dns::bind().await?));
+        let gateways = transport::accept_tls(listen(INTERNAL_PORT).await?, move |_| Some(identity.only()?.server.clone()));
+        let internal = transport::server().add_service(EgressServiceServer::new(egress.guestbook.clone())).serve_with_incoming(gateways);
+        tasks.spawn(async move { tracing::error!(outcome = ?internal.await, "the internal server ended") });
+        Ok(egress)
+    }
+
+    async fn serve<F>(self: &Arc<Self>, port: u16, tasks: &mut JoinSet<()>, handle: fn(Arc<Self>, TcpStream, IpAddr) -> F) -> anyhow::Result<()>
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let (egress, listener) = (self.clone(), listen(port).await?);
+        tasks.spawn(async move {
+            loop {
+                let tcp = transport::accept(&listener).await;
+                let Ok(peer) = tcp.peer_addr().map(|peer| peer.ip().to_canonical()) else { continue };
+                // So that one sandbox cannot take every descriptor with connections that say nothing.
+                let Some(place) = egress.guestbook.take_socket(peer) else { continue };
+                let work = handle(egress.clone(), tcp, peer);
+                tokio::spawn(async move {
+                    work.await;
+                    drop(place);
+                });
+            }
+        });
+        Ok(())
+    }
+}
+
+/// The variables that send a session's tools to the proxy, but not for what it reaches directly.
+pub fn proxy_variables(grants: &[Grant], proxy: IpAddr) -> BTreeMap<String, String> {
+    if !grants.iter().any(|grant| matches!(grant.to, Destination::Host(_))) {
+        return BTreeMap::new();
+    }
+    let mut direct = ["localhost", "127.0.0.1", "::1", "0.0.0.0", "sandbox"].map(str::to_owned).to_vec();
+    for grant in grants {
+        direct.extend(grant.names.iter().map(|name| name.trim_start_matches('*').to_owned()));
+        if let Destination::Range(range) = grant.to {
+            direct.push(if range.prefix_len() == range.max_prefix_len() { range.addr().to_string() } else { range.to_string() });
+        }
+    }
+    let (url, direct) = (format!("http://{}", std::net::SocketAddr::new(proxy, PROXY_PORT)), direct.join(","));
+    let variables = [("HTTP_PROXY", &url), ("HTTPS_PROXY", &url), ("NO_PROXY", &direct)];
+    variables.into_iter().flat_map(|(name, value)| [(name.to_owned(), value.clone()), (name.to_lowercase(), value.clone())]).collect()
+}

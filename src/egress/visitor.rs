@@ -1,0 +1,100 @@
+//! Which session is at an address, and what it may reach now.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use thimble_policy::Verdict;
+use tokio::time::timeout;
+
+use super::Egress;
+use crate::{
+    audit::{Kind, Record},
+    cluster::Sandbox,
+    metrics,
+    names::Host,
+    resources::SandboxSession,
+    terms::Grant,
+    text::{clip, visible},
+};
+
+/// A pod's first packet can come before our watch has brought its claim.
+const CATCH_UP: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Visitor {
+    pub egress: Arc<Egress>,
+    pub address: IpAddr,
+    pod: Arc<Sandbox>,
+    pub session: Arc<SandboxSession>,
+}
+
+/// A host and port that the session's rules allow.
+#[derive(Clone)]
+pub struct Target {
+    pub host: Host,
+    pub port: u16,
+    /// The rules that allow it.
+    pub grants: Vec<Grant>,
+}
+
+impl Target {
+    pub fn needs_inspection(&self) -> bool {
+        self.grants.iter().any(Grant::needs_inspection)
+    }
+}
+
+/// Why a connection or request is not passed on. It has been recorded.
+pub struct Refusal(pub http::StatusCode, pub String);
+
+impl Egress {
+    /// A pod on its way out no longer counts, as its address may already be another's. Two that claim one address
+    /// both lose it, until Kubernetes has settled which is right.
+    pub fn pod_at(&self, address: IpAddr) -> Option<Arc<Sandbox>> {
+        let mut pods = self.cluster.pods.find(&Sandbox::at(address));
+        pods.retain(|pod| !pod.is_leaving());
+        pods.pop().filter(|_| pods.is_empty())
+    }
+
+    fn visitor_now(self: &Arc<Self>, address: IpAddr) -> Option<Visitor> {
+        let pod = self.pod_at(address)?;
+        let session = self.cluster.session(&pod.claim.as_ref()?.session_uid).filter(|session| session.home() == pod.namespace)?;
+        Some(Visitor { egress: self.clone(), address, pod, session })
+    }
+
+    pub async fn visitor(self: &Arc<Self>, address: IpAddr) -> Option<Visitor> {
+        timeout(CATCH_UP, self.cluster.kubernetes.until(|| self.visitor_now(address))).await.ok()
+    }
+}
+
+impl Visitor {
+    /// Worked out afresh each time, and empty once the pod or its session is gone.
+    pub fn grants(&self) -> Vec<Grant> {
+        let cluster = &self.egress.cluster;
+        let now = self.egress.visitor_now(self.address).filter(|now| now.pod.uid == self.pod.uid && cluster.is_live(&now.session));
+        now.and_then(|now| cluster.terms(&now.session).ok()).map(|terms| terms.grants).unwrap_or_default()
+    }
+
+    pub fn grants_for(&self, host: &Host, port: u16) -> Vec<Grant> {
+        self.grants().into_iter().filter(|grant| grant.names_host(host) && grant.ports.contains(&port)).collect()
+    }
+
+    pub fn target(&self, name: &str, port: u16) -> Result<Target, Refusal> {
+        let host = Host::exact(name).ok_or_else(|| self.refuse(name, port, "only host names can be allowed here, not addresses"))?;
+        let grants = self.grants_for(&host, port);
+        if grants.is_empty() { Err(self.refuse(&host, port, "no egress rule allows it")) } else { Ok(Target { host, port, grants }) }
+    }
+
+    pub fn record(&self, verdict: Verdict, host: &str, port: u16) -> Record {
+        Record { verdict: Some(verdict), pod: self.pod.name.clone(), host: host.to_owned(), port, ..Record::about(Kind::Connection, &self.session) }
+    }
+
+    /// A port of zero stands for a name lookup.
+    pub fn refuse(&self, host: &str, port: u16, why: &str) -> Refusal {
+        let (host, why) = (visible(&clip(host, 255)), visible(&clip(why, 500)));
+        if port == 0 { &metrics::LOOKUPS } else { &metrics::CONNECTIONS }.with_label_values(&["deny"]).inc();
+        if self.egress.guestbook.note_blocked(self.session.id(), &host, port, &why) {
+            let event = if port == 0 { "lookup" } else { "" }.to_owned();
+            self.egress.audit.send(Record { event, message: why.clone(), ..self.record(Verdict::Deny, &host, port) });
+        }
+        Refusal(http::StatusCode::FORBIDDEN, format!("Thimble blocked {host}:{port}: {why}.\n"))
+    }
+}

@@ -1,0 +1,85 @@
+//! What each file request would do, as the policy judges it by its paths' text. The daemon judges where they lead.
+
+use thimble_files::Access;
+use thimble_policy::Operation::{self, Delete, Read, Write};
+use thimble_proto::v1;
+
+use super::{Addressed, command::absolute, invalid};
+
+pub trait FileAction: Addressed + prost::Message + Clone + Sync {
+    const NAME: &str;
+
+    fn touches(&self) -> tonic::Result<Vec<(Operation, String)>>;
+
+    /// The bytes that it brings.
+    fn payload(&self) -> usize;
+
+    /// Without what may differ when the call is repeated.
+    fn essence(&self) -> Self;
+}
+
+macro_rules! actions {
+    ($($request:ident $name:literal |$it:ident| $touches:expr $(, $payload:ident)? $(; without $($skipped:ident)+)? ;;)+) => {$(
+        impl FileAction for v1::$request {
+            const NAME: &str = $name;
+
+            fn touches(&self) -> tonic::Result<Vec<(Operation, String)>> {
+                let $it = self;
+                let touches: Vec<(Operation, &str)> = Vec::from($touches);
+                Ok(touches.into_iter().map(|(operation, path)| (operation, absolute(path))).collect())
+            }
+
+            fn payload(&self) -> usize {
+                0 $(+ self.$payload.len())?
+            }
+
+            fn essence(&self) -> Self {
+                Self { tenant: String::new(), thread: String::new(), options: None, $($($skipped: Default::default(),)+)? ..self.clone() }
+            }
+        }
+    )+};
+}
+
+actions! {
+    StatRequest "stat" |it| [(Read, &*it.path)];;
+    ListRequest "list" |it| [(Read, &*it.path)];;
+    ReadRequest "read" |it| [(Read, &*it.path)];;
+    DownloadRequest "download" |it| [(Read, &*it.path)];;
+    DownloadDirectoryRequest "download directory" |it| [(Read, &*it.path)];;
+    GlobRequest "glob" |it| [(Read, &*it.path)];;
+    GrepRequest "grep" |it| [(Read, &*it.path)];;
+    MarkRequest "mark" |_it| [(Read, "")];;
+    DiffRequest "diff" |_it| [(Read, "")];;
+    WriteRequest "write" |it| [(Write, &*it.path)], content;;
+    UploadRequest "upload" |it| [(Write, &*it.path)], data; without data done;;
+    UploadDirectoryRequest "upload directory" |it| [(Write, &*it.path)], data; without data done;;
+    EditRequest "edit" |it| [(Read, &*it.path), (Write, &*it.path)], new_text;;
+    MakeDirectoryRequest "make directory" |it| [(Write, &*it.path)];;
+    ChmodRequest "chmod" |it| [(Write, &*it.path)];;
+    DeleteRequest "delete" |it| [(Delete, &*it.path)];;
+    // A move loses nothing, so it does not ask as a deletion does. The daemon still refuses it if deleting is denied.
+    MoveRequest "move" |it| [(Read, &*it.source), (Write, &*it.source), (Write, &*it.destination)];;
+}
+
+impl FileAction for v1::ApplyPatchRequest {
+    const NAME: &str = "patch";
+
+    fn touches(&self) -> tonic::Result<Vec<(Operation, String)>> {
+        let targets = thimble_files::patch_targets(&self.patch).map_err(|error| invalid("patch", error))?;
+        let operation = |access| match access {
+            Access::Read => Read,
+            Access::Write => Write,
+            Access::Delete => Delete,
+        };
+        let directory = std::path::Path::new(&self.directory);
+        Ok(targets.into_iter().map(|(access, path)| (operation(access), absolute(&directory.join(path).to_string_lossy()))).collect())
+    }
+
+    fn payload(&self) -> usize {
+        self.patch.len()
+    }
+
+    fn essence(&self) -> Self {
+        Self { patch: self.patch.clone(), directory: self.directory.clone(), ..Self::default() }
+    }
+}

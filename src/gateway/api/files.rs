@@ -1,0 +1,167 @@
+//! `FileService`. The daemon has the same service, so a call that the pipeline allows is passed on as it is.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use parking_lot::Mutex;
+use thimble_policy::{Decision, Operation, Policies};
+use thimble_proto::{
+    Replies, streams,
+    v1::{self, file_service_server::FileService, issue_token_request},
+};
+use tonic::{Request, Response, Result, Streaming};
+
+use super::{Api, at_most, file_actions::FileAction, invalid, unwrap};
+use crate::{
+    audit::{Kind, Record},
+    gateway::{
+        auth::Caller,
+        brakes::Used,
+        pipeline::{Action, Daemon, Permit},
+    },
+    names::{random_id, short_hash},
+    text::clip,
+};
+
+const PATIENCE: Duration = Duration::from_mins(10);
+const MAX_RECORDED_PATHS: usize = 200;
+
+type Touches = [(Operation, String)];
+
+fn judge(policies: &Policies, name: &str, touches: &Touches) -> Result<Decision> {
+    let decisions = touches.iter().map(|(operation, path)| policies.judge_file(*operation, path));
+    let mut strictest = decisions.max_by_key(|decision| decision.verdict).ok_or_else(|| invalid("patch", "changes no file"))?;
+    // With several paths, another rule may be asking too.
+    if touches.len() > 1 {
+        strictest.forget_asking_rules();
+    }
+    let mut paths: Vec<_> = touches.iter().map(|(operation, path)| if *operation == Operation::Delete && name == "patch" { format!("(deletes) {path}") } else { path.clone() }).collect();
+    paths.dedup();
+    strictest.normalized = format!("{name} {}", paths.join(" "));
+    strictest.files = touches.to_vec();
+    Ok(strictest)
+}
+
+impl Api {
+    /// Returns the permit, and the paths that the call changes.
+    async fn permit_file<Q: FileAction>(&self, caller: Caller, request: &Q, detail: &str) -> Result<(Permit, Vec<String>)> {
+        let call = self.enter(caller, request, None)?;
+        let touches = request.touches()?;
+        touches.iter().try_for_each(|(_, path)| at_most("path", path.len(), 16 << 10, "bytes"))?;
+        let changed: Vec<_> = touches.iter().filter(|(operation, _)| *operation != Operation::Read).map(|(_, path)| clip(path, 512)).take(MAX_RECORDED_PATHS).collect();
+        call.require(if changed.is_empty() { issue_token_request::Operation::ReadFiles } else { issue_token_request::Operation::WriteFiles })?;
+        let name = [Q::NAME, detail].concat();
+        let action = Action {
+            judge: &|policies, _| judge(policies, &name, &touches),
+            fingerprint: &|| short_hash([Q::NAME.as_bytes(), &request.essence().encode_to_vec()]),
+            record: Record { call: random_id(), ..Record::new(Kind::File, "") },
+            env: &BTreeMap::new(),
+            stdin: &[],
+            cost: Used { bytes_written: request.payload() as u64, ..Used::default() },
+            slot: None,
+        };
+        let (permit, _) = call.permit(action).await?;
+        Ok((if Q::NAME == v1::MoveRequest::NAME { permit.for_move() } else { permit }, changed))
+    }
+
+    async fn unary<Q: FileAction, R, F>(&self, request: Request<Q>, detail: &str, send: impl Fn(Daemon, Q) -> F) -> Result<(Permit, R)>
+    where
+        F: Future<Output = Result<Response<R>>>,
+    {
+        let (caller, request) = unwrap(request)?;
+        let (permit, changed) = self.permit_file(caller, &request, detail).await?;
+        let outcome = permit.forward(PATIENCE, |daemon| send(daemon, request.clone())).await;
+        let reply = conclude(&permit, changed, request.payload() as u64, outcome)?;
+        Ok((permit, reply))
+    }
+
+    async fn upload_stream<Q: FileAction + 'static, R, F>(&self, request: Request<Streaming<Q>>, send: impl FnOnce(Daemon, futures::stream::BoxStream<'static, Q>) -> F) -> Result<Response<R>>
+    where
+        F: Future<Output = Result<Response<R>>>,
+    {
+        let (caller, mut rest) = unwrap(request)?;
+        let first = streams::first(&mut rest).await?;
+        let (permit, changed) = self.permit_file(caller, &first, "").await?;
+        // Cutting the stream short makes the daemon keep the old file.
+        let progress = Arc::new(Mutex::new((first.payload() as u64, None)));
+        let (call, seen) = (permit.call.clone(), progress.clone());
+        let metered = tokio_stream::StreamExt::map_while(rest, move |part| {
+            let bytes_written = part.as_ref().map_or(0, |part| part.payload() as u64);
+            seen.lock().0 += bytes_written;
+            part.and_then(|part| call.spend(Used { bytes_written, ..Used::default() }).map(|()| part)).map_err(|status| seen.lock().1 = Some(status)).ok()
+        });
+        let outcome = permit.forward_once(|daemon| send(daemon, futures::stream::iter([first]).chain(metered).boxed())).await;
+        let (bytes, cut) = progress.lock().clone();
+        conclude(&permit, changed, bytes, outcome.map_err(|status| cut.unwrap_or(status))).map(Response::new)
+    }
+}
+
+/// A read that works has only its decision on record.
+fn conclude<R>(permit: &Permit, changed_files: Vec<String>, bytes_sent: u64, outcome: Result<R>) -> Result<R> {
+    match &outcome {
+        Ok(_) if changed_files.is_empty() => {}
+        Ok(_) => permit.call.gateway.spool.note(Record { changed_files, bytes_sent, event: "done".into(), ..permit.result_record() }),
+        Err(status) => permit.record_failure(status),
+    }
+    outcome
+}
+
+macro_rules! service {
+    (
+        unary { $($unary:ident($unary_request:ident) -> $unary_response:ident;)+ }
+        download { $($download:ident($download_request:ident) -> $stream:ident of $part:ident;)+ }
+        upload { $($upload:ident($upload_request:ident) -> $upload_response:ident;)+ }
+        $($rest:tt)*
+    ) => {
+        #[tonic::async_trait]
+        impl FileService for Api {
+            $(async fn $unary(&self, request: Request<v1::$unary_request>) -> Result<Response<v1::$unary_response>> {
+                Ok(self.unary(request, "", |daemon, request| async { daemon.files().$unary(request).await }).await?.1.into())
+            })+
+
+            $(type $stream = Replies<v1::$part>;
+
+            async fn $download(&self, request: Request<v1::$download_request>) -> Result<Response<Self::$stream>> {
+                let (permit, parts) = self.unary(request, "", |daemon, request| async { daemon.files().$download(request).await }).await?;
+                Ok(Arc::new(permit).relay(parts).into())
+            })+
+
+            $(async fn $upload(&self, request: Request<Streaming<v1::$upload_request>>) -> Result<Response<v1::$upload_response>> {
+                self.upload_stream(request, |daemon, parts| async { daemon.files().$upload(parts).await }).await
+            })+
+
+            $($rest)*
+        }
+    };
+}
+
+service! {
+    unary {
+        stat(StatRequest) -> StatResponse;
+        list(ListRequest) -> ListResponse;
+        read(ReadRequest) -> ReadResponse;
+        write(WriteRequest) -> WriteResponse;
+        edit(EditRequest) -> EditResponse;
+        apply_patch(ApplyPatchRequest) -> ApplyPatchResponse;
+        glob(GlobRequest) -> GlobResponse;
+        grep(GrepRequest) -> GrepResponse;
+        make_directory(MakeDirectoryRequest) -> MakeDirectoryResponse;
+        r#move(MoveRequest) -> MoveResponse;
+        chmod(ChmodRequest) -> ChmodResponse;
+        mark(MarkRequest) -> MarkResponse;
+    }
+    download {
+        download(DownloadRequest) -> DownloadStream of DownloadResponse;
+        download_directory(DownloadDirectoryRequest) -> DownloadDirectoryStream of DownloadDirectoryResponse;
+        diff(DiffRequest) -> DiffStream of DiffResponse;
+    }
+    upload {
+        upload(UploadRequest) -> UploadResponse;
+        upload_directory(UploadDirectoryRequest) -> UploadDirectoryResponse;
+    }
+
+    async fn delete(&self, request: Request<v1::DeleteRequest>) -> Result<Response<v1::DeleteResponse>> {
+        let detail = if request.get_ref().recursive { " recursively" } else { "" };
+        Ok(self.unary(request, detail, |daemon, request| async { daemon.files().delete(request).await }).await?.1.into())
+    }
+}

@@ -1,0 +1,178 @@
+//! `OpenSession`: gets or creates a thread's session.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use kube::ResourceExt;
+use thimble_proto::{
+    Reason,
+    v1::{self, OpenSessionRequest},
+};
+
+use super::{Api, at_most, invalid, parse, parse_all, parse_given};
+use crate::{
+    audit::Record,
+    cluster::Key,
+    gateway::{auth::Member, pipeline::parse_thread},
+    resources::{EgressRule, Env, PodPeer, Resources, SandboxSession, SandboxSessionSpec},
+};
+
+const MAX_VARIABLES: usize = 256;
+const MAX_VALUE: usize = 32 << 10;
+const MAX_ENV: usize = 256 << 10;
+/// Each round either ends the call or has seen another call's write.
+const MAX_ROUNDS: usize = 100;
+
+impl Api {
+    /// Returns the session once commands can run, and whether this call made it.
+    pub(super) async fn open(&self, member: &Member, request: &OpenSessionRequest) -> tonic::Result<(Arc<SandboxSession>, bool)> {
+        let (gateway, sessions) = (&self.0, &self.0.cluster.sessions);
+        if member.scope().is_some() {
+            let session = gateway.find_live_session(member, &request.thread)?;
+            self.check_agrees(&session, &spec_of(member, &OpenSessionRequest { thread: session.spec.thread.to_string(), ..request.clone() })?)?;
+            gateway.await_pod(session.id()).await?;
+            return Ok((session, false));
+        }
+        let wanted = spec_of(member, request)?;
+        for _ in 0..MAX_ROUNDS {
+            let (session, created) = match gateway.find_live_session(member, &request.thread) {
+                Ok(session) => self.check_agrees(&session, &wanted).map(|()| (session, false))?,
+                Err(_) => match self.create(member, wanted.clone()).await? {
+                    Some(session) => (session, true),
+                    None => continue,
+                },
+            };
+            match gateway.await_pod(session.id()).await {
+                Ok(_) => return Ok((gateway.cluster.session(session.id()).unwrap_or(session), created)),
+                // Another call gave it up, or it ended as we came.
+                Err(status) if !created && matches!(Reason::of(&status), Some(Reason::SessionNotFound | Reason::SessionExpired)) => {}
+                Err(status) => {
+                    // One that cannot start must not linger, and take a pod later when nobody wants it.
+                    let is_ours = session.labels().contains_key(SandboxSession::OPENED_BY_API);
+                    let never_started = gateway.cluster.session(session.id()).is_some_and(|now| {
+                        now.state().incarnation.is_none() && gateway.cluster.pod_of(&now).is_none_or(|pod| pod.inspection.is_none())
+                    });
+                    if is_ours && never_started && Reason::of(&status) != Some(Reason::SessionNotReady) {
+                        sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
+                    }
+                    // A session that was applied meanwhile got the thread first.
+                    if !is_ours || Reason::of(&status) != Some(Reason::SessionConflict) {
+                        return Err(status);
+                    }
+                }
+            }
+        }
+        Err(Reason::SessionNotReady.because("The thread's session keeps being replaced. Try again."))
+    }
+
+    /// `None` if another call or an ended session was in the way, and the thread should be looked up again.
+    async fn create(&self, member: &Member, spec: SandboxSessionSpec) -> tonic::Result<Option<Arc<SandboxSession>>> {
+        let (gateway, cluster) = (&self.0, &self.0.cluster);
+        let key = Key::new(cluster.namespace_of(&member.account), &SandboxSession::name_for(&spec.tenant, &spec.thread));
+        let mut session = SandboxSession::new(&key.1, spec);
+        session.metadata.namespace = Some(key.0.clone());
+        session.labels_mut().insert(SandboxSession::OPENED_BY_API.into(), "true".into());
+        cluster.terms(&session)?.refused.map_or(Ok(()), Err)?;
+        self.check_policies_exist(&key.0, session.spec.restrict.iter().map(|name| &**name))?;
+        if let Some(id) = &session.spec.snapshot {
+            gateway.snapshot_manifest(&member.tenant, id).await?;
+        }
+        if let Some(ended) = cluster.sessions.get(&key).filter(|old| !cluster.is_live(old)) {
+            cluster.sessions.delete(&key, ended.id(), None).await?;
+        }
+        match cluster.sessions.create(&key.0, &session).await {
+            Ok(made) => {
+                gateway.spool.note(member.sign(Record::lifecycle(&made, "opened", "")));
+                Ok(Some(made))
+            }
+            Err(error) if error.is_conflict() => Ok(cluster.sessions.refresh(&key).await.map(|_| None)?),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// A misspelt name would deny everything for the rest of the session.
+    pub(super) fn check_policies_exist<'a>(&self, namespace: &str, mut names: impl Iterator<Item = &'a str>) -> tonic::Result<()> {
+        let missing = names.find(|name| self.0.policies.get(&Key::new(namespace, name)).is_none());
+        missing.map_or(Ok(()), |name| Err(invalid("restrict", format!("there is no CommandPolicy {name} in {namespace}"))))
+    }
+
+    fn check_agrees(&self, session: &SandboxSession, wanted: &SandboxSessionSpec) -> tonic::Result<()> {
+        let (cluster, has) = (&self.0.cluster, &session.spec);
+        let terms = cluster.terms(session).ok();
+        let asked = cluster.terms(&SandboxSession { spec: SandboxSessionSpec { template: has.template.clone(), ..wanted.clone() }, ..session.clone() }).ok();
+        let differs = |same: &dyn Fn(&crate::terms::Terms, &crate::terms::Terms) -> bool| !terms.as_ref().zip(asked.as_ref()).is_some_and(|(a, b)| same(a, b));
+        let template = terms.as_ref().map(|terms| terms.template.name_any()).or_else(|| session.state().template.clone());
+        let conflicts = [
+            ("template", wanted.template.as_ref().is_some_and(|name| template.as_deref() != Some(name))),
+            // The TTL may have been raised since, which a backend that always opens alike need not know.
+            ("ttl", wanted.ttl.is_some_and(|ttl| session.created_at().checked_add(ttl.get()).is_ok_and(|end| end > cluster.expiry(session)))),
+            ("idle_timeout", wanted.idle_timeout.is_some() && differs(&|a, b| a.idle_timeout == b.idle_timeout)),
+            ("resources", wanted.resources != Resources::default() && differs(&|a, b| a.size == b.size)),
+            ("env", !wanted.env.is_empty() && wanted.env != has.env),
+            ("egress", wanted.egress.is_some() && wanted.egress != has.egress && (asked.as_ref().is_some_and(|asked| asked.refused.is_some()) || differs(&|a, b| a.grants == b.grants))),
+            ("restrict", wanted.restrict.iter().any(|name| !has.restrict.contains(name))),
+            ("snapshot", wanted.snapshot.is_some() && wanted.snapshot != has.snapshot),
+        ];
+        conflicts.iter().find(|(_, conflicts)| *conflicts).map_or(Ok(()), |(field, _)| {
+            Err(Reason::SessionConflict.because(format!("{field}: the thread's session has another. Leave it out, use UpdateSession, or close the session first.")))
+        })
+    }
+}
+
+fn spec_of(member: &Member, request: &OpenSessionRequest) -> tonic::Result<SandboxSessionSpec> {
+    let resources = request.resources.clone().unwrap_or_default();
+    at_most("restrict", request.restrict.len(), 16, "policies")?;
+    Ok(SandboxSessionSpec {
+        tenant: member.tenant.clone(),
+        thread: parse_thread(&request.thread)?,
+        template: parse_given("template", &request.template)?,
+        ttl: parse_given("ttl", &request.ttl)?,
+        idle_timeout: parse_given("idle_timeout", &request.idle_timeout)?,
+        resources: Resources {
+            cpu: parse_given("resources.cpu", &resources.cpu)?,
+            memory: parse_given("resources.memory", &resources.memory)?,
+            disk: parse_given("resources.disk", &resources.disk)?,
+            processes: Some(resources.processes).filter(|&count| count > 0),
+        },
+        env: env_of(&request.env)?,
+        egress: request.egress.as_ref().map(egress_of).transpose()?,
+        restrict: parse_all("restrict", &request.restrict)?,
+        suspended: false,
+        snapshot: parse_given("snapshot", &request.snapshot)?,
+    })
+}
+
+pub fn env_of(env: &BTreeMap<String, String>) -> tonic::Result<Env> {
+    at_most("env", env.len(), MAX_VARIABLES, "variables")?;
+    at_most("env", env.values().map(String::len).sum(), MAX_ENV, "bytes in all")?;
+    let variable = |(name, value): (&String, &String)| {
+        let field = format!("env[{:?}]", crate::text::clip(name, 64));
+        at_most(&field, value.len(), MAX_VALUE, "bytes")?;
+        if value.contains('\0') { Err(invalid(&field, "must not hold a NUL")) } else { Ok((parse(&format!("the name of {field}"), name)?, value.clone())) }
+    };
+    env.iter().map(variable).collect()
+}
+
+pub fn egress_of(egress: &v1::Egress) -> tonic::Result<Vec<EgressRule>> {
+    at_most("egress", egress.rules.len(), 64, "rules")?;
+    let rule = |(index, rule): (usize, &v1::EgressRule)| {
+        let field = |name: &str| format!("egress[{index}].{name}");
+        if [!rule.cidrs.is_empty(), rule.pods.is_some(), !rule.hosts.is_empty()].iter().filter(|&&given| given).count() != 1 {
+            return Err(invalid(&format!("egress[{index}]"), "give exactly one of cidrs, pods and hosts"));
+        }
+        let lengths = [rule.cidrs.len(), rule.hosts.len(), rule.ports.len(), rule.names.len(), rule.methods.len(), rule.paths.len()];
+        at_most(&format!("egress[{index}]"), lengths.iter().sum(), 512, "entries")?;
+        rule.paths.iter().try_for_each(|path| at_most(&field("paths"), path.len(), 512, "bytes each"))?;
+        let port = |&port: &u32| u16::try_from(port).ok().filter(|&port| port > 0).ok_or_else(|| invalid(&field("ports"), "must be from 1 to 65535"));
+        let pods = |pods: &v1::egress_rule::Pods| tonic::Result::Ok(PodPeer { namespace: parse(&field("pods.namespace"), &pods.namespace)?, labels: pods.labels.clone() });
+        Ok(EgressRule {
+            cidrs: parse_all(&field("cidrs"), &rule.cidrs)?,
+            pods: rule.pods.as_ref().map(pods).transpose()?,
+            hosts: parse_all(&field("hosts"), &rule.hosts)?,
+            ports: rule.ports.iter().map(port).collect::<Result<_, _>>()?,
+            names: parse_all(&field("names"), &rule.names)?,
+            methods: rule.methods.clone(),
+            paths: rule.paths.clone(),
+        })
+    };
+    egress.rules.iter().enumerate().map(rule).collect()
+}

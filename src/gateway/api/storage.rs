@@ -1,0 +1,76 @@
+//! What the gateway does for the operator and the egress proxy, over mutual TLS.
+
+use std::{sync::Arc, time::Duration};
+
+use thimble_proto::{
+    Reason,
+    internal::{Empty, RecordRequest, SaveRequest, SaveResponse, SessionUid, storage_service_server::StorageService},
+    transport::Part,
+};
+use tokio::time::timeout;
+use tonic::{Request, Response, Result};
+
+use super::{Api, invalid};
+use crate::{
+    audit::Record,
+    cluster::Sandbox,
+    gateway::archives,
+    resources::SandboxSession,
+    text::{clip, visible},
+};
+
+fn require<T>(request: &Request<T>, part: Part) -> Result<()> {
+    let holds = request.peer_certs().is_some_and(|chain| part.holds(&chain));
+    if holds { Ok(()) } else { Err(Reason::RoleRequired.because(format!("Only {} may call this.", part.name()))) }
+}
+
+#[tonic::async_trait]
+impl StorageService for Api {
+    async fn record(&self, request: Request<RecordRequest>) -> Result<Response<Empty>> {
+        require(&request, Part::Operator).or_else(|_| require(&request, Part::Egress))?;
+        // All or none, since the sender repeats the whole request after an error.
+        self.0.spool.check_room()?;
+        for line in &request.get_ref().records {
+            match serde_json::from_str::<Record>(line) {
+                Ok(record) => self.0.spool.note(record),
+                Err(error) => tracing::error!(%error, "a part sent a record that cannot be read"),
+            }
+        }
+        Ok(Empty {}.into())
+    }
+
+    async fn save(&self, request: Request<SaveRequest>) -> Result<Response<SaveResponse>> {
+        require(&request, Part::Operator)?;
+        let request = request.into_inner();
+        let (session, pod) = self.session_and_pod(&request.session_uid).await?;
+        let claim = pod.claim.as_ref().filter(|_| pod.uid == request.pod_uid).ok_or_else(|| invalid("pod_uid", "is not the session's pod"))?;
+        let (daemon, mut reply) = (self.0.daemon_for_storage(&pod).await?, SaveResponse { saved: true, ..SaveResponse::default() });
+        if let Some(freeze) = request.freeze {
+            let frozen = timeout(Duration::from_mins(1), daemon.clone().processes().freeze(freeze)).await;
+            let frozen = frozen.map_err(|_| "it does not answer".to_owned()).and_then(|answer| answer.map_err(|status| visible(&clip(status.message(), 500))));
+            let frozen = frozen.map_err(|why| Reason::Interrupted.because(format!("The sandbox could not be stopped: {why}")))?.into_inner();
+            (reply.saved, reply.stopped_processes) = (frozen.frozen, frozen.stopped_processes);
+        }
+        if reply.saved && !claim.durable {
+            reply.archive = archives::new_id();
+            let path = archives::of_session(&claim.tenant, session.id()).join(reply.archive.as_str());
+            self.0.save_archive(&daemon, claim, &path, (&session.spec.thread, ""), request.freeze.is_some()).await?;
+        }
+        Ok(reply.into())
+    }
+
+    async fn prepare(&self, request: Request<SessionUid>) -> Result<Response<Empty>> {
+        require(&request, Part::Operator)?;
+        self.0.daemon_for_storage(&self.session_and_pod(&request.get_ref().uid).await?.1).await?;
+        Ok(Empty {}.into())
+    }
+}
+
+impl Api {
+    /// Our caches may be a moment behind the operator's.
+    async fn session_and_pod(&self, uid: &str) -> Result<(Arc<SandboxSession>, Arc<Sandbox>)> {
+        let cluster = &self.0.cluster;
+        let find = || cluster.session(uid).and_then(|session| Some((session.clone(), cluster.pod_of(&session).filter(|pod| pod.daemon().is_some())?)));
+        timeout(Duration::from_secs(3), cluster.kubernetes.until(find)).await.map_err(|_| Reason::SessionNotReady.because("The session has no pod that works."))
+    }
+}

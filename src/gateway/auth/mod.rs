@@ -1,0 +1,114 @@
+//! Who is calling, and for which tenant they may act.
+
+mod access;
+mod jwt;
+mod key_set;
+mod scoped;
+
+use std::{num::NonZeroU32, sync::Arc};
+
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use http::HeaderMap;
+use aws_lc_rs::hmac;
+use serde_json::Value;
+use thimble_proto::Reason;
+
+pub use self::{
+    access::Member,
+    scoped::{Scope, ScopeLimits},
+};
+use self::jwt::Verifier;
+use super::Gateway;
+use crate::{
+    audit::{Kind, NO_TENANT, Record},
+    cluster::Kubernetes,
+    metrics,
+    names::sha256,
+    resources::Access,
+};
+
+const MAX_TOKEN: usize = 16 << 10;
+
+pub enum Principal {
+    /// By its Kubernetes user name.
+    ServiceAccount(String),
+    /// By its SHA-256.
+    ApiKey(String),
+    Oidc { issuer: String, groups: Vec<String>, claims: Value },
+    SubAgent(Scope),
+}
+
+/// Only [`Gateway::authenticate`] makes one.
+#[derive(Clone)]
+pub struct Caller {
+    principal: Arc<Principal>,
+    pub trace_id: String,
+}
+
+impl Caller {
+    pub fn scope(&self) -> Option<&Scope> {
+        if let Principal::SubAgent(scope) = &*self.principal { Some(scope) } else { None }
+    }
+}
+
+pub struct Authenticator {
+    token_key: hmac::Key,
+    verifier: Arc<Verifier>,
+    /// A flood of strangers must not fill the spool.
+    failure_records: DefaultDirectRateLimiter,
+}
+
+impl Authenticator {
+    pub fn new(kubernetes: Kubernetes, token_key: &[u8], issuers: &str) -> anyhow::Result<Self> {
+        Ok(Self { token_key: hmac::Key::new(hmac::HMAC_SHA256, token_key), verifier: Verifier::new(kubernetes, issuers)?, failure_records: limiter(10, 200) })
+    }
+}
+
+fn limiter(per_second: u32, burst: u32) -> DefaultDirectRateLimiter {
+    let positive = |number| NonZeroU32::new(number).unwrap_or(NonZeroU32::MIN);
+    RateLimiter::direct(Quota::per_second(positive(per_second)).allow_burst(positive(burst)))
+}
+
+fn unauthenticated(why: impl std::fmt::Display) -> tonic::Status {
+    Reason::Unauthenticated.because(format!("The credential is refused: {why}."))
+}
+
+impl Gateway {
+    pub async fn authenticate(&self, headers: &HeaderMap, trace_id: String) -> tonic::Result<Caller> {
+        match self.identify(headers).await {
+            Ok(principal) => Ok(Caller { principal, trace_id }),
+            Err(status) => Err(self.turn_away(Record { trace_id, ..Record::new(Kind::Authentication, NO_TENANT) }, status)),
+        }
+    }
+
+    async fn identify(&self, headers: &HeaderMap) -> tonic::Result<Arc<Principal>> {
+        let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let token = header.filter(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN);
+        let token = token.ok_or_else(|| unauthenticated("the call has no `authorization: Bearer TOKEN` header"))?.1.trim();
+        if let Some(scope) = Scope::read(token, &self.authenticator.token_key) {
+            return Ok(Arc::new(Principal::SubAgent(scope?)));
+        }
+        let hash = sha256(token.as_bytes());
+        if let Some(principal) = self.authenticator.verifier.remembered(&hash, token) {
+            principal
+        } else if self.cluster.tenants.find(&Access::of_key(&hash)).is_empty() {
+            self.authenticator.verifier.verify(hash, token).await
+        } else {
+            Ok(Arc::new(Principal::ApiKey(hash)))
+        }
+    }
+
+    /// Counts and records a caller's failure to get in.
+    fn turn_away(&self, record: Record, status: tonic::Status) -> tonic::Status {
+        let reason = Reason::of(&status).unwrap_or(Reason::Unauthenticated).as_str();
+        metrics::REFUSALS.with_label_values(&[reason]).inc();
+        if self.authenticator.failure_records.check().is_ok() {
+            let _ = self.spool.record(Record { error: reason.into(), message: status.message().into(), ..record });
+        }
+        status
+    }
+
+    pub fn sign_scope(&self, scope: &Scope) -> String {
+        scope.sign(&self.authenticator.token_key)
+    }
+}

@@ -1,0 +1,233 @@
+//! The one way to a sandbox.
+//!
+//! An authenticated [`Caller`] becomes a [`Call`] on a session, the call's [`Action`] is limited, decided and recorded,
+//! and only then is there a [`Permit`], which alone can reach a daemon. Its fields are private to this module, so a
+//! path around the pipeline does not compile.
+
+mod approval;
+mod links;
+mod permit;
+mod readiness;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use thimble_policy::{Decision, Limits, Policies, Policy, Verdict};
+use thimble_proto::{
+    Reason,
+    v1::{CallOptions, issue_token_request::Operation},
+};
+
+pub use self::{
+    links::{Daemon, Links},
+    permit::Permit,
+};
+use super::{
+    Gateway,
+    auth::{Caller, Member},
+    brakes::{Slot, Trouble, Used},
+};
+use crate::{
+    audit::{Kind, Record},
+    cluster::Key,
+    metrics,
+    names::Thread,
+    resources::{Role, SandboxSession},
+    terms::Terms,
+};
+
+const MAX_INTENT: usize = 2 << 10;
+
+/// An agent's call on a live session.
+#[derive(Clone)]
+pub struct Call {
+    pub gateway: Arc<Gateway>,
+    pub member: Member,
+    pub session: Arc<SandboxSession>,
+    pub terms: Option<Arc<Terms>>,
+    pub policies: Policies,
+    pub limits: Limits,
+    pub options: CallOptions,
+}
+
+/// What a call wants done.
+pub struct Action<'a> {
+    /// Judges it, or an approver's replacement for it, under the given policies.
+    pub judge: &'a (dyn Fn(&Policies, Option<&str>) -> tonic::Result<Decision> + Sync),
+    /// With what is particular to the action. Its `call` must be unique, but for a retry with the same request id.
+    pub record: Record,
+    /// Stands for the exact request. It is worked out only if an approval is needed.
+    pub fingerprint: &'a (dyn Fn() -> String + Sync),
+    pub env: &'a BTreeMap<String, String>,
+    pub stdin: &'a [u8],
+    pub cost: Used,
+    /// A further cap that it counts against.
+    pub slot: Option<Slot>,
+}
+
+impl Gateway {
+    /// Authorizes a call, and counts it against its tenant's rate.
+    pub fn admit(&self, caller: Caller, tenant: &str, roles: &[Role]) -> tonic::Result<Member> {
+        let member = self.authorize(caller, tenant, roles)?;
+        self.brakes.pass_tenant(&member)?;
+        Ok(member)
+    }
+
+    /// For what only a backend may do, never its sub-agents.
+    pub fn admit_backend(&self, caller: Caller, tenant: &str) -> tonic::Result<Member> {
+        let member = self.admit(caller, tenant, &[Role::Agent])?;
+        member.scope().map_or(Ok(()), |_| Err(Reason::OutOfScope.because("A sub-agent's token cannot do this.")))?;
+        Ok(member)
+    }
+
+    /// The thread's session, live or not. A sub-agent need not name its thread.
+    pub fn find_session(&self, member: &Member, thread: &str) -> tonic::Result<Arc<SandboxSession>> {
+        let session = match member.scope() {
+            Some(scope) => self.cluster.session(&scope.session_uid).filter(|_| thread.is_empty() || thread == scope.thread),
+            None => self.cluster.session_of_thread(&member.tenant, &parse_thread(thread)?),
+        };
+        // Whoever may write sessions in one namespace has no say over the tenants of another.
+        let session = session.filter(|session| session.home() == self.cluster.namespace_of(&member.account) && session.metadata.deletion_timestamp.is_none());
+        session.ok_or_else(|| Reason::SessionNotFound.because("This thread has no session. Open it first."))
+    }
+
+    pub fn find_live_session(&self, member: &Member, thread: &str) -> tonic::Result<Arc<SandboxSession>> {
+        let session = self.find_session(member, thread)?;
+        self.check_unexpired(&session)?;
+        Ok(session)
+    }
+
+    fn check_unexpired(&self, session: &SandboxSession) -> tonic::Result<()> {
+        let end = self.cluster.expiry(session);
+        if Timestamp::now() < end { Ok(()) } else { Err(SandboxSession::expired(end).into()) }
+    }
+
+    /// `operation` is what a sub-agent's token must allow.
+    pub fn enter(self: &Arc<Self>, member: Member, thread: &str, options: Option<CallOptions>, operation: Option<Operation>) -> tonic::Result<Call> {
+        let (session, options) = (self.find_live_session(&member, thread)?, options.unwrap_or_default());
+        if options.intent.len() > MAX_INTENT {
+            return Err(Reason::TooLarge.because(format!("options.intent: must be at most {MAX_INTENT} bytes.")));
+        }
+        let (terms, extra) = (self.cluster.terms(&session).map(Arc::new), member.scope().map_or(&[][..], |scope| &scope.restrict));
+        let policies = self.policies_of(&session, terms.as_deref().map_err(|problem| problem.message.as_str()), extra);
+        let call = Call { gateway: self.clone(), limits: policies.limits(), terms: terms.ok(), member, session, policies, options };
+        operation.map(|operation| call.require(operation)).transpose()?;
+        Ok(call)
+    }
+
+    /// What is missing or invalid denies everything, and says why.
+    pub fn policies_of(&self, session: &SandboxSession, terms: Result<&Terms, &str>, extra: &[String]) -> Policies {
+        let named = |name: &str| {
+            let key = Key::new(session.home(), name);
+            let found = self.policies.get(&key).map(|found| found.policy.clone()).or_else(|| self.policies.unreadable(&key).map(Err));
+            let why = |found: Option<String>| found.map_or(format!("there is no CommandPolicy {name} in {}", key.0), |error| format!("it is invalid: {error}"));
+            found.transpose().map_err(Some).and_then(|policy| policy.ok_or(None)).unwrap_or_else(|error| Arc::new(Policy::refusing(name, &why(error))))
+        };
+        let base = terms.map_or_else(|why| Arc::new(Policy::refusing("of this session", why)), |terms| named(&terms.template.spec.policy));
+        let restrictions = session.spec.restrict.iter().map(|name| &**name).chain(extra.iter().map(String::as_str));
+        Policies::new(base, restrictions.map(named).collect())
+    }
+}
+
+pub fn parse_thread(thread: &str) -> tonic::Result<Thread> {
+    thread.parse().map_err(|error| Reason::InvalidArgument.because(format!("thread: {error}.")))
+}
+
+impl Call {
+    /// Adds who is calling, on what and why.
+    pub fn sign(&self, record: Record) -> Record {
+        let (spec, intent) = (&self.session.spec, self.options.intent.clone());
+        self.member.sign(Record { tenant: spec.tenant.to_string(), thread: spec.thread.to_string(), session: self.session.name_any(), intent, ..record })
+    }
+
+    pub fn require(&self, operation: Operation) -> tonic::Result<()> {
+        if self.member.scope().is_none_or(|scope| scope.allows(operation)) { Ok(()) } else { Err(self.out_of_scope(operation.as_str_name())) }
+    }
+
+    pub fn out_of_scope(&self, what: &str) -> tonic::Status {
+        let record = Record { verdict: Some(Verdict::Deny), command: what.to_owned(), ..Record::new(Kind::Authentication, "") };
+        self.refuse(record, Reason::OutOfScope.because(format!("This sub-agent's token does not allow {what}.")), true)
+    }
+
+    /// Limits, decides and records. Returns the decision that stands, which is another if an approver edited.
+    pub async fn permit(self, action: Action<'_>) -> tonic::Result<(Permit, Decision)> {
+        let gateway = self.gateway.clone();
+        let mut slots = gateway.brakes.admit(&self.member, &self.session, &self.limits.brakes)?;
+        let decision = (action.judge)(&self.policies, None)?;
+        let (verdict, kind) = (decision.verdict, action.record.kind.as_str());
+        metrics::DECISIONS.with_label_values(&[metrics::tenant_label(&self.member.tenant), kind, &verdict.to_string()]).inc();
+        let mut record = Record { command: decision.normalized.clone(), ..self.judged(action.record.clone(), &decision) };
+        let (call, decision) = match verdict {
+            Verdict::Ask => self.obtain_approval(&action, decision, &mut record).await?,
+            Verdict::Allow | Verdict::Deny => (self, decision),
+        };
+        if decision.verdict == Verdict::Deny {
+            return Err(call.deny(call.judged(record, &decision), &decision));
+        }
+        let pod = call.await_pod().await?;
+        if action.cost != Used::default() {
+            call.spend(action.cost).map_err(|status| call.refuse(record.clone(), status, false))?;
+        }
+        slots.extend(action.slot);
+        record.pod.clone_from(&pod.name);
+        let record = call.sign(record);
+        gateway.spool.record(record.clone())?;
+        Ok((Permit::new(call, pod, record, verdict == Verdict::Ask, slots), decision))
+    }
+
+    /// For what starts nothing new, such as reading a process's output, or is the backend's own business.
+    pub async fn permit_unjudged(self, record: Option<Record>) -> tonic::Result<Permit> {
+        let pod = self.await_pod().await?;
+        let is_recorded = record.is_some();
+        let record = self.sign(Record { pod: pod.name.clone(), ..record.unwrap_or_default() });
+        if is_recorded {
+            self.gateway.spool.record(record.clone())?;
+        }
+        Ok(Permit::new(self, pod, record, false, Vec::new()))
+    }
+
+    pub fn spend(&self, amount: Used) -> tonic::Result<()> {
+        self.gateway.brakes.spend(&self.member, &self.session, &self.limits.brakes, amount)
+    }
+
+    pub fn note_trouble(&self, trouble: Trouble) {
+        if self.gateway.brakes.note_trouble(&self.member, &self.session, &self.limits.brakes, trouble) {
+            let message = format!("Paused for {:?} by the circuit breaker.", self.limits.brakes.cooldown);
+            self.gateway.spool.note(self.sign(Record::lifecycle(&self.session, "paused", &message)));
+        }
+    }
+
+    /// The longest that a command may run.
+    pub fn max_timeout(&self) -> Duration {
+        let own = self.member.scope().and_then(|scope| Duration::try_from_secs_f64(scope.limits.timeout_seconds).ok());
+        own.filter(|own| !own.is_zero()).unwrap_or(Duration::MAX).min(self.limits.max_timeout)
+    }
+
+    fn judged(&self, record: Record, decision: &Decision) -> Record {
+        Record {
+            verdict: Some(decision.verdict),
+            policy: decision.policy.clone(),
+            policy_version: self.policies.version(),
+            rule: decision.rule.clone().unwrap_or_default(),
+            ..record
+        }
+    }
+
+    fn deny(&self, record: Record, decision: &Decision) -> tonic::Status {
+        let alternative = decision.alternative.as_deref().unwrap_or_default();
+        let metadata = [("policy", &*decision.policy), ("rule", &record.rule), ("policy_version", &record.policy_version), ("alternative", alternative)];
+        let status = Reason::PolicyDenied.with(&decision.reason, &metadata);
+        self.refuse(record, status, true)
+    }
+
+    fn refuse(&self, record: Record, status: tonic::Status, is_denial: bool) -> tonic::Status {
+        let error = Reason::of(&status).map(Reason::as_str).unwrap_or_default().to_owned();
+        // The refusal stands whether or not there is room to record it.
+        let _ = self.gateway.spool.record(self.sign(Record { error, message: status.message().to_owned(), ..record }));
+        if is_denial {
+            self.note_trouble(Trouble::Denial);
+        }
+        status
+    }
+}

@@ -1,0 +1,108 @@
+//! Waits until a session has a pod that can work, resuming it if need be.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::json;
+use thimble_proto::Reason;
+use tokio::time::{Instant, timeout_at};
+
+use super::Call;
+use crate::{
+    cluster::{Key, Sandbox},
+    gateway::Gateway,
+    resources::{Cause, Phase, SandboxSession},
+};
+
+/// An image may have to be pulled first.
+const PATIENCE: Duration = Duration::from_mins(3);
+/// A node may be on its way, but the caller should not have to guess why nothing happens.
+const SCHEDULING_PATIENCE: Duration = Duration::from_secs(8);
+
+enum Readiness {
+    Ready(Arc<Sandbox>),
+    Resting(Arc<SandboxSession>),
+    Stuck(tonic::Status),
+}
+
+impl Gateway {
+    pub async fn await_pod(&self, session_uid: &str) -> tonic::Result<Arc<Sandbox>> {
+        let began = Instant::now();
+        loop {
+            let look = || self.readiness(session_uid, began.elapsed());
+            let tick = (Instant::now() + Duration::from_secs(1)).min(began + PATIENCE);
+            match timeout_at(tick, self.cluster.kubernetes.until(look)).await {
+                Ok(Readiness::Ready(pod)) => return Ok(pod),
+                Ok(Readiness::Stuck(status)) => return Err(status),
+                Ok(Readiness::Resting(session)) => self.wake(&session).await?,
+                Err(_) if began.elapsed() < PATIENCE => {}
+                Err(_) => {
+                    let problem = self.cluster.session(session_uid).and_then(|session| session.problem());
+                    let why = problem.map_or("The operator has not given it a pod; is it running?".into(), |problem| problem.message);
+                    return Err(Reason::SessionNotReady.because(format!("The session is not ready yet. {why}")));
+                }
+            }
+        }
+    }
+
+    /// The pod is looked at before the status, which a warm open does not wait for.
+    fn readiness(&self, session_uid: &str, waited: Duration) -> Option<Readiness> {
+        let Some(session) = self.cluster.session(session_uid) else {
+            return Some(Readiness::Stuck(Reason::SessionNotFound.because("The session was closed.")));
+        };
+        let is_spent = |pod: &Sandbox| session.final_save().is_some_and(|saved| saved.pod_uid == pod.uid);
+        if let Err(status) = self.check_unexpired(&session) {
+            Some(Readiness::Stuck(status))
+        } else if let Some(pod) = self.cluster.pod_of(&session).filter(|pod| pod.is_usable() && !is_spent(pod)) {
+            Some(Readiness::Ready(pod))
+        } else if session.is_resting() {
+            (session.state().phase == Phase::Suspended).then_some(Readiness::Resting(session))
+        } else {
+            let is_final = |cause| match cause {
+                Cause::Starting | Cause::Suspended | Cause::RestoreFailed => false,
+                Cause::Unschedulable => waited > SCHEDULING_PATIENCE,
+                // A container that has crashed before is started again after a pause.
+                Cause::PodFailed => session.state().incarnation.is_none() || waited > SCHEDULING_PATIENCE * 4,
+                _ => true,
+            };
+            session.problem().filter(|problem| is_final(problem.cause)).map(|problem| Readiness::Stuck(problem.into()))
+        }
+    }
+
+    async fn wake(&self, session: &SandboxSession) -> tonic::Result<()> {
+        let annotations = json!({SandboxSession::WAKE: session.state().pod_uid});
+        let patch = json!({"metadata": {"uid": session.id(), "annotations": annotations}, "spec": {"suspended": null}});
+        self.cluster.sessions.patch(&Key::of(&session.metadata), &patch).await?;
+        Ok(())
+    }
+}
+
+impl Call {
+    /// Also checks that the files are those that the caller expects.
+    pub(super) async fn await_pod(&self) -> tonic::Result<Arc<Sandbox>> {
+        let pod = self.gateway.await_pod(self.session.id()).await?;
+        if !self.options.incarnation.is_empty() {
+            self.check_incarnation(&pod, &self.options.incarnation)?;
+        }
+        Ok(pod)
+    }
+
+    pub(super) fn check_incarnation(&self, pod: &Sandbox, expected: &str) -> tonic::Result<()> {
+        let Some(claim) = pod.claim.as_ref().filter(|claim| claim.incarnation != expected) else { return Ok(()) };
+        let cause = claim.loss.as_ref().or(self.session.state().loss.as_ref());
+        let cause = cause.map_or("The thread's earlier session was closed or expired, and this one began afresh.", String::as_str);
+        let message = format!("Nothing was done, because files were lost. {cause} Check what is there, and then go on.");
+        Err(Reason::IncarnationChanged.with(message, &[("incarnation", &claim.incarnation)]))
+    }
+
+    pub(super) fn incarnation(&self) -> String {
+        self.gateway.incarnation_of(&self.session)
+    }
+}
+
+impl Gateway {
+    /// A claim is ahead of the status.
+    pub fn incarnation_of(&self, session: &SandboxSession) -> String {
+        let claimed = self.cluster.pod_of(session).and_then(|pod| Some(pod.claim.as_ref()?.incarnation.clone()));
+        claimed.or_else(|| session.state().incarnation.clone()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,139 @@
+//! gRPC connections from one part to another, and to daemons.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use hyper_util::rt::TokioIo;
+use rustls::{
+    ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
+    client::{
+        Resumption,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::WebPkiSupportedAlgorithms,
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
+use thimble_proto::{
+    pod::DAEMON_PORT,
+    transport::{self, CONNECTION_WINDOW, FRAME_SIZE, Part, STREAM_WINDOW},
+};
+use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio_rustls::TlsConnector;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::{
+    cluster::{Cache, sandbox::Inspection},
+    names::sha256,
+    pki::Identity,
+};
+
+/// Where the gateway and the egress proxy serve the other parts.
+pub const INTERNAL_PORT: u16 = 8444;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Connects at the first call, and again whenever the connection is lost, with the certificate of that time.
+#[derive(Clone)]
+pub struct Dialer(pub Arc<Cache<Identity>>);
+
+/// The hash of the one certificate that a daemon may show. If unset, the first that is shown sets it.
+pub type Pin = Arc<OnceLock<String>>;
+
+impl Dialer {
+    pub fn part(&self, part: Part, host: String) -> Channel {
+        self.channel((host, INTERNAL_PORT), part.name(), |identity| Ok(identity.client.clone()))
+    }
+
+    pub fn inspected(&self, daemon: &Inspection) -> Channel {
+        self.daemon(daemon.address, Arc::new(daemon.certificate.clone().into()))
+    }
+
+    pub fn daemon(&self, address: IpAddr, pin: Pin) -> Channel {
+        let algorithms = transport::PROVIDER.signature_verification_algorithms;
+        let verifier = Arc::new(Pinned { pin, algorithms });
+        self.channel(SocketAddr::new(address, DAEMON_PORT), "thimbled", move |identity| {
+            let builder = transport::client_config()?.dangerous().with_custom_certificate_verifier(verifier.clone());
+            let mut config = builder.with_client_cert_resolver(identity.certificate.clone());
+            (config.alpn_protocols, config.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
+            Ok(Arc::new(config))
+        })
+    }
+
+    fn channel(
+        &self,
+        address: impl ToSocketAddrs + Clone + Send + Sync + 'static,
+        name: &'static str,
+        configure: impl Fn(&Identity) -> io::Result<Arc<ClientConfig>> + Send + 'static,
+    ) -> Channel {
+        let identities = self.0.clone();
+        let connector = tower::service_fn(move |_| {
+            let (config, address) = (identities.only().map(|identity| configure(&identity)), address.clone());
+            async move {
+                let config = config.ok_or_else(|| io::Error::other("the operator has not issued a certificate yet"))??;
+                let tcp = TcpStream::connect(address).await?;
+                tcp.set_nodelay(true)?;
+                let name = ServerName::try_from(name).map_err(io::Error::other)?;
+                TlsConnector::from(config).connect(name, tcp).await.map(TokioIo::new)
+            }
+        });
+        // Pings go out only while a call is open, so an idle daemon is never woken.
+        tuned(Endpoint::from_static("http://thimble.internal"))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(Duration::from_secs(10))
+            .keep_alive_timeout(Duration::from_secs(20))
+            .connect_with_connector_lazy(connector)
+    }
+}
+
+pub fn tuned(endpoint: Endpoint) -> Endpoint {
+    endpoint.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW).max_frame_size(FRAME_SIZE)
+}
+
+/// Whether a call failed before anything was sent.
+pub fn never_connected(status: &tonic::Status) -> bool {
+    std::iter::successors(std::error::Error::source(status), |error| error.source()).any(<dyn std::error::Error>::is::<tonic::ConnectError>)
+}
+
+#[derive(Debug)]
+struct Pinned {
+    pin: Pin,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Pinned {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let shown = sha256(certificate);
+        if *self.pin.get_or_init(|| shown.clone()) == shown {
+            Ok(ServerCertVerified::assertion())
+        } else {
+            Err(Error::General("another daemon has this address".into()))
+        }
+    }
+
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Result<HandshakeSignatureValid, Error> {
+        Err(Error::General("daemons speak TLS 1.3".into()))
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,297 @@
+//! The operator: all reconciling, done by one leader.
+
+mod admission;
+mod approvals;
+mod certificates;
+mod inspector;
+mod lease;
+mod manifests;
+mod pool;
+mod queue;
+mod session;
+mod statuses;
+pub mod uninstall;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use futures::future::try_join_all;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::{events::Recorder, watcher::Config},
+};
+use parking_lot::Mutex;
+use serde_json::json;
+use thimble_proto::{internal::storage_service_client::StorageServiceClient, transport::Part};
+use tokio::{sync::Semaphore, task::JoinSet};
+use tonic::transport::Channel;
+
+use self::{
+    admission::Ledger,
+    inspector::Findings,
+    lease::Lease,
+    manifests::{PodSettings, Policy},
+    queue::Queue,
+};
+use crate::{
+    audit::Courier,
+    cluster::{
+        self, ApiError, Cache, Cluster, CompiledPolicy, Install, Key, Kubernetes, ReadyPods, Sandbox, sandbox::annotation,
+    },
+    link::Dialer,
+    metrics,
+    names::random_id,
+    pki::secret,
+    resources::{self, SandboxApproval, SandboxSession},
+    service::Service,
+};
+
+/// A new pod's start would compete with the first command of the session that took the last.
+const REFILL_DELAY: Duration = Duration::from_millis(100);
+const STATUS_DELAY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    install: Install,
+    #[command(flatten)]
+    pods: PodSettings,
+    #[command(flatten)]
+    certificates: certificates::Settings,
+    #[command(flatten)]
+    webhook: approvals::Webhook,
+    /// This replica's name in the lease
+    #[arg(long, env = "HOSTNAME")]
+    identity: String,
+    /// Use pods that were never seen to be isolated
+    #[arg(long)]
+    allow_unisolated_sandboxes: bool,
+}
+
+/// The leader's state, for one term.
+struct Operator {
+    args: Args,
+    term: String,
+    cluster: Cluster,
+    network_policies: Arc<Cache<Policy>>,
+    command_policies: Arc<Cache<CompiledPolicy>>,
+    approvals: Arc<Cache<SandboxApproval>>,
+    proxies: Arc<Cache<ReadyPods>>,
+    dialer: Dialer,
+    storage: StorageServiceClient<Channel>,
+    http: reqwest::Client,
+    audit: Courier,
+    events: Recorder,
+    ledger: Ledger,
+    findings: Findings,
+    upkeep: Mutex<HashMap<String, session::Upkeep>>,
+    /// Bounds the calls that can wait, so that a restart with many sessions does not crowd out claims.
+    chores: Semaphore,
+    saves: Semaphore,
+    queues: Queues,
+}
+
+#[derive(Clone, Default)]
+struct Queues {
+    sessions: Queue,
+    pods: Queue,
+    pools: Queue,
+    tenants: Queue,
+    policies: Queue,
+    approvals: Queue,
+    namespaces: Queue,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let service = Service::start().await?;
+    let kubernetes = Kubernetes::connect().await?;
+    let mut lease = Lease::new(&kubernetes, &args.install.namespace, &args.identity);
+    metrics::LEADER.set(0);
+    service.set_ready();
+    let terms = async {
+        loop {
+            let fenced = kubernetes.until_deadline(lease.acquire().await);
+            tracing::info!("leading");
+            metrics::LEADER.set(1);
+            tokio::select! {
+                () = lease.hold() => tracing::warn!("lost the lease"),
+                Err(error) = lead(fenced, args.clone()) => tracing::error!(error = format!("{error:#}"), "cannot lead"),
+            }
+            metrics::LEADER.set(0);
+            statuses::forget_gauges();
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    };
+    service.stopping.run_until_cancelled(terms).await;
+    lease.release().await;
+    Ok(())
+}
+
+/// Lists everything afresh, so that nothing the last leader wrote is missed. Dropping this ends all of its work.
+async fn lead(kubernetes: Kubernetes, args: Args) -> anyhow::Result<std::convert::Infallible> {
+    let mut tasks = JoinSet::new();
+    install_definitions(&kubernetes).await?;
+    certificates::ensure(&kubernetes, &args.install, &args.certificates).await?;
+    tasks.spawn(certificates::keep_fresh(kubernetes.clone(), args.install.clone(), args.certificates.clone()));
+
+    let dialer = Dialer(cluster::watch(Cache::named(&kubernetes, &args.install.namespace, secret::OPERATOR), &mut tasks).await);
+    let storage = StorageServiceClient::new(dialer.part(Part::Gateway, crate::gateway::internal_host(&args.install)));
+    let cluster = Cluster::watch(kubernetes.clone(), args.install.clone(), &mut tasks).await;
+    let operator = Arc::new(Operator {
+        term: random_id(),
+        network_policies: cluster.watch_too(Config::default().labels(manifests::MANAGED), &mut tasks).await,
+        command_policies: cluster.watch_too(Config::default(), &mut tasks).await,
+        approvals: cluster.watch_too(Config::default(), &mut tasks).await,
+        proxies: cluster.watch_proxies(&mut tasks).await,
+        audit: Courier::start(storage.clone(), &mut tasks),
+        events: Recorder::new(kubernetes.client().clone(), "thimble-operator".into()),
+        http: crate::client::http(args.webhook.approval_webhook_ca.as_deref())?,
+        ledger: Ledger::default(),
+        findings: Findings::default(),
+        upkeep: Mutex::default(),
+        chores: Semaphore::new(16),
+        saves: Semaphore::new(8),
+        queues: Queues::default(),
+        args,
+        cluster,
+        dialer,
+        storage,
+    });
+    operator.fence_out_predecessor().await?;
+    for namespace in &operator.cluster.install.sandbox_namespaces {
+        manifests::isolate_namespace(operator.clone(), Key::new(namespace, "")).await?;
+    }
+    operator.route_changes();
+
+    let queues = &operator.queues;
+    tasks.spawn(queues.sessions.clone().run("session", operator.clone(), session::reconcile));
+    tasks.spawn(queues.pods.clone().run("pod", operator.clone(), inspector::reconcile));
+    tasks.spawn(queues.pools.clone().run("template", operator.clone(), pool::reconcile));
+    tasks.spawn(queues.tenants.clone().run("tenant", operator.clone(), statuses::reconcile_tenant));
+    tasks.spawn(queues.policies.clone().run("policy", operator.clone(), statuses::reconcile_policy));
+    tasks.spawn(queues.approvals.clone().run("approval", operator.clone(), approvals::reconcile));
+    tasks.spawn(queues.namespaces.clone().run("namespace", operator.clone(), manifests::isolate_namespace));
+    tasks.spawn(inspector::keep_watch(operator.clone()));
+    tasks.spawn(statuses::keep_gauges(operator.clone()));
+    anyhow::bail!("a task of the operator ended: {:?}", tasks.join_next().await)
+}
+
+/// Helm installs definitions but never upgrades them.
+pub async fn install_definitions(kubernetes: &Kubernetes) -> Result<(), ApiError> {
+    let (api, params) = (Api::<CustomResourceDefinition>::all(kubernetes.client().clone()), PatchParams::apply("thimble").force());
+    for definition in resources::definitions() {
+        kubernetes.call(api.patch(&definition.name_any(), &params, &Patch::Apply(&definition))).await?;
+    }
+    Ok(())
+}
+
+impl Operator {
+    /// A lease does not fence. Touching every pod that is not yet a session's makes the preconditions of any write
+    /// that the last leader still has in hand fail, and shows us those that got through.
+    async fn fence_out_predecessor(&self) -> Result<(), ApiError> {
+        let patch = json!({"metadata": {"annotations": {annotation::TERM: self.term}}});
+        let open: Vec<_> = self.cluster.pods.all().into_iter().filter(|pod| pod.claim.is_none() || pod.inspection.is_none()).collect();
+        let touch = async |pod: &Arc<Sandbox>| {
+            let _turn = self.chores.acquire().await;
+            self.cluster.pods.patch(&pod.key(), &patch).await.map(drop).or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })
+        };
+        try_join_all(open.iter().map(touch)).await.map(drop)
+    }
+
+    /// Says which changes concern which reconciler, and gives each a first look at everything.
+    fn route_changes(self: &Arc<Self>) {
+        fn route<T: cluster::Cached>(operator: &Arc<Operator>, cache: &Cache<T>, handle: fn(&Operator, &cluster::Change<'_, T>)) {
+            let weak = Arc::downgrade(operator);
+            cache.on_change(move |change| drop(weak.upgrade().inspect(|operator| handle(operator, change))));
+            for key in cache.keys() {
+                handle(operator, &cluster::Change { key: &key, old: None, new: cache.get(&key).as_deref() });
+            }
+        }
+        route(self, &self.cluster.sessions, Self::session_changed);
+        route(self, &self.cluster.pods, Self::pod_changed);
+        route(self, &self.cluster.templates, |operator, change| {
+            operator.queues.pools.now(change.key.clone());
+            if change.old.map(|old| &old.spec) != change.new.map(|new| &new.spec) {
+                operator.revisit_sessions(|session| session.state().template.as_ref().is_none_or(|name| *name == change.key.1));
+            }
+        });
+        route(self, &self.cluster.tenants, |operator, change| {
+            operator.queues.tenants.now(change.key.clone());
+            if change.old.map(|old| &old.spec) != change.new.map(|new| &new.spec) {
+                for id in change.both().flat_map(resources::SandboxTenant::ids) {
+                    operator.tenant_id_changed(&id);
+                }
+            }
+        });
+        route(self, &self.command_policies, |operator, change| operator.queues.policies.now(change.key.clone()));
+        route(self, &self.approvals, |operator, change| operator.queues.approvals.now(change.key.clone()));
+        route(self, &self.network_policies, |operator, change| match change.both().find_map(|policy| policy.session.as_ref()) {
+            Some(session) => operator.queues.sessions.now(Key::new(&change.key.0, session)),
+            None => operator.queues.namespaces.now(Key::new(&change.key.0, "")),
+        });
+    }
+
+    fn session_changed(&self, change: &cluster::Change<'_, SandboxSession>) {
+        self.queues.sessions.now(change.key.clone());
+        let Some(old) = change.old else { return };
+        let is_gone = change.new.is_none_or(|new| new.id() != old.id());
+        if is_gone {
+            self.upkeep.lock().remove(old.id());
+            self.ledger.release(old.id());
+            self.audit_lifecycle(old, "closed", "");
+            for pod in self.cluster.pods.find(&Sandbox::of_session(old.id())) {
+                self.queues.pods.now(pod.key());
+            }
+        }
+        if is_gone || change.new.is_some_and(|new| new.state().phase != old.state().phase) {
+            for rival in self.cluster.sessions.find(&SandboxSession::of_thread(&old.spec.tenant, &old.spec.thread)) {
+                self.queues.sessions.now(Key::of(&rival.metadata));
+            }
+        }
+    }
+
+    fn pod_changed(&self, change: &cluster::Change<'_, Sandbox>) {
+        self.queues.pods.now(change.key.clone());
+        self.findings.note_change(change);
+        for pod in change.both() {
+            match &pod.claim {
+                Some(claim) => {
+                    self.queues.sessions.now(Key::new(&pod.namespace, &claim.session));
+                    self.queues.tenants.after(Key::new("", &claim.account), STATUS_DELAY);
+                }
+                None => self.queues.pools.after(Key::new(&pod.namespace, &pod.template), REFILL_DELAY),
+            }
+        }
+        if change.new.is_none_or(Sandbox::is_leaving)
+            && let Some(claim) = change.old.and_then(|old| old.claim.as_ref())
+        {
+            self.ledger.take_waiting(&claim.account).into_iter().for_each(|key| self.queues.sessions.now(key));
+        }
+    }
+
+    fn tenant_id_changed(&self, id: &str) {
+        for tenant in self.cluster.tenants.find(&resources::SandboxTenant::with_id(id)) {
+            self.queues.tenants.now(Key::of(&tenant.metadata));
+        }
+        match id.strip_suffix('*') {
+            Some(prefix) => self.revisit_sessions(|session| session.spec.tenant.starts_with(prefix)),
+            None => self.cluster.sessions.find(&SandboxSession::of_tenant(id)).iter().for_each(|session| self.queues.sessions.now(Key::of(&session.metadata))),
+        }
+    }
+
+    fn revisit_sessions(&self, concerns: impl Fn(&SandboxSession) -> bool) {
+        for session in self.cluster.sessions.all().iter().filter(|session| concerns(session)) {
+            self.queues.sessions.now(Key::of(&session.metadata));
+        }
+    }
+
+    fn audit_lifecycle(&self, session: &SandboxSession, event: &str, message: &str) {
+        self.audit.send(crate::audit::Record::lifecycle(session, event, message));
+    }
+
+    /// The daemon ignores SIGTERM, since commands can send it too, so a longer grace would only be waited out.
+    async fn delete_pod(&self, pod: &Sandbox) -> Result<(), ApiError> {
+        if pod.deleted_at.is_some() { Ok(()) } else { self.cluster.pods.delete(&pod.key(), &pod.uid, Some(1)).await }
+    }
+}

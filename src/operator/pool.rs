@@ -1,0 +1,107 @@
+//! Keeps each template's warm pods, and its status.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{Operator, manifests::Blueprint, queue::Outcome, statuses};
+use crate::{
+    cluster::{ApiError, Key, Sandbox},
+    resources::{Cause, Condition, Problem, READY, SandboxTemplate, SandboxTemplateStatus},
+    terms::Size,
+};
+
+/// A pod that the kubelet rejects holds its place this long, so that a full node is not asked without pause.
+const FAILURE_PAUSE: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(5);
+
+impl Operator {
+    pub(super) fn blueprint(&self, template: &SandboxTemplate, image: &str, size: Size) -> Result<Blueprint, Problem> {
+        Blueprint::new(template, image, size, &self.args.pods, &self.cluster.fences, self.cluster.egress_address)
+    }
+}
+
+pub fn rejection(error: &ApiError) -> Problem {
+    let cause = if error.to_string().contains("exceeded quota") { Cause::QuotaExceeded } else { Cause::PodRejected };
+    cause.because(format!("Kubernetes refuses the pod: {error}"))
+}
+
+/// The pods to delete, and how many to make. Pods that cannot start keep their places, so they cause no churn.
+fn plan(mut pods: Vec<Arc<Sandbox>>, revision: Option<&str>, size: usize, now: Timestamp) -> (Vec<Arc<Sandbox>>, usize) {
+    pods.retain(|pod| pod.deleted_at.is_none());
+    pods.sort_by_key(|pod| (!pod.is_usable(), pod.created_at));
+    let (mut kept, mut surplus): (Vec<_>, Vec<_>) =
+        pods.into_iter().partition(|pod| Some(pod.revision.as_str()) == revision && !(pod.ended && now > pod.created_at + FAILURE_PAUSE));
+    surplus.extend(kept.drain(size.min(kept.len())..));
+    (surplus, size - kept.len())
+}
+
+pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
+    let (cluster, now) = (&operator.cluster, Timestamp::now());
+    statuses::report_unreadable(&cluster.templates, &key).await?;
+    let template = cluster.templates.get(&key).filter(|template| template.metadata.deletion_timestamp.is_none());
+    let blueprint = template.as_ref().map(|template| operator.blueprint(template, &template.spec.image, Size::of(&template.spec)));
+    let wanted = template.as_ref().zip(blueprint.as_ref().and_then(|blueprint| blueprint.as_ref().ok()));
+    let size = wanted.filter(|(template, _)| template.spec.workspace.volume_claim.is_none()).map_or(0, |(template, _)| template.spec.warm);
+
+    let pool = || cluster.pods.find(&Sandbox::in_pool(&key));
+    let (surplus, missing) = plan(pool(), wanted.map(|(_, blueprint)| blueprint.revision.as_str()), size, now);
+    for pod in surplus {
+        // It may be claimed at this very moment.
+        cluster.pods.delete_unchanged(&pod.key(), &pod.uid, &pod.version).await?;
+    }
+    let mut problem = blueprint.as_ref().and_then(|blueprint| blueprint.as_ref().err().cloned());
+    for (template, blueprint) in wanted.into_iter().cycle().take(missing) {
+        match cluster.pods.create(&key.0, &blueprint.warm_pod(template, &operator.term)).await {
+            Ok(_) => {}
+            Err(error) if error.is_definite() => {
+                problem = Some(rejection(&error));
+                break;
+            }
+            Err(error) => {
+                // It may have been made after all, and the watch needs time to say so.
+                tokio::time::sleep(RETRY).await;
+                return Err(error.into());
+            }
+        }
+    }
+
+    let Some(template) = &template else { return Ok(None) };
+    let pods: Vec<_> = pool().into_iter().filter(|pod| pod.deleted_at.is_none()).collect();
+    let problem = problem.or_else(|| pods.iter().find_map(|pod| pod.trouble.clone().or_else(|| operator.findings.problem(pod))));
+    let (old, generation) = (template.status.clone().unwrap_or_default(), template.metadata.generation);
+    let status = SandboxTemplateStatus {
+        warm: pods.iter().filter(|pod| pod.is_usable()).count().try_into().ok(),
+        observed_generation: generation,
+        conditions: vec![Condition::new(READY, problem.as_ref(), generation, &old.conditions, now)],
+    };
+    if status != old {
+        statuses::ignore_gone(cluster.templates.patch_status(&key, &json!({"status": status})).await)?;
+    }
+    Ok((problem.is_some() || pods.iter().any(|pod| pod.ended)).then_some(RETRY))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn replaces_outdated_pods_but_not_those_that_cannot_start() {
+        let now = Timestamp::UNIX_EPOCH + Duration::from_secs(100);
+        let pod = |name: &str, revision: &str| Sandbox { name: name.into(), revision: revision.into(), created_at: now, ..Sandbox::default() };
+        let pods = [
+            pod("outdated", "old"),
+            Sandbox { trouble: Some(Cause::Unschedulable.because("full")), ..pod("stuck", "new") },
+            Sandbox { ended: true, ..pod("just rejected", "new") },
+            Sandbox { ended: true, created_at: Timestamp::UNIX_EPOCH, ..pod("long dead", "new") },
+            Sandbox { deleted_at: Some(now), ..pod("leaving", "new") },
+        ];
+        let outcome = |size| {
+            let (surplus, missing) = plan(pods.iter().cloned().map(Arc::new).collect(), Some("new"), size, now);
+            (surplus.iter().map(|pod| pod.name.clone()).collect::<Vec<_>>().join(", "), missing)
+        };
+        assert_eq!(outcome(3), ("long dead, outdated".into(), 1));
+        assert_eq!(outcome(1), ("long dead, outdated, just rejected".into(), 0));
+    }
+}
