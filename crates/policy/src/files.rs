@@ -103,7 +103,13 @@ impl FileRuleSpec {
     }
 }
 
+const UNNAMED: &str = "files";
+
 impl FileRule {
+    pub fn is_unnamed(&self) -> bool {
+        self.name == UNNAMED
+    }
+
     fn compile(spec: &FileRuleSpec) -> Result<Self, String> {
         if spec.operations.is_empty() || spec.paths.is_empty() {
             return Err("it needs at least one operation and one path".to_owned());
@@ -112,7 +118,8 @@ impl FileRule {
         let mut operations = spec.operations.clone();
         paths.sort();
         operations.sort();
-        let name = spec.name.clone().unwrap_or_else(|| "files".to_owned());
+        let name = spec.name.clone().unwrap_or_else(|| UNNAMED.to_owned());
+        crate::policy::check_name(&name)?;
         Ok(Self { name, verdict: spec.verdict, operations, paths, reason: spec.reason.clone() })
     }
 }
@@ -155,6 +162,13 @@ impl FilePolicy {
         let covering = self.strictest_of(operation, |pattern| pattern.is_subtree() && pattern.matches(&names))?;
         let touching = self.strictest_of(operation, |pattern| pattern.may_match_under(&names))?;
         (touching.verdict <= covering.verdict).then_some(covering)
+    }
+
+    pub fn may_allow_under(&self, operation: Operation, directory: &str) -> bool {
+        let grants = |names: Vec<_>| {
+            self.patterns(operation).any(|(rule, path)| rule.verdict != Verdict::Deny && path.may_match_under(&names))
+        };
+        names(directory.as_bytes()).is_some_and(grants)
     }
 
     pub fn rules(&self) -> &[FileRule] {

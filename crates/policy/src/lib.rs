@@ -1,16 +1,24 @@
 //! Decides whether a command, a file operation or a tool call may go ahead. Nothing here does any I/O.
 
+mod analysis;
+mod arg;
 mod decision;
 mod documents;
+mod explain;
 mod files;
 mod limits;
 mod paths;
 mod permit;
 mod policies;
 mod policy;
+mod programs;
+mod rules;
+mod ruling;
 mod span;
 mod spec;
+mod syntax;
 mod tools;
+mod touched;
 mod wildcard;
 
 pub use decision::{Command, Decision, Part, Request, Run, Stdin, Verdict};
@@ -23,4 +31,5 @@ pub use policies::Policies;
 pub use policy::{Policy, PolicyError};
 pub use span::{Span, SpanError};
 pub use spec::{FileRuleSpec, PolicyExamples, PolicySpec, RuleExamples, RuleSpec, Shell};
+pub use syntax::{MAX_COMMAND_BYTES, MAX_DEPTH, MAX_WORDS};
 pub use tools::{Rate, ToolError, ToolInfo, ToolSpec};

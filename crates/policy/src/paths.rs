@@ -1,7 +1,12 @@
 //! Paths as text. Where links lead is the daemon's concern.
 
+use std::rc::Rc;
+
 pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/sandbox";
+
+const MAX_DIRECTORIES: usize = 16;
+const MAX_PATH_BYTES: usize = 4096;
 
 /// The absolute path that `path` names from `directory`, without `.`, `..` or repeated slashes.
 pub fn resolve(directory: &str, path: &str) -> String {
@@ -33,5 +38,67 @@ pub fn from_policy(path: &str) -> Result<String, String> {
         Some(rest) if rest.is_empty() || rest.starts_with('/') => Ok(resolve(HOME, rest.trim_start_matches('/'))),
         None if path.starts_with('/') || path.starts_with("**") => Ok(resolve("/", path)),
         _ => Err(format!("the path {path:?} must start with `/` or `~/`")),
+    }
+}
+
+pub fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// A resolved path or, with `or_below`, any one at or under it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub path: String,
+    pub or_below: bool,
+}
+
+/// The directories that a command may start in. `None` when it could be any.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Directories(Option<Rc<[Place]>>);
+
+impl Directories {
+    pub const UNKNOWN: Self = Self(None);
+
+    pub fn of(places: Option<Vec<Place>>) -> Self {
+        let places = places.map(|mut places| {
+            places.sort();
+            places.dedup();
+            places
+        });
+        let is_small = |places: &Vec<Place>| {
+            places.len() <= MAX_DIRECTORIES && places.iter().all(|place| place.path.len() <= MAX_PATH_BYTES)
+        };
+        Self(places.filter(is_small).map(Rc::from))
+    }
+
+    pub fn exactly(path: &str) -> Self {
+        Self::of(Self::UNKNOWN.resolve(path))
+    }
+
+    pub fn either(&self, other: &Self) -> Self {
+        if self == other {
+            return self.clone();
+        }
+        Self::of(self.0.as_deref().zip(other.0.as_deref()).map(|(left, right)| [left, right].concat()))
+    }
+
+    pub fn only(&self) -> Option<&str> {
+        if let [Place { path, or_below: false }] = self.0.as_deref()? { Some(path) } else { None }
+    }
+
+    /// The most bytes that resolving one path copies from here.
+    pub fn size(&self) -> usize {
+        self.0.iter().flat_map(|places| places.iter()).map(|place| place.path.len()).sum()
+    }
+
+    pub fn resolve(&self, path: &str) -> Option<Vec<Place>> {
+        if path.starts_with('/') {
+            return Some(vec![Place { path: resolve("/", path), or_below: false }]);
+        }
+        let from = |start: &Place| match start {
+            Place { or_below: true, .. } => (!climbs(path)).then(|| start.clone()),
+            Place { or_below: false, path: start } => Some(Place { path: resolve(start, path), or_below: false }),
+        };
+        self.0.as_deref()?.iter().map(from).collect()
     }
 }

@@ -39,6 +39,17 @@ impl PermitSpec {
         }
     }
 
+    /// The same for every way of writing the same permissions.
+    pub(crate) fn normalized(mut self) -> Self {
+        self.terminal.get_or_insert(Verdict::Deny);
+        self.streamed_stdin.get_or_insert(Verdict::Deny);
+        self.ports.sort();
+        self.ports.dedup();
+        self.variables.sort();
+        self.variables.dedup();
+        self
+    }
+
     pub(crate) fn has_port(&self, port: u16) -> bool {
         self.ports.iter().any(|range| (range.first..=range.last).contains(&port))
     }

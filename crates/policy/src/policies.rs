@@ -1,102 +1,205 @@
+//! The policies in force for a call. The strictest verdict of all wins.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde_json::Value;
+
 use crate::{
-    Command, Decision, FileRules, Limits, Operation, Policy, Request, Run, ToolError, ToolInfo, Verdict, wildcard,
+    Command, Decision, FileRules, Limits, Operation, Policy, Request, Run, Shell, ToolError, ToolInfo, Verdict,
+    analysis::{self, Analysis, Fact},
+    explain::{Judged, decide},
+    paths::{self, Place},
+    policy::short_hash,
+    programs::variables,
+    ruling::{Basis, Ruling},
+    syntax::quote,
+    tools::Tool,
+    touched,
 };
-use std::sync::Arc;
+
+const NOT_PLAIN: &str = "it accepts one plain command: no pipes, lists, redirections, variables, globs or comments. \
+                         Quote such characters, or send each command on its own";
+/// How much of a refused command is kept for display and audit.
+const MAX_REFUSED_CHARS: usize = 4096;
+
+/// A policy, and others that can only narrow it: they add no tool, port or time.
 #[derive(Clone, Debug)]
 pub struct Policies {
     base: Arc<Policy>,
     restrictions: Vec<Arc<Policy>>,
 }
+
 impl Policies {
     pub fn new(base: Arc<Policy>, restrictions: Vec<Arc<Policy>>) -> Self {
         Self { base, restrictions }
     }
-    fn all(&self) -> impl Iterator<Item = &Arc<Policy>> {
-        std::iter::once(&self.base).chain(&self.restrictions)
+
+    fn all(&self) -> impl Iterator<Item = &Policy> {
+        std::iter::once(&self.base).chain(&self.restrictions).map(|policy| &**policy)
     }
-    fn decision(&self, verdict: Verdict, normalized: String, run: Option<Run>) -> Decision {
-        Decision {
-            verdict,
-            policy: self.base.name().to_owned(),
-            rule: None,
-            reason: verdict.to_string(),
-            alternative: None,
-            undecidable: false,
-            hidden_denials: vec![],
-            parts: vec![],
-            files: vec![],
-            paths: vec![],
-            hosts: vec![],
-            normalized,
-            run: run.filter(|_| verdict != Verdict::Deny),
-            asking: None,
-        }
-    }
+
     pub fn judge(&self, request: &Request<'_>) -> Decision {
-        let (argv, run): (Vec<String>, _) = match request.command {
-            Command::Argv(argv) => (argv.to_vec(), Run::Argv(argv.to_vec())),
-            Command::Text(text) if text.chars().all(|c| c.is_alphanumeric() || " -_./:".contains(c)) => {
-                let argv: Vec<_> = text.split_whitespace().map(str::to_owned).collect();
-                (argv.clone(), Run::Argv(argv))
-            }
-            Command::Text(text) => (vec![], Run::Script { text: text.to_owned(), needs_bash: true }),
-        };
-        let fits = |pattern: &String| {
-            wildcard::matches_by(
-                &pattern.split(' ').collect::<Vec<_>>(),
-                &argv,
-                |w| *w == "...",
-                |w, a| wildcard::matches(w, a),
-            )
-        };
-        let verdict = self
-            .all()
-            .map(|p| {
-                p.spec
-                    .rules
-                    .iter()
-                    .filter(|r| r.patterns.iter().any(fits))
-                    .map(|r| r.verdict)
-                    .max()
-                    .or(p.spec.default)
-                    .unwrap_or(Verdict::Deny)
-            })
-            .max();
-        self.decision(verdict.unwrap_or(Verdict::Deny), argv.join(" "), Some(run))
+        judge(&self.all().collect::<Vec<_>>(), request)
     }
+
+    /// Judges the path by its text. A relative path is denied.
     pub fn judge_file(&self, operation: Operation, absolute_path: &str) -> Decision {
-        self.decision(self.file_rules().verdict(operation, absolute_path.as_ref()), absolute_path.to_owned(), None)
+        let is_absolute = absolute_path.starts_with('/');
+        let path = if is_absolute { paths::resolve("/", absolute_path) } else { absolute_path.to_owned() };
+        let place = Place { path, or_below: false };
+        let text = format!("{operation} {}", quote(&place.path));
+        let decision = self.decide_one(text, |policy| policy.file(operation, Some(&place)));
+        Decision { files: is_absolute.then_some((operation, place.path)).into_iter().collect(), ..decision }
     }
+
     pub fn judge_port(&self, port: u16) -> Decision {
-        self.decision(
-            if self.all().all(|p| p.spec.permit.has_port(port)) { Verdict::Allow } else { Verdict::Deny },
-            port.to_string(),
-            None,
-        )
+        self.decide_one(format!("port {port}"), |policy| {
+            let verdict = policy.permit.has_port(port).then_some(Verdict::Allow);
+            policy.permission("ports", verdict, "Serve on a port that permit.ports lists.")
+        })
     }
+
+    fn decide_one<'a>(&'a self, text: String, rule: impl Fn(&'a Policy) -> Ruling<'a>) -> Decision {
+        decide(self.base.name(), &[Judged { text: text.clone(), rulings: self.all().map(rule).collect() }], text)
+    }
+
     pub fn file_rules(&self) -> FileRules {
-        FileRules { policies: self.all().map(|p| p.files.clone()).collect() }
+        FileRules { policies: self.all().map(|policy| policy.files.clone()).collect() }
     }
+
+    /// The base policy's tools. Where a restriction judges a tool's argv, the verdict is that for sample arguments.
     pub fn tools(&self) -> Vec<ToolInfo> {
-        self.base.tools.iter().map(|t| t.info.clone()).collect()
+        let narrowed = |tool: &Tool| {
+            let mut info = tool.info.clone();
+            for restriction in &self.restrictions {
+                match restriction.tool(&info.name) {
+                    Some(namesake) => info.narrow(&namesake.info),
+                    None => {
+                        let sample = judge(&[restriction], &Request::new(Command::Argv(&tool.sample_argv())));
+                        info.verdict = info.verdict.max(sample.verdict);
+                    }
+                }
+            }
+            info
+        };
+        self.base.tools.iter().map(narrowed).collect()
     }
-    pub fn call_tool(&self, name: &str, arguments: &serde_json::Value) -> Result<Decision, ToolError> {
-        let tool = self
-            .base
-            .tools
-            .iter()
-            .find(|t| t.info.name == name)
-            .ok_or_else(|| ToolError::Unknown { name: name.to_owned(), known: vec![] })?;
+
+    /// Judges a call that runs in the workspace with no variables.
+    pub fn call_tool(&self, name: &str, arguments: &Value) -> Result<Decision, ToolError> {
+        self.call_tool_with_env(name, arguments, &BTreeMap::new())
+    }
+
+    /// Judges a call that runs in the workspace with the session's variables, which need permission as for a command.
+    pub fn call_tool_with_env(
+        &self,
+        name: &str,
+        arguments: &Value,
+        env: &BTreeMap<String, String>,
+    ) -> Result<Decision, ToolError> {
+        let setting = |policy, verdict| {
+            Policy::ruling(policy, verdict, Basis::Setting { name: format!("tool:{name}"), advice: "" })
+        };
+        if self.base.refusal.is_some() {
+            return Ok(self.decide_one(name.to_owned(), |policy| setting(policy, Verdict::Deny)));
+        }
+        let known = || self.base.tools.iter().map(|tool| tool.info.name.clone()).collect();
+        let tool = self.base.tool(name).ok_or_else(|| ToolError::Unknown { name: name.to_owned(), known: known() })?;
         let argv = tool.argv(arguments)?;
-        Ok(self.decision(tool.info.verdict, argv.join(" "), Some(Run::Argv(argv))))
+        let text = argv.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ");
+        let guarded = env.iter().filter(|(name, value)| variables::is_guarded(name, Some(value)));
+        let variables: Vec<_> = guarded.map(|(name, _)| Fact::Variable { name: name.clone() }).collect();
+        let analysis = analysis::analyze(&Request { env, ..Request::new(Command::Argv(&argv)) });
+
+        let (listing, others): (Vec<_>, Vec<_>) = self.all().partition(|policy| policy.tool(name).is_some());
+        let mut rulings = Vec::new();
+        for (policy, namesake) in listing.iter().filter_map(|policy| Some((*policy, policy.tool(name)?))) {
+            namesake.argv(arguments)?;
+            rulings.push(setting(policy, namesake.info.verdict));
+        }
+        let mut judged = vec![Judged { text: text.clone(), rulings }];
+        judged.extend(rule_on_facts(&listing, &variables));
+        judged.extend(rule_on(&others, &analysis, &text));
+        Ok(finish(
+            decide(self.base.name(), &judged, text),
+            analysis.as_ref().map_or(&[], |a| &a.facts),
+            Run::Argv(argv),
+        ))
     }
+
+    /// The smallest of each limit.
     pub fn limits(&self) -> Limits {
-        self.all().map(|p| p.spec.limits.resolve()).fold(self.base.spec.limits.resolve(), Limits::smallest)
+        self.all().map(|policy| policy.limits).fold(self.base.limits, Limits::smallest)
     }
+
+    /// The base policy's version or, with restrictions, a hash of all the versions.
     pub fn version(&self) -> String {
-        self.base.version().to_owned()
+        let mut versions: Vec<_> = self.restrictions.iter().map(|policy| policy.version()).collect();
+        versions.sort_unstable();
+        versions.dedup();
+        if versions.is_empty() {
+            return self.base.version().to_owned();
+        }
+        short_hash(format!("{} {}", self.base.version(), versions.join(" ")).as_bytes())
     }
+
     pub fn requires_confinement(&self) -> bool {
-        self.all().any(|p| p.spec.require_confinement)
+        self.all().any(|policy| policy.requires_confinement)
     }
+}
+
+impl Policy {
+    fn tool(&self, name: &str) -> Option<&Tool> {
+        self.tools.iter().find(|tool| tool.info.name == name)
+    }
+}
+
+pub(crate) fn judge(policies: &[&Policy], request: &Request<'_>) -> Decision {
+    let base = policies.first().map_or("", |policy| policy.name());
+    let mut analysis = analysis::analyze(request);
+    let normalized = match (&mut analysis, request.command) {
+        (Ok(analysis), _) => std::mem::take(&mut analysis.normalized),
+        (Err(_), Command::Text(text)) => text.chars().take(MAX_REFUSED_CHARS).collect(),
+        (Err(_), Command::Argv(argv)) => {
+            argv.iter().flat_map(|word| word.chars().chain([' '])).take(MAX_REFUSED_CHARS).collect()
+        }
+    };
+    let judged = rule_on(policies, &analysis, &normalized);
+    let decision = decide(base, &judged, normalized);
+    match analysis {
+        Ok(Analysis { facts, run, .. }) => finish(decision, &facts, run),
+        Err(_) => decision,
+    }
+}
+
+fn finish(mut decision: Decision, facts: &[Fact], run: Run) -> Decision {
+    touched::fill_in(&mut decision, facts);
+    Decision { run: (decision.verdict != Verdict::Deny).then_some(run), ..decision }
+}
+
+fn rule_on<'a>(policies: &[&'a Policy], analysis: &Result<Analysis, String>, text: &str) -> Vec<Judged<'a>> {
+    let refusal = |policy: &&'a Policy| {
+        let why = match analysis {
+            Err(why) => format!("the command cannot be judged, as {why}"),
+            Ok(analysis) if policy.refusal.is_some() || (policy.shell == Shell::Forbid && !analysis.is_plain) => {
+                NOT_PLAIN.to_owned()
+            }
+            Ok(_) => return None,
+        };
+        Some(policy.ruling(Verdict::Deny, Basis::Refused(why)))
+    };
+    let rulings: Vec<_> = policies.iter().filter_map(refusal).collect();
+    match analysis {
+        Ok(analysis) if rulings.is_empty() => rule_on_facts(policies, &analysis.facts),
+        Ok(_) | Err(_) => vec![Judged { text: text.to_owned(), rulings }],
+    }
+}
+
+fn rule_on_facts<'a>(policies: &[&'a Policy], facts: &[Fact]) -> Vec<Judged<'a>> {
+    let mut columns: Vec<_> = policies.iter().map(|policy| policy.rule_on(facts).into_iter()).collect();
+    let judged = facts.iter().filter_map(|fact| {
+        let rulings: Vec<_> = columns.iter_mut().filter_map(|column| column.next().flatten()).collect();
+        (!rulings.is_empty()).then(|| Judged { text: fact.text(), rulings })
+    });
+    judged.collect()
 }

@@ -145,6 +145,17 @@ impl Tool {
             .map_err(|problem| ToolError::Invalid { name: self.info.name.clone(), problem })
     }
 
+    /// The argv with each parameter's first listed value or, failing that, its name.
+    pub fn sample_argv(&self) -> Vec<String> {
+        let sample = |segment: &Segment| match segment {
+            Segment::Text(text) => text.clone(),
+            Segment::Parameter(name) => {
+                scalar(&self.info.parameters["properties"][name]["enum"][0]).unwrap_or_else(|_| name.clone())
+            }
+        };
+        self.argv.iter().map(|word| word.iter().map(sample).collect()).collect()
+    }
+
     fn check(&self, arguments: &Value) -> Result<(), String> {
         let describe = |error: jsonschema::ValidationError<'_>| {
             let path = error.instance_path().to_string();

@@ -1,0 +1,178 @@
+//! Builtins, which can change the shell that runs them.
+
+use super::{
+    Inline, Invocation, Need,
+    code::script_source,
+    state::{Content, Flow, POSITIONAL, State},
+    walker::{Walk, Walker},
+};
+use crate::{
+    arg::Arg,
+    paths::Directories,
+    programs::{
+        builtins::{ANY, Builtin, Effect},
+        interpreters::{HARMLESS_SHOPT_NAMES, SHELL_OPTIONS},
+        listed,
+        reading::Reading,
+    },
+};
+
+impl Walker {
+    pub fn builtin(&mut self, builtin: &'static Builtin, args: &[Arg], mut state: State) -> Walk<Flow> {
+        let (options, first_operand) = Reading::of_options(args, 1, &builtin.grammar);
+        let operands = &args[first_operand.min(args.len())..];
+        self.needs_bash |= !is_portable(builtin, &options, args);
+        let mut invocation = Invocation::new(args, &state.cwd);
+        let mut is_followed = options.is_certain();
+        match builtin.effect {
+            Effect::Nothing | Effect::LikeProgram => is_followed = true,
+            Effect::NothingAsListed => {}
+            Effect::Unfollowable => is_followed = false,
+            Effect::ChangeDirectory | Effect::PopDirectory => {
+                self.invoke(invocation);
+                self.changes += 1;
+                let mut moved = state.clone();
+                moved.move_to(destination(builtin.effect, &options, operands, args, &state));
+                return Ok(Flow { failed: state, succeeded: moved });
+            }
+            Effect::Declare if is_followed => {
+                self.declare(args, &options, operands, &mut state);
+                return Ok(state.into());
+            }
+            Effect::Declare => {}
+            Effect::Unset => {
+                invocation.need = Need::Wrapper;
+                self.unset(operands, &mut state);
+            }
+            Effect::Read(skipped) => {
+                let names = operands.iter().skip(skipped).take(if skipped > 0 { 1 } else { usize::MAX });
+                is_followed &= !operands.iter().take(skipped).any(Arg::is_many);
+                self.read_into(names.chain(options.values("-a")), !args[0].is("read") || options.has("-a"), &mut state);
+            }
+            Effect::Print => {
+                is_followed = !options.has_unsure_word() && !may_store_count(operands);
+                self.read_into(options.values("-v"), false, &mut state);
+            }
+            Effect::Test => is_followed = !may_test_variable(&args[1..]),
+            Effect::Set => is_followed = self.set(args, &mut state),
+            Effect::SetShellOption => {
+                is_followed &=
+                    operands.iter().all(|name| name.literal().is_some_and(|n| listed(HARMLESS_SHOPT_NAMES, n)));
+            }
+            Effect::Shift => {
+                is_followed = true;
+                self.shift(args, &mut state);
+            }
+            Effect::Let => {
+                is_followed = true;
+                args[1..].iter().try_for_each(|expression| self.evaluate_word(expression, &mut state))?;
+            }
+            Effect::Eval => return self.eval(invocation, state),
+            Effect::Trap => return self.trap(invocation, operands, state),
+            Effect::Wrap => return self.maybe_wrapper(invocation, state),
+            Effect::Source => {
+                invocation.inline = self.source(operands.first(), &mut state)?;
+                is_followed = options.flags.iter().all(|flag| flag.name == "--");
+            }
+            Effect::Exit => {
+                is_followed = true;
+                // With too many arguments, or with `--help`, the shell goes on.
+                state.reachable &= args.len() > 2 || !args[1..].iter().all(Arg::is_number);
+            }
+            Effect::Jump => {
+                is_followed = true;
+                self.jumped = Some(self.jumped.as_ref().map_or_else(|| state.clone(), |jumped| jumped.either(&state)));
+            }
+        }
+        self.invoke(invocation);
+        if !is_followed {
+            self.undecidable_command(args, "with these arguments, the builtin could run commands or change later ones");
+        }
+        Ok(state.into())
+    }
+
+    fn set(&mut self, args: &[Arg], state: &mut State) -> bool {
+        let (options, first_operand) = Reading::of_options(args, 1, &SHELL_OPTIONS);
+        self.needs_bash |=
+            options.has("-E") || options.values("-o").any(|name| name.is("pipefail") || name.is("errtrace"));
+        if first_operand < args.len() || options.has("--") {
+            self.changes += 1;
+            let operands = &args[first_operand.min(args.len())..];
+            let is_plain = options.has("--")
+                || !operands.first().is_some_and(|first| first.could_have("-", "") || first.could_have("+", ""));
+            state.variable(POSITIONAL).content = if is_plain { Content::list(operands) } else { Content::Unknown };
+        }
+        super::shells::has_harmless_options(&options, "")
+    }
+
+    fn shift(&mut self, args: &[Arg], state: &mut State) {
+        self.changes += 1;
+        let positional = state.variable(POSITIONAL);
+        positional.content = match (&positional.content, args.len()) {
+            (Content::List(values), 1) if values.first().is_some_and(|first| !first.is_many()) => {
+                Content::list(&values[1..])
+            }
+            (Content::Unknown | Content::Word(_) | Content::List(_), _) => Content::Unknown,
+        };
+    }
+
+    fn source(&mut self, script: Option<&Arg>, state: &mut State) -> Walk<Inline> {
+        let inline = script.map_or(Inline::No, |script| script_source(script, &state.cwd, Inline::Commands));
+        if inline == Inline::Commands {
+            self.glance_at_input(state)?;
+        }
+        // Activating a virtualenv or a toolchain changes `PATH`, which its rule has accepted, and nothing that is followed.
+        if !script.is_some_and(|script| ["bin/activate", ".cargo/env"].iter().any(|end| script.suffix().ends_with(end)))
+        {
+            self.changes += 1;
+            state.forget();
+        }
+        Ok(inline)
+    }
+}
+
+fn is_portable(builtin: &Builtin, options: &Reading, args: &[Arg]) -> bool {
+    let differs = |arg: &Arg| match builtin.effect {
+        Effect::LikeProgram => arg.text.contains('\\') || listed("-e -E -ne -en", &arg.text),
+        Effect::Test => arg.is("=="),
+        _ => false,
+    };
+    let has =
+        |portable: &str| portable == ANY || options.flags.iter().all(|f| f.name == "--" || listed(portable, &f.name));
+    builtin.portable.is_some_and(has) && !args.iter().any(differs)
+}
+
+fn destination(effect: Effect, options: &Reading, operands: &[Arg], args: &[Arg], state: &State) -> Directories {
+    let is_cd = args[0].is("cd");
+    let anywhere_earlier = || state.earlier.either(&state.cwd);
+    let to = |path: &Arg| Directories::of(path.places(&state.cwd));
+    match operands {
+        _ if ["CDPATH", "OLDPWD", "DIRSTACK"].iter().any(|name| state.variables.contains_key(*name)) => {
+            Directories::UNKNOWN
+        }
+        _ if !options.flags.iter().all(|flag| flag.is_known()) => Directories::UNKNOWN,
+        _ if effect == Effect::PopDirectory => anywhere_earlier(),
+        [] if is_cd => to(&super::expand::scalar("HOME", state)),
+        [] => anywhere_earlier(),
+        [path] if path.is("-") || (!is_cd && path.text.starts_with('+')) => anywhere_earlier(),
+        // An option, or no word at all, leads home.
+        [path] if !path.is_many() && (!path.may_be_flag() || path.suffix().ends_with('/')) => to(path),
+        _ => Directories::UNKNOWN,
+    }
+}
+
+/// Whether `test` could be given `-v` and then a name with a subscript, which it would evaluate.
+fn may_test_variable(args: &[Arg]) -> bool {
+    let may_be_operator = |arg: &Arg| arg.could_be("-v") || arg.could_be("-R");
+    let may_have_subscript = |arg: &Arg| arg.sample().is_none_or(|text| text.contains('['));
+    args.iter().any(|arg| arg.is_many() && may_be_operator(arg))
+        || args.windows(2).any(|pair| may_be_operator(&pair[0]) && (may_have_subscript(&pair[1]) || pair[1].is_many()))
+}
+
+/// Whether `printf` could be given `%n`, which sets the variable that an argument names.
+fn may_store_count(operands: &[Arg]) -> bool {
+    let Some((format, rest)) = operands.split_first() else { return false };
+    let stores =
+        |conversion: &str| conversion.trim_start_matches(|c| "#'-+ .*0123456789hjlLtz".contains(c)).starts_with('n');
+    (format.is_many() || !rest.is_empty()) && format.sample().is_none_or(|text| text.split('%').skip(1).any(stores))
+}

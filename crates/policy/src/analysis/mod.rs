@@ -1,0 +1,102 @@
+//! Finds everything that a request could do, whatever the policy: the commands it runs, the files it redirects to,
+//! the variables it sets, and whatever cannot be told from its text.
+//!
+//! The walk follows the script as a shell would, but with what is known in place of values, and down every branch.
+
+mod arithmetic;
+mod builtins;
+mod code;
+mod commands;
+mod expand;
+mod facts;
+mod flow;
+mod redirects;
+mod shells;
+mod state;
+mod variables;
+mod walker;
+mod wrappers;
+
+pub use facts::{Fact, Inline, Invocation, Need};
+use walker::Walker;
+
+use crate::{
+    Command, Request, Run,
+    programs::builtins::{self as builtin_table, Effect},
+    syntax::{self, MAX_COMMAND_BYTES, MAX_WORDS, Parsed, Piece, Printer, Problem, Script, Word, WordId},
+};
+
+pub struct Analysis {
+    pub facts: Vec<Fact>,
+    /// Whether this is one command of literal words, and nothing else.
+    pub is_plain: bool,
+    pub normalized: String,
+    pub run: Run,
+}
+
+/// Fails, with the reason, for a request that no policy can allow.
+pub fn analyze(request: &Request<'_>) -> Result<Analysis, String> {
+    try_analyze(request).map_err(|(Problem::Refused(why) | Problem::Unreadable(why))| why)
+}
+
+fn try_analyze(request: &Request<'_>) -> Result<Analysis, Problem> {
+    let mut walker = Walker::new(request.stdin);
+    let Parsed { script, problem, decorated } = match request.command {
+        Command::Text(text) => syntax::parse(text, 0, &mut walker.last_id),
+        Command::Argv(argv) => parse_argv(argv, &mut walker.last_id)?,
+    };
+    let unreadable = match problem {
+        Some(Problem::Unreadable(why)) => Some(why),
+        Some(refused @ Problem::Refused(_)) => return Err(refused),
+        None if script.0.is_empty() => return Err(Problem::Refused("it is empty".to_owned())),
+        None => None,
+    };
+    let state = walker.start(request)?;
+    walker.script(&script, state.clone())?;
+    walker.finish()?;
+
+    if let (Some(why), Command::Text(text)) = (unreadable, request.command) {
+        walker.undecidable(text, why);
+        walker.glance_at_fragments(text, &state)?;
+        let run = Run::Script { text: text.to_owned(), needs_bash: true };
+        return Ok(Analysis { facts: walker.facts, is_plain: false, normalized: text.to_owned(), run });
+    }
+    let printed = Printer::new(&walker.rewrites).whole(&script);
+    let plain = script.as_plain();
+    let argv = plain.map(|words| {
+        let text = |word: &Word| walker.rewrites.get(&word.id).cloned().unwrap_or_else(|| Some(word.text()?.into()));
+        words.iter().filter_map(text).collect::<Vec<String>>()
+    });
+    let run = match argv.filter(|argv| runs_without_shell(argv)) {
+        Some(argv) => Run::Argv(argv),
+        None => Run::Script { text: printed.text.clone(), needs_bash: printed.needs_bash || walker.needs_bash },
+    };
+    let normalized = printed.text;
+    Ok(Analysis { facts: walker.facts, is_plain: plain.is_some() && !decorated, normalized, run })
+}
+
+fn parse_argv(argv: &[String], last_id: &mut WordId) -> Result<Parsed, Problem> {
+    if argv.len() > MAX_WORDS {
+        return Err(Problem::too_many_words());
+    }
+    if argv.iter().map(String::len).sum::<usize>() > MAX_COMMAND_BYTES {
+        return Err(Problem::too_long());
+    }
+    if argv.iter().any(|word| word.contains('\0')) {
+        return Err(Problem::has_nul());
+    }
+    *last_id = WordId(argv.len());
+    let word = |(text, id): (&String, _)| Word { id: WordId(id), pieces: vec![Piece::Quoted(text.clone())] };
+    let words: Vec<_> = argv.iter().zip(1..).map(word).collect();
+    let script = if words.is_empty() { Script::default() } else { Script::of_words(words) };
+    Ok(Parsed { script, problem: None, decorated: false })
+}
+
+fn runs_without_shell(argv: &[String]) -> bool {
+    let [program, arguments @ ..] = argv else { return false };
+    builtin_table::find(program).is_none_or(|builtin| {
+        // The programs answer `--help` and `--version`; the builtins do not.
+        let asks_about_program = matches!(arguments, [only] if only.starts_with("--"));
+        builtin.effect == Effect::LikeProgram && program != ":" && !asks_about_program
+    })
+}

@@ -1,0 +1,269 @@
+//! Programs that run another command.
+
+use super::{
+    Inline, Invocation, Need,
+    commands::Lookup,
+    shells::joined,
+    state::{Flow, State},
+    walker::{Walk, Walker},
+};
+use crate::{
+    Operation,
+    arg::{Arg, Fill},
+    paths::Directories,
+    programs::{
+        self,
+        grammars::FIND_COMMANDS,
+        listed,
+        reading::{Reading, command_end},
+        wrappers::{self, Form, Kind, Wrapper},
+    },
+};
+
+/// How many of a wrapper's arguments are tried as the start of its command, when its options are not understood.
+const MAX_GUESSES: usize = 12;
+
+impl Walker {
+    /// Records the invocation and, if it is a wrapper's, what it runs.
+    pub fn maybe_wrapper(&mut self, mut invocation: Invocation, mut state: State) -> Walk<Flow> {
+        let Some((wrapper, start)) = wrapper_of(&invocation) else {
+            self.invoke(invocation);
+            return Ok(state.into());
+        };
+        let args = invocation.args.clone();
+        let (options, first_operand) = Reading::of_options(&args, start, &wrapper.grammar);
+        let mut command = (first_operand + wrapper.skips).min(args.len());
+        let skipped = &args[first_operand.min(args.len())..command];
+        let required = wrappers::required_operand(&args[start - 1].text);
+        let runs_nothing = options.has(wrapper.inert)
+            || (args.len() == start + 1 && options.has("--version --help"))
+            || required.is_some_and(|word| !args[start..].iter().any(|arg| arg.could_be(word)));
+        if runs_nothing {
+            self.invoke(invocation);
+            return Ok(state.into());
+        }
+        let is_understood = wrapper.kind != Kind::Opaque
+            && options.is_certain()
+            && !options.has(wrapper.grammar.commands)
+            && !skipped.iter().any(Arg::is_many)
+            && !args.get(command).is_some_and(|program| program.text.starts_with('-'));
+        if !is_understood || wrapper.form == Form::Joined {
+            if matches!(wrapper.kind, Kind::Transparent | Kind::Runner) {
+                invocation.inline = invocation.inline.max(Inline::Maybe);
+            }
+            self.invoke(invocation);
+            self.guess(&args[start..], &state)?;
+            return Ok(state.into());
+        }
+
+        let mut inner = state.clone();
+        self.apply_options(wrapper, &options, &mut inner)?;
+        if start > 2 {
+            // Options before a subcommand may choose another directory.
+            inner.move_to(Directories::UNKNOWN);
+        }
+        while wrapper.form == Form::Variables
+            && let Some(word) = args.get(command).filter(|word| !word.is_many())
+            && let Some((name, _)) = word.text.split_once('=')
+        {
+            self.export(name, &word.after(name.len() + 1), &mut inner);
+            command += 1;
+        }
+        let is_transparent = wrapper.kind == Kind::Transparent && programs::is_from_image(invocation.program());
+        if is_transparent && (command < args.len() || wrapper.form == Form::Appended || args[0].is("exec")) {
+            invocation.need = Need::Wrapper;
+        }
+        let flow = self.invoke_around(invocation, command, |walker| {
+            walker.nested(|walker| walker.wrapped(wrapper, &options, &args[command..], inner))
+        })?;
+        if wrapper.form == Form::Builtin {
+            // `builtin` fails for a name that is none, and `command` keeps a builtin from ending the shell.
+            state = state.either(&flow.failed);
+            return Ok(Flow { succeeded: flow.succeeded, failed: state });
+        }
+        Ok(state.into())
+    }
+
+    fn apply_options(&mut self, wrapper: &Wrapper, options: &Reading, state: &mut State) -> Walk<()> {
+        for (list, operation) in [(wrapper.inputs, Operation::Read), (wrapper.grammar.outputs, Operation::Write)] {
+            options.values(list).try_for_each(|file| self.open(operation, file, state))?;
+        }
+        if let Some(directory) = options.values(wrapper.directory).last() {
+            state.move_to(Directories::of(directory.places(&state.cwd)));
+        }
+        if wrapper.kind != Kind::Transparent || options.has(wrapper.unsets) {
+            state.unexport();
+        }
+        Ok(())
+    }
+
+    fn wrapped(&mut self, wrapper: &Wrapper, options: &Reading, command: &[Arg], state: State) -> Walk<Flow> {
+        if wrapper.kind == Kind::Launcher {
+            self.glance_at(command, &state)?;
+            return Ok(state.into());
+        }
+        let python = |words: &[&str]| {
+            words.iter().map(|word| Arg::known(*word)).chain(command.iter().cloned()).collect::<Vec<_>>()
+        };
+        let program = command.first().map_or("", |program| program.text.as_str());
+        if program.contains("://") || (wrapper.form == Form::Package && program.contains(['/', ':', '@'])) {
+            self.undecidable_command(command, "the program would be fetched");
+        }
+        match wrapper.form {
+            Form::Builtin => self.run(command, Lookup::Builtins, state),
+            Form::Appended => self.xargs(options, command, state),
+            Form::Python if options.has("-m --module") => self.run(&python(&["python", "-m"]), Lookup::Programs, state),
+            Form::Python
+                if command
+                    .first()
+                    .is_some_and(|file| file.suffix().rsplit('.').next() == Some("py") && file.size() > 2) =>
+            {
+                self.run(&python(&["python"]), Lookup::Programs, state)
+            }
+            Form::Program | Form::Package | Form::Variables | Form::Joined | Form::Python => {
+                self.run(command, Lookup::Programs, state)
+            }
+        }
+    }
+
+    /// Shows ask and deny rules each way in which the words could hold a command.
+    fn guess(&mut self, words: &[Arg], state: &State) -> Walk<()> {
+        // Guesses inside guesses would multiply.
+        let most = if self.is_glancing() { 1 } else { MAX_GUESSES };
+        let state = state.inherited();
+        for start in (0..words.len()).filter(|index| !words[*index].text.starts_with('-')).take(most) {
+            if words[start].text.contains([' ', ';', '|', '&', '\n']) {
+                self.glance_at_text(&joined(&words[start..]), &state)?;
+            } else {
+                self.glance_at(&words[start..], &state)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn xargs(&mut self, options: &Reading, command: &[Arg], state: State) -> Walk<Flow> {
+        let mut command = if command.is_empty() { vec![Arg::known("echo")] } else { command.to_vec() };
+        let replacing = options.named("-I -i --replace").last();
+        let placeholder = replacing.map(|flag| flag.value.clone().unwrap_or_else(|| Arg::known("{}")));
+        if placeholder.as_ref().is_some_and(|placeholder| placeholder.literal().is_none_or(str::is_empty)) {
+            self.undecidable_command(&command, "the text that xargs replaces is not known");
+        }
+        // A later `-n` or `-L` cancels the replacing.
+        if placeholder.is_none() || options.has("-n -L -l --max-args") {
+            command.push(Arg::unknown().with_many(true));
+        }
+
+        match placeholder {
+            Some(placeholder) => self.run_replacing(&command, &placeholder.text, &Arg::unknown(), state),
+            None => self.run(&command, Lookup::Programs, state),
+        }
+    }
+
+    fn run_replacing(&mut self, command: &[Arg], placeholder: &str, value: &Arg, state: State) -> Walk<Flow> {
+        let replace = |word: &Arg| match word.text.split_once(placeholder) {
+            _ if word.is(placeholder) => value.clone(),
+            Some((before, _)) if word.gap.is_none() => {
+                let mut replaced = Arg::known(before);
+                replaced.append(&Arg::with_gap(&value.text, Fill::Anything, ""));
+                replaced
+            }
+            // What fills a gap may hold the placeholder too.
+            _ if word.gap.is_some()
+                && word.sample().is_none_or(|text| {
+                    text.contains(placeholder) || placeholder.contains(|c: char| c.is_ascii_digit())
+                }) =>
+            {
+                let kept = word.text.find(|c| placeholder.starts_with(c)).unwrap_or(word.text.len());
+                Arg::with_gap(&word.text[..kept], Fill::Anything, "").with_many(word.is_many())
+            }
+            Some(_) | None => word.clone(),
+        };
+        let command: Vec<_> = command.iter().map(replace).collect();
+        self.placeholders.push(placeholder.to_owned());
+        let flow = self.run(&command, Lookup::Programs, state)?;
+        self.placeholders.pop();
+        Ok(flow)
+    }
+
+    pub fn find(&mut self, mut invocation: Invocation, state: &State) -> Walk<()> {
+        let args = invocation.args.clone();
+        let may_be = |arg: &Arg, words: &str| arg.gap.is_some() && words.split(' ').any(|word| arg.could_be(word));
+        let actions: Vec<_> = invocation
+            .reading
+            .flags
+            .iter()
+            .filter(|flag| listed(FIND_COMMANDS, &flag.name))
+            .map(|flag| flag.index)
+            .collect();
+        let commands: Vec<_> = actions.iter().map(|action| action + 1..command_end(&args, *action)).collect();
+        // An unknown word could start a command, if a later one can end it; or end one early.
+        let last_end = args.iter().rposition(|arg| arg.could_be(";") || arg.could_be("+"));
+        let may_start = invocation.reading.operands.iter().any(|operand| {
+            may_be(&args[operand.index], FIND_COMMANDS)
+                && last_end.is_some_and(|end| operand.index < end || args[end].is_many())
+        });
+        let may_end = commands.iter().any(|range| {
+            range.clone().any(|index| {
+                may_be(&args[index], "; +")
+                    && (args[index].is_many() || args[index + 1..range.end].iter().any(Arg::may_be_flag))
+            })
+        });
+        if may_start || may_end {
+            invocation.inline = Inline::Maybe;
+        }
+        let found = found(&invocation);
+        // A rule can vouch for one command, by spelling it out, but not for several.
+        let start = if let [only] = &commands[..] { only.start } else { args.len() };
+        self.invoke_around(invocation, start, |walker| {
+            for (command, found) in commands.iter().flat_map(|command| found.iter().map(move |found| (command, found)))
+            {
+                let mut state = state.clone();
+                let mut found = found.clone().with_many(args.get(command.end).is_some_and(|end| end.is("+")));
+                if args[command.start - 1].text.ends_with("dir") {
+                    // The command runs in the directory that holds each file, a starting point included.
+                    let mut parent = Arg::with_gap(&found.text, Fill::Tree, "");
+                    parent.text.push_str(if found.text == "." { "" } else { "/.." });
+                    state.move_to(Directories::of(found.places(&state.cwd).and(parent.places(&state.cwd))));
+                    found.text = ".".to_owned();
+                }
+                walker.nested(|walker| walker.run_replacing(&args[command.clone()], "{}", &found, state))?;
+            }
+            Ok(())
+        })
+    }
+}
+
+/// The wrapper, and where its own arguments start.
+fn wrapper_of(invocation: &Invocation) -> Option<(&'static Wrapper, usize)> {
+    let family = invocation.family();
+    wrappers::find(family, "").map(|wrapper| (wrapper, 1)).or_else(|| {
+        let operands = &invocation.reading.operands;
+        let candidates =
+            operands.iter().position(|operand| !operand.may_be_value).map_or(operands.len(), |last| last + 1);
+        operands[..candidates].iter().find_map(|operand| {
+            let subcommand = invocation.args[operand.index].literal().filter(|name| !name.is_empty())?;
+            Some((wrappers::find(family, subcommand)?, operand.index + 1))
+        })
+    })
+}
+
+/// The shapes of what `find` puts in place of `{}`.
+fn found(invocation: &Invocation) -> Vec<Arg> {
+    let Invocation { reading, args, .. } = invocation;
+    let expression =
+        reading.flags.iter().find(|flag| !listed("-H -L -P --", &flag.name)).map_or(args.len(), |flag| flag.index);
+    let under = |start: &Arg| match start.fill() {
+        None => Arg::with_gap(&start.text, Fill::Tree, ""),
+        Some(Fill::Names) => Arg::with_gap(&start.text, Fill::Names, ""),
+        Some(Fill::Digits | Fill::Tree | Fill::Pipe | Fill::Elements | Fill::Anything) => {
+            Arg::with_gap(&start.text, Fill::Anything, "")
+        }
+    };
+    let starts = reading.operands.iter().filter(|operand| operand.index < expression);
+    let found: Vec<_> = starts.map(|operand| under(&args[operand.index])).collect();
+    match found.len() {
+        _ if invocation.opens_unnamed_files || reading.has("-D -O1 -O2 -O3") => vec![Arg::unknown()],
+        0 => vec![under(&Arg::known("."))],
+        _ => found,
+    }
+}

@@ -1,0 +1,132 @@
+//! How allow rules match.
+
+use super::{
+    Fit, Rule, Spelled, flags,
+    pattern::{Pattern, PatternWord},
+};
+use crate::{
+    WORKSPACE,
+    analysis::{Inline, Invocation},
+    arg::Arg,
+    paths::{self, Place, is_within},
+};
+
+/// The fit, and which arguments the pattern spells out.
+pub fn fit(rule: &Rule, pattern: &Pattern, invocation: &Invocation, inline: Inline) -> (Fit, Spelled) {
+    match words(rule, pattern, invocation) {
+        (Fit::No, spelled) => (Fit::No, spelled),
+        (fit, spelled) => (fit.min(conditions(rule, invocation, inline)), spelled),
+    }
+}
+
+/// The same for the pattern alone.
+pub fn words(rule: &Rule, pattern: &Pattern, invocation: &Invocation) -> (Fit, Spelled) {
+    let Some((program, words)) = pattern.words.split_first() else { return (Fit::Yes, Spelled::NONE) };
+    if !is_program(program, invocation) {
+        return (Fit::No, Spelled::NONE);
+    }
+    let mut start = 1;
+    let mut best = Fit::No;
+    loop {
+        let rest = &invocation.args[start..];
+        best = best.max(sequence(words, rest, pattern.is_open));
+        if best == Fit::Yes {
+            let literal = words.iter().zip(start..).filter(|(word, _)| !word.has_wildcard);
+            return (best, Spelled::of(literal.map(|(_, position)| position)));
+        }
+        match rule.leading_options.iter().find(|option| sequence(option, rest, true) == Fit::Yes) {
+            Some(option) => start += option.len(),
+            None => return (best, Spelled::NONE),
+        }
+    }
+}
+
+fn conditions(rule: &Rule, invocation: &Invocation, inline: Inline) -> Fit {
+    let has_flag = rule.flags.is_empty() || rule.flags.iter().any(|flag| flags::surely_has(invocation, flag));
+    let code = match inline {
+        _ if rule.inline_code => Fit::Yes,
+        Inline::No => Fit::Yes,
+        Inline::Maybe => Fit::Maybe,
+        Inline::Code | Inline::Commands => Fit::No,
+    };
+    if !has_flag || code == Fit::No {
+        return Fit::No;
+    }
+    let excepted = Fit::any(rule.except_flags.iter().map(|flag| flags::may_have(invocation, flag)));
+    code.min(excepted.not()).min(stays_within(&rule.within, invocation))
+}
+
+/// A name matches only a name, which is looked up in `PATH`. A relative path matches only inside the workspace.
+fn is_program(wanted: &PatternWord, invocation: &Invocation) -> bool {
+    let program = invocation.program();
+    if !wanted.text.contains('/') || !program.contains('/') {
+        return !program.contains('/') && !wanted.text.contains('/') && wanted.matches(program);
+    }
+    let fits = |place: &Place| match place {
+        _ if !wanted.text.starts_with('/') => {
+            let as_written = !program.starts_with('/') && !paths::climbs(program);
+            let is_same = (as_written && wanted.resolved().matches(&paths::resolve(WORKSPACE, program)))
+                || (!place.or_below && wanted.resolved().matches(&place.path));
+            is_same && is_within(&place.path, WORKSPACE)
+        }
+        Place { path, or_below: false } => wanted.matches(path),
+        Place { path, or_below: true } => wanted.text.ends_with("/*") && wanted.matches(&format!("{path}/")),
+    };
+    invocation.cwd.resolve(program).is_some_and(|places| places.iter().all(fits))
+}
+
+fn sequence(words: &[PatternWord], args: &[Arg], is_open: bool) -> Fit {
+    let mut fit = Fit::Yes;
+    for (index, wanted) in words.iter().enumerate() {
+        match args.get(index) {
+            Some(arg) if arg.is_many() => return Fit::maybe_if(wanted.could_match(arg)),
+            Some(arg) => fit = fit.min(word(wanted, arg)),
+            None => return Fit::No,
+        }
+        if fit == Fit::No {
+            return fit;
+        }
+    }
+    let rest = &args[words.len()..];
+    if is_open || rest.is_empty() { fit } else { fit.min(Fit::maybe_if(rest.iter().all(Arg::is_many))) }
+}
+
+fn word(wanted: &PatternWord, arg: &Arg) -> Fit {
+    // `src/*` does not stand for `src/../../etc/passwd`.
+    let is_path = wanted.has_wildcard && wanted.text.contains('/');
+    if let Some(text) = arg.literal() {
+        return (wanted.matches(text) && !(is_path && paths::climbs(text))).into();
+    }
+    let covers = |(head, tail): (&str, &str)| {
+        arg.text.starts_with(head) && arg.suffix().ends_with(tail) && !(head.is_empty() && arg.may_be_flag())
+    };
+    let is_sure = wanted.has_wildcard && !is_path && wanted.text.split_once('*').is_some_and(covers);
+    if is_sure { Fit::Yes } else { Fit::maybe_if(wanted.could_match(arg)) }
+}
+
+fn stays_within(directories: &[String], invocation: &Invocation) -> Fit {
+    if directories.is_empty() {
+        return Fit::Yes;
+    }
+    let lies_within = |path: &Arg| {
+        // An unknown flag could carry any path.
+        let places = path.places(&invocation.cwd).filter(|_| path.gap.is_none() || !path.text.starts_with('-'));
+        let is_inside = |place: &Place| directories.iter().any(|directory| is_within(&place.path, directory));
+        if path.is_no_file() {
+            Fit::Yes
+        } else {
+            places.map_or(Fit::Maybe, |places| places.iter().all(is_inside).into())
+        }
+    };
+    let mut paths: Vec<_> = invocation.reading.paths(&invocation.args).collect();
+    // With no path, a program works where it is; and `cd` goes home.
+    let names_path = invocation.reading.operands.iter().any(|operand| operand.is_path && !operand.may_be_value);
+    match invocation.program() {
+        "cd" if paths.is_empty() => paths.push(Arg::known(crate::HOME)),
+        "cd" | "pushd" if paths.iter().any(|path| path.is("-")) => return Fit::Maybe,
+        _ if !names_path => paths.push(Arg::known(".")),
+        _ => {}
+    }
+    let unnamed = if invocation.opens_unnamed_files { Fit::Maybe } else { Fit::Yes };
+    Fit::all(paths.iter().map(lies_within)).min(unnamed)
+}
