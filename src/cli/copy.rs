@@ -154,7 +154,7 @@ pub async fn consume<M: Default, T: Send + 'static>(
             }
             last = part;
         }
-        tonic::Result::Ok(())
+        Ok::<_, tonic::Status>(())
     }
     .await;
     drop(sender);

@@ -121,7 +121,7 @@ impl Gateway {
                 let objects = self.store.objects(&folder).await.map_err(unavailable)?;
                 sum += objects.iter().filter(|object| !object.location.prefix_matches(ignored)).map(|object| object.size).sum::<u64>();
             }
-            tonic::Result::Ok(sum)
+            Ok::<_, tonic::Status>(sum)
         };
         let mut room = account.quota().storage.map_or(u64::MAX, Quantity::whole).saturating_sub(used_by(tenant).await?);
         if let Some(total) = account.spec.total_quota.storage {

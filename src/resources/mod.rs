@@ -22,7 +22,7 @@ pub use self::{
     policy::{CommandPolicy, CommandPolicyStatus},
     quantity::{Quantity, Resources},
     session::{Phase, SandboxSession, SandboxSessionSpec, SandboxSessionStatus, SaveCause, Saved},
-    template::{PodTemplate, SandboxTemplate, SandboxTemplateSpec, SandboxTemplateStatus, VolumeClaim},
+    template::{SandboxTemplate, SandboxTemplateSpec, SandboxTemplateStatus, VolumeClaim},
     tenant::{Access, Quota, Role, SandboxTenant, SandboxTenantStatus},
 };
 use crate::names::Variable;

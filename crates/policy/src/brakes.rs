@@ -84,23 +84,18 @@ impl Brakes {
         }
     }
 
-    /// A restriction tightens only what it names, so that its defaults do not undo a template's own choices.
-    pub(crate) fn tightened_by(self, limits: &LimitsSpec) -> Self {
-        let (budget, breaker) = (limits.budget.unwrap_or_default(), limits.breaker.unwrap_or_default());
-        let least = |own: u32, other: Option<NonZeroU32>| other.map_or(own, |other| own.min(other.get()));
-        let longest = |own: Duration, other: Option<Span>| own.max(other.map(Span::get).unwrap_or_default());
-        let interval = |rate: &Rate| rate.per.get() / rate.calls.get();
+    pub(crate) fn strictest(self, other: Self) -> Self {
         Self {
-            rate: limits.rate.filter(|rate| interval(rate) > interval(&self.rate)).unwrap_or(self.rate),
-            concurrency: least(self.concurrency, limits.concurrency),
-            commands: self.commands.min(budget.commands.unwrap_or(u64::MAX)),
-            run_time: self.run_time.min(budget.run_time.map_or(Duration::MAX, Span::get)),
-            bytes_written: self.bytes_written.min(budget.bytes_written.unwrap_or(u64::MAX)),
-            denials: least(self.denials, breaker.denials),
-            timeouts: least(self.timeouts, breaker.timeouts),
-            failures: self.failures.into_iter().chain(breaker.failures.map(NonZeroU32::get)).min(),
-            within: longest(self.within, breaker.within),
-            cooldown: longest(self.cooldown, breaker.cooldown),
+            rate: self.rate.within(other.rate),
+            concurrency: self.concurrency.min(other.concurrency),
+            commands: self.commands.min(other.commands),
+            run_time: self.run_time.min(other.run_time),
+            bytes_written: self.bytes_written.min(other.bytes_written),
+            denials: self.denials.min(other.denials),
+            timeouts: self.timeouts.min(other.timeouts),
+            failures: self.failures.into_iter().chain(other.failures).min(),
+            within: self.within.max(other.within),
+            cooldown: self.cooldown.max(other.cooldown),
         }
     }
 }

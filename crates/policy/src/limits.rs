@@ -100,7 +100,7 @@ impl Limits {
             max_timeout: self.max_timeout.min(other.max_timeout),
             output_bytes: self.output_bytes.min(other.output_bytes),
             approval_timeout: self.approval_timeout.min(other.approval_timeout),
-            brakes: self.brakes,
+            brakes: self.brakes.strictest(other.brakes),
         }
     }
 }

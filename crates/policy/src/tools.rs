@@ -41,6 +41,10 @@ pub struct ToolSpec {
     /// How often a session may call the tool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rate: Option<Rate>,
+    /// How many of a session's calls of the tool may run at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 256), extend("format" = "int32"))]
+    pub concurrency: Option<NonZeroU32>,
 }
 
 fn any_object(_: &mut SchemaGenerator) -> Schema {
@@ -60,7 +64,7 @@ pub struct Rate {
 
 impl Rate {
     /// A rate that exceeds neither, in a burst or over time.
-    fn within(self, other: Self) -> Self {
+    pub(crate) fn within(self, other: Self) -> Self {
         let pace = |a: Self, b: Self| u128::from(a.calls.get()) * b.per.get().as_millis();
         let slower = if pace(self, other) <= pace(other, self) { self } else { other };
         Self { calls: self.calls.min(other.calls), per: slower.per }
@@ -76,6 +80,7 @@ pub struct ToolInfo {
     pub verdict: Verdict,
     pub timeout: Option<Span>,
     pub rate: Option<Rate>,
+    pub concurrency: Option<NonZeroU32>,
 }
 
 impl ToolInfo {
@@ -83,6 +88,7 @@ impl ToolInfo {
         self.verdict = self.verdict.max(other.verdict);
         self.timeout = self.timeout.into_iter().chain(other.timeout).min();
         self.rate = self.rate.into_iter().chain(other.rate).reduce(Rate::within);
+        self.concurrency = self.concurrency.into_iter().chain(other.concurrency).min();
     }
 }
 
@@ -133,6 +139,7 @@ impl Tool {
             verdict: spec.verdict.unwrap_or(default),
             timeout: spec.timeout,
             rate: spec.rate,
+            concurrency: spec.concurrency,
         };
         Ok(Self { info, argv, validator })
     }
@@ -143,6 +150,17 @@ impl Tool {
         self.check(arguments)
             .and_then(|()| self.argv.iter().map(|word| fill(word, arguments)).collect())
             .map_err(|problem| ToolError::Invalid { name: self.info.name.clone(), problem })
+    }
+
+    /// The argv with each parameter's first listed value or, failing that, its name.
+    pub fn sample_argv(&self) -> Vec<String> {
+        let sample = |segment: &Segment| match segment {
+            Segment::Text(text) => text.clone(),
+            Segment::Parameter(name) => {
+                scalar(&self.info.parameters["properties"][name]["enum"][0]).unwrap_or_else(|_| name.clone())
+            }
+        };
+        self.argv.iter().map(|word| word.iter().map(sample).collect()).collect()
     }
 
     fn check(&self, arguments: &Value) -> Result<(), String> {

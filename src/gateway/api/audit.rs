@@ -60,7 +60,7 @@ impl AuditService for Api {
                     query.since = query.since.max(Some(began - LATENESS));
                     query.forget_passed(&mut seen);
                 }
-                Result::Ok(())
+                Ok::<_, tonic::Status>(())
             };
             tokio::select! {
                 Err(status) = follow => drop(sender.send(Err(status)).await),

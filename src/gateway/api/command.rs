@@ -96,7 +96,7 @@ impl Order {
     pub fn judge(&self, policies: &Policies, edit: Option<&str>) -> tonic::Result<Decision> {
         let request = &self.request;
         if let Some((name, arguments)) = &self.tool {
-            return policies.call_tool(name, arguments).map_err(|error| match error {
+            return policies.call_tool_with_env(name, arguments, &self.env).map_err(|error| match error {
                 ToolError::Unknown { .. } => Reason::ToolNotFound.because(error.to_string()),
                 ToolError::Invalid { .. } => Reason::InvalidArgument.because(error.to_string()),
             });
@@ -132,7 +132,7 @@ impl Order {
     fn limit_tool(&self, call: &Call) -> tonic::Result<(Option<Duration>, Option<Slot>)> {
         let tool = self.tool.as_ref().and_then(|(name, _)| call.policies.tools().into_iter().find(|tool| tool.name == *name));
         let Some(tool) = tool else { return Ok((None, None)) };
-        Ok((tool.timeout.map(thimble_policy::Span::get), call.gateway.brakes.pass_tool(&call.session, &tool.name, tool.rate, None)?))
+        Ok((tool.timeout.map(thimble_policy::Span::get), call.gateway.brakes.pass_tool(&call.session, &tool.name, tool.rate, tool.concurrency)?))
     }
 
     pub async fn permit(self, call: Call, mode: Mode) -> tonic::Result<(Running, RunRequest)> {

@@ -163,7 +163,7 @@ pub fn egress_of(egress: &v1::Egress) -> tonic::Result<Vec<EgressRule>> {
         at_most(&format!("egress[{index}]"), lengths.iter().sum(), 512, "entries")?;
         rule.paths.iter().try_for_each(|path| at_most(&field("paths"), path.len(), 512, "bytes each"))?;
         let port = |&port: &u32| u16::try_from(port).ok().filter(|&port| port > 0).ok_or_else(|| invalid(&field("ports"), "must be from 1 to 65535"));
-        let pods = |pods: &v1::egress_rule::Pods| tonic::Result::Ok(PodPeer { namespace: parse(&field("pods.namespace"), &pods.namespace)?, labels: pods.labels.clone() });
+        let pods = |pods: &v1::egress_rule::Pods| Ok::<_, tonic::Status>(PodPeer { namespace: parse(&field("pods.namespace"), &pods.namespace)?, labels: pods.labels.clone() });
         Ok(EgressRule {
             cidrs: parse_all(&field("cidrs"), &rule.cidrs)?,
             pods: rule.pods.as_ref().map(pods).transpose()?,

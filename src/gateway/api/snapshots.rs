@@ -38,7 +38,7 @@ impl SnapshotService for Api {
         let (caller, request) = unwrap(request)?;
         let folder = archives::snapshots(&self.0.admit_backend(caller, &request.tenant)?.tenant);
         let ids = self.0.store.folders(&folder).await.map_err(unavailable)?.into_iter().filter(|id| *id > request.page_token);
-        let read = async |id: String| Result::Ok(self.0.manifest(&folder.clone().join(id.as_str())).await?.map(|manifest| describe(id, manifest)));
+        let read = async |id: String| Ok::<_, tonic::Status>(self.0.manifest(&folder.clone().join(id.as_str())).await?.map(|manifest| describe(id, manifest)));
         let is_wanted = |snapshot: &v1::Snapshot| request.thread.is_empty() || snapshot.thread == request.thread;
         let wanted = stream::iter(ids).map(read).buffered(16).try_filter_map(|snapshot| std::future::ready(Ok(snapshot.filter(is_wanted))));
         let snapshots: Vec<_> = wanted.take(PAGE).boxed().try_collect().await?;
