@@ -40,15 +40,28 @@ macro_rules! services {
 
 impl Client {
     /// With no CA, the system's are trusted. `server_name` is for an address that is not the gateway's own.
-    pub async fn connect(address: &str, ca_pem: Option<&[u8]>, server_name: Option<&str>, token: &str) -> anyhow::Result<Self> {
-        let tls = ca_pem.map_or_else(|| ClientTlsConfig::new().with_native_roots(), |pem| ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)));
+    pub async fn connect(
+        address: &str,
+        ca_pem: Option<&[u8]>,
+        server_name: Option<&str>,
+        token: &str,
+    ) -> anyhow::Result<Self> {
+        let tls = ca_pem.map_or_else(
+            || ClientTlsConfig::new().with_native_roots(),
+            |pem| ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+        );
         let tls = server_name.into_iter().fold(tls, ClientTlsConfig::domain_name);
         let url = format!("https://{}", address.trim().trim_start_matches("https://"));
-        let endpoint = Endpoint::from_shared(url).with_context(|| format!("{address:?} is not HOST:PORT"))?.tls_config(tls)?;
+        let endpoint =
+            Endpoint::from_shared(url).with_context(|| format!("{address:?} is not HOST:PORT"))?.tls_config(tls)?;
         let channel = crate::link::tuned(endpoint).connect_timeout(Duration::from_secs(10)).connect().await;
-        let mut header: AsciiMetadataValue = format!("Bearer {}", token.trim()).parse().context("the token has characters that no token has")?;
+        let mut header: AsciiMetadataValue =
+            format!("Bearer {}", token.trim()).parse().context("the token has characters that no token has")?;
         header.set_sensitive(true);
-        Ok(Self(InterceptedService::new(channel.with_context(|| format!("cannot connect to the gateway at {address}"))?, Bearer(header))))
+        Ok(Self(InterceptedService::new(
+            channel.with_context(|| format!("cannot connect to the gateway at {address}"))?,
+            Bearer(header),
+        )))
     }
 
     services! {
@@ -70,8 +83,11 @@ pub fn remarks(result: &ExecResponse) -> Vec<String> {
         (result.out_of_memory, "the command ran out of memory"),
         (result.out_of_disk, "the command ran out of disk"),
     ];
-    let edit = Some(&result.edited_command).filter(|edit| !edit.is_empty()).map(|edit| format!("an approver ran this instead: {edit}"));
-    let blocked = result.blocked_hosts.iter().map(|blocked| format!("{} was blocked: {}", blocked.host, blocked.reason));
+    let edit = Some(&result.edited_command)
+        .filter(|edit| !edit.is_empty())
+        .map(|edit| format!("an approver ran this instead: {edit}"));
+    let blocked =
+        result.blocked_hosts.iter().map(|blocked| format!("{} was blocked: {}", blocked.host, blocked.reason));
     let causes = causes.into_iter().filter(|(holds, _)| *holds).map(|(_, cause)| cause.to_owned());
     causes.chain(edit).chain(blocked).chain(result.notices.iter().cloned()).collect()
 }
@@ -79,5 +95,9 @@ pub fn remarks(result: &ExecResponse) -> Vec<String> {
 /// For issuers and webhooks.
 pub(crate) fn http(extra_ca_pem: Option<&str>) -> anyhow::Result<reqwest::Client> {
     let extra = reqwest::Certificate::from_pem_bundle(extra_ca_pem.unwrap_or_default().as_bytes())?;
-    Ok(reqwest::Client::builder().tls_certs_merge(extra).redirect(reqwest::redirect::Policy::none()).timeout(Duration::from_secs(10)).build()?)
+    Ok(reqwest::Client::builder()
+        .tls_certs_merge(extra)
+        .redirect(reqwest::redirect::Policy::none())
+        .timeout(Duration::from_secs(10))
+        .build()?)
 }

@@ -72,7 +72,8 @@ impl Dialer {
         let connector = tower::service_fn(move |_| {
             let (config, address) = (identities.only().map(|identity| configure(&identity)), address.clone());
             async move {
-                let config = config.ok_or_else(|| io::Error::other("the operator has not issued a certificate yet"))??;
+                let config =
+                    config.ok_or_else(|| io::Error::other("the operator has not issued a certificate yet"))??;
                 let tcp = TcpStream::connect(address).await?;
                 tcp.set_nodelay(true)?;
                 let name = ServerName::try_from(name).map_err(io::Error::other)?;
@@ -89,12 +90,16 @@ impl Dialer {
 }
 
 pub fn tuned(endpoint: Endpoint) -> Endpoint {
-    endpoint.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW).max_frame_size(FRAME_SIZE)
+    endpoint
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(FRAME_SIZE)
 }
 
 /// Whether a call failed before anything was sent.
 pub fn never_connected(status: &tonic::Status) -> bool {
-    std::iter::successors(std::error::Error::source(status), |error| error.source()).any(<dyn std::error::Error>::is::<tonic::ConnectError>)
+    std::iter::successors(std::error::Error::source(status), |error| error.source())
+        .any(<dyn std::error::Error>::is::<tonic::ConnectError>)
 }
 
 #[derive(Debug)]
@@ -120,7 +125,12 @@ impl ServerCertVerifier for Pinned {
         }
     }
 
-    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Result<HandshakeSignatureValid, Error> {
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
         Err(Error::General("daemons speak TLS 1.3".into()))
     }
 

@@ -9,7 +9,8 @@ use prometheus::{
 };
 
 const MAX_TENANT_LABELS: usize = 100;
-const SECONDS: [f64; 16] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 15., 60., 300., 1800.];
+const SECONDS: [f64; 16] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 15., 60., 300., 1800.];
 
 macro_rules! metrics {
     ($($static:ident: $kind:ty = $options:ident($name:literal, $help:literal) $([$($label:literal),+])?;)+) => {$(

@@ -164,7 +164,8 @@ mod tests {
         let read = |text: &str| text.parse::<Host>().ok().map(|host| host.to_string());
         assert_eq!(read("Packages.Example.COM."), Some("packages.example.com".into()));
         assert_eq!(read("*.Example.com"), Some("*.example.com".into()));
-        for bad in ["", "*", "*.", "a..b", "a.*.b", "https://a.test", "a.test:443", "203.0.113.10", "0x7f000001", "a b"] {
+        for bad in ["", "*", "*.", "a..b", "a.*.b", "https://a.test", "a.test:443", "203.0.113.10", "0x7f000001", "a b"]
+        {
             assert_eq!(read(bad), None, "{bad}");
         }
     }
@@ -172,7 +173,15 @@ mod tests {
     #[test]
     fn a_pattern_covers_only_names_below_its_suffix() {
         let covers = |a: &str, b: &str| a.parse::<Host>().unwrap().covers(&b.parse().unwrap());
-        let asked = ["a.example.com", "a.b.example.com", "*.b.example.com", "*.example.com", "example.com", "badexample.com", "*.com"];
+        let asked = [
+            "a.example.com",
+            "a.b.example.com",
+            "*.b.example.com",
+            "*.example.com",
+            "example.com",
+            "badexample.com",
+            "*.com",
+        ];
         assert_eq!(asked.map(|host| covers("*.example.com", host)), [true, true, true, true, false, false, false]);
         assert!(!covers("a.example.com", "*.example.com"));
     }

@@ -35,7 +35,12 @@ impl Service {
     pub async fn start() -> anyhow::Result<Self> {
         // Stdout is for audit records.
         let filter = EnvFilter::try_from_env("THIMBLE_LOG").unwrap_or_else(|_| "info".into());
-        tracing_subscriber::fmt().json().flatten_event(true).with_env_filter(filter).with_writer(std::io::stderr).init();
+        tracing_subscriber::fmt()
+            .json()
+            .flatten_event(true)
+            .with_env_filter(filter)
+            .with_writer(std::io::stderr)
+            .init();
         LazyLock::force(&metrics::API_WRITES);
         metrics::start_at_zero(&metrics::WATCH_ERRORS, &["SandboxSession"]);
         let service = Self { ready: Arc::default(), stopping: CancellationToken::new() };
@@ -64,14 +69,18 @@ impl Service {
     fn answer(&self, request: &Request<Incoming>) -> Response<String> {
         let is_ready = self.ready.load(Ordering::Relaxed) && !self.stopping.is_cancelled();
         let (status, body) = match request.uri().path() {
-            "/metrics" => (StatusCode::OK, prometheus::TextEncoder.encode_to_string(&prometheus::gather()).unwrap_or_default()),
+            "/metrics" => {
+                (StatusCode::OK, prometheus::TextEncoder.encode_to_string(&prometheus::gather()).unwrap_or_default())
+            }
             "/readyz" if !is_ready => (StatusCode::SERVICE_UNAVAILABLE, String::new()),
             "/readyz" | "/healthz" => (StatusCode::OK, String::new()),
             _ => (StatusCode::NOT_FOUND, String::new()),
         };
         let mut response = Response::new(body);
         *response.status_mut() = status;
-        response.headers_mut().insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static(prometheus::TEXT_FORMAT));
+        response
+            .headers_mut()
+            .insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static(prometheus::TEXT_FORMAT));
         response
     }
 }

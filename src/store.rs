@@ -5,7 +5,8 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt};
 use object_store::{
-    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem, path::Path, prefix::PrefixStore,
+    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem, path::Path,
+    prefix::PrefixStore,
 };
 use thimble_proto::Reason;
 
@@ -36,7 +37,11 @@ impl Store {
     pub fn open(settings: &Settings) -> anyhow::Result<Self> {
         let Some(bucket) = &settings.s3_bucket else { return Self::local(&settings.data_dir.join("store")) };
         let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(15), ..RetryConfig::default() };
-        let s3 = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry).build().context("cannot use the bucket")?;
+        let s3 = AmazonS3Builder::from_env()
+            .with_bucket_name(bucket)
+            .with_retry(retry)
+            .build()
+            .context("cannot use the bucket")?;
         Ok(Self(Arc::new(PrefixStore::new(s3, settings.s3_prefix.as_str()))))
     }
 

@@ -24,7 +24,11 @@ pub fn escape_json(json: String) -> String {
         return json;
     }
     json.chars().fold(String::new(), |mut escaped, c| {
-        let _ = if is_hidden(c) { c.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(escaped, "\\u{unit:04x}")) } else { escaped.write_char(c) };
+        let _ = if is_hidden(c) {
+            c.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(escaped, "\\u{unit:04x}"))
+        } else {
+            escaped.write_char(c)
+        };
         escaped
     })
 }

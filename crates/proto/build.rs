@@ -18,6 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names().bytes(["."]).btree_map(["."]);
-    tonic_prost_build::configure().codec_path("crate::codec::BoundedCodec").compile_fds_with_config(descriptors, messages)?;
+    tonic_prost_build::configure()
+        .codec_path("crate::codec::BoundedCodec")
+        .compile_fds_with_config(descriptors, messages)?;
     Ok(())
 }

@@ -40,7 +40,12 @@ impl Signer {
 
     /// Adds a record to the chain, and returns its stored line.
     pub fn link(&self, head: &mut Head, record: &str, day: &str) -> String {
-        let link = Link { writer: head.writer.clone(), seq: head.seq + 1, previous: head.hash.clone(), previous_day: head.day.clone() };
+        let link = Link {
+            writer: head.writer.clone(),
+            seq: head.seq + 1,
+            previous: head.hash.clone(),
+            previous_day: head.day.clone(),
+        };
         let fields = serde_json::to_string(&link).unwrap_or_default();
         let line = self.sign(&format!("{},{}", record.strip_suffix('}').unwrap_or(record), &fields[1..]));
         (head.seq, head.hash, head.day) = (link.seq, sha256(line.as_bytes()), day.to_owned());
@@ -54,8 +59,10 @@ impl Signer {
 
     pub fn has_signed(&self, line: &str) -> bool {
         let parts = line.strip_suffix("\"}").and_then(|line| line.rsplit_once(SIGNATURE_FIELD));
-        parts.and_then(|(signed, signature)| Some((signed, hex::decode(signature).ok()?))).is_some_and(|(signed, signature)| {
-            UnparsedPublicKey::new(&ED25519, self.0.public_key()).verify(signed.as_bytes(), &signature).is_ok()
-        })
+        parts.and_then(|(signed, signature)| Some((signed, hex::decode(signature).ok()?))).is_some_and(
+            |(signed, signature)| {
+                UnparsedPublicKey::new(&ED25519, self.0.public_key()).verify(signed.as_bytes(), &signature).is_ok()
+            },
+        )
     }
 }

@@ -43,7 +43,11 @@ pub struct Entry {
 impl Query {
     /// Drops the segments that lie wholly before `since`, which will not be listed again.
     pub fn forget_passed(&self, seen: &mut HashSet<Path>) {
-        seen.retain(|path| Segment::at(path.clone()).zip(self.since).is_none_or(|(segment, since)| segment.last >= since.as_microsecond()));
+        seen.retain(|path| {
+            Segment::at(path.clone())
+                .zip(self.since)
+                .is_none_or(|(segment, since)| segment.last >= since.as_microsecond())
+        });
     }
 
     fn matches(&self, record: &Record) -> bool {
@@ -62,13 +66,21 @@ impl Trail {
         let resumed = after.split('-').next().and_then(|time| Timestamp::from_microsecond(time.parse().ok()?).ok());
         let query = Query { since: query.since.max(resumed), ..query.clone() };
         let mut found = BTreeMap::<String, Entry>::new();
-        let mut segments = pin!(self.segments(&query).await?.map_ok(|segment| self.read(segment, &query)).try_buffered(8));
+        let mut segments =
+            pin!(self.segments(&query).await?.map_ok(|segment| self.read(segment, &query)).try_buffered(8));
         while let Some((first, entries)) = segments.try_next().await? {
             // Segments come by their first record, so no later one can have anything earlier than this.
-            if found.len() > size && found.values().next_back().is_some_and(|last| last.record.time.timestamp_micros() < first) {
+            if found.len() > size
+                && found.values().next_back().is_some_and(|last| last.record.time.timestamp_micros() < first)
+            {
                 break;
             }
-            found.extend(entries.into_iter().filter(|entry| *entry.position > *after).map(|entry| (entry.position.clone(), entry)));
+            found.extend(
+                entries
+                    .into_iter()
+                    .filter(|entry| *entry.position > *after)
+                    .map(|entry| (entry.position.clone(), entry)),
+            );
             while found.len() > size + 1 {
                 found.pop_last();
             }
@@ -90,20 +102,34 @@ impl Trail {
         query: &'a Query,
         seen: &'a mut HashSet<Path>,
     ) -> store::Result<impl Stream<Item = store::Result<Vec<Entry>>> + 'a> {
-        let segments = self.segments(query).await?.try_filter(|segment| std::future::ready(seen.insert(segment.path.clone())));
+        let segments =
+            self.segments(query).await?.try_filter(|segment| std::future::ready(seen.insert(segment.path.clone())));
         Ok(segments.map_ok(|segment| self.read(segment, query)).try_buffered(8).map_ok(|(_, entries)| entries))
     }
 
     /// By the time of their first record.
-    async fn segments<'a>(&'a self, query: &'a Query) -> store::Result<impl Stream<Item = store::Result<Segment>> + 'a> {
+    async fn segments<'a>(
+        &'a self,
+        query: &'a Query,
+    ) -> store::Result<impl Stream<Item = store::Result<Segment>> + 'a> {
         let mut days = self.days(&query.tenant).await?;
-        days.retain(|day| query.since.is_none_or(|since| *day >= day_of(since)) && query.until.is_none_or(|until| *day <= day_of(until)));
+        days.retain(|day| {
+            query.since.is_none_or(|since| *day >= day_of(since))
+                && query.until.is_none_or(|until| *day <= day_of(until))
+        });
         let list = move |day: String| async move {
             let folder = Store::path(&query.tenant, &["audit", "days", &day]);
             let folder = query.thread.iter().fold(folder, |folder, thread| folder.join(short_hash([thread])));
-            let mut segments: Vec<_> = self.store.objects(&folder).await?.into_iter().filter_map(|object| Segment::at(object.location)).collect();
+            let mut segments: Vec<_> = self
+                .store
+                .objects(&folder)
+                .await?
+                .into_iter()
+                .filter_map(|object| Segment::at(object.location))
+                .collect();
             segments.retain(|segment| {
-                query.since.is_none_or(|since| segment.last >= since.as_microsecond()) && query.until.is_none_or(|until| segment.first < until.as_microsecond())
+                query.since.is_none_or(|since| segment.last >= since.as_microsecond())
+                    && query.until.is_none_or(|until| segment.first < until.as_microsecond())
             });
             segments.sort_by_key(|segment| segment.first);
             store::Result::Ok(stream::iter(segments).map(Ok))
@@ -116,7 +142,11 @@ impl Trail {
         let entry = |line: &str| {
             let record = serde_json::from_str(line).ok().filter(|record| query.matches(record))?;
             let Link { writer, seq, .. } = serde_json::from_str(line).ok()?;
-            Some(Entry { position: format!("{:020}-{writer}-{seq:020}", record.time.timestamp_micros()), record, line: line.to_owned() })
+            Some(Entry {
+                position: format!("{:020}-{writer}-{seq:020}", record.time.timestamp_micros()),
+                record,
+                line: line.to_owned(),
+            })
         };
         Ok((segment.first, String::from_utf8_lossy(&text).lines().filter_map(entry).collect()))
     }

@@ -123,7 +123,11 @@ impl Record {
     }
 
     pub fn about(kind: Kind, session: &SandboxSession) -> Self {
-        Self { thread: session.spec.thread.to_string(), session: session.name_any(), ..Self::new(kind, &session.spec.tenant) }
+        Self {
+            thread: session.spec.thread.to_string(),
+            session: session.name_any(),
+            ..Self::new(kind, &session.spec.tenant)
+        }
     }
 
     pub fn lifecycle(session: &SandboxSession, event: &str, message: &str) -> Self {

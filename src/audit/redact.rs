@@ -31,7 +31,8 @@ const ANNOUNCED: [&str; 4] = [
 ];
 
 #[expect(clippy::expect_used, reason = "the patterns are constants")]
-static SECRETS: LazyLock<Regex> = LazyLock::new(|| Regex::new(&[&ANNOUNCED[..], &SHAPES].concat().join("|")).expect("valid patterns"));
+static SECRETS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(&[&ANNOUNCED[..], &SHAPES].concat().join("|")).expect("valid patterns"));
 
 pub fn redact(text: &str) -> Cow<'_, str> {
     SECRETS.replace_all(text, |found: &Captures<'_>| {
@@ -50,10 +51,16 @@ mod tests {
         for (text, kept) in [
             (format!("echo ghp_{filler} done"), "echo [redacted] done"),
             (format!("git clone https://me:{filler}@git.test/a"), "git clone https://me:[redacted]@git.test/a"),
-            (format!("curl -H 'Authorization: Bearer {filler}' a.test"), "curl -H 'Authorization: Bearer [redacted]' a.test"),
+            (
+                format!("curl -H 'Authorization: Bearer {filler}' a.test"),
+                "curl -H 'Authorization: Bearer [redacted]' a.test",
+            ),
             ("DB_PASSWORD='two words' make; ls".into(), "DB_PASSWORD=[redacted] make; ls"),
             (format!("echo '-----BEGIN PRIVATE KEY-----\n{filler}"), "echo '[redacted]"),
-            ("pytest -k test_token task-runner-with-a-very-long-name".into(), "pytest -k test_token task-runner-with-a-very-long-name"),
+            (
+                "pytest -k test_token task-runner-with-a-very-long-name".into(),
+                "pytest -k test_token task-runner-with-a-very-long-name",
+            ),
         ] {
             assert_eq!(redact(&text), kept);
         }

@@ -60,16 +60,24 @@ impl Report {
     pub fn add(&mut self, record: &Record) {
         let command = short(if record.edited_command.is_empty() { &record.command } else { &record.edited_command });
         match record.kind {
-            Kind::Connection if record.verdict == Some(Verdict::Deny) => drop(self.blocked_hosts.insert(short(&record.host))),
-            Kind::Approval => self.approvals.push(format!("{} {}: {command}", record.event, short(&record.approver)).replace(" :", ":")),
+            Kind::Connection if record.verdict == Some(Verdict::Deny) => {
+                drop(self.blocked_hosts.insert(short(&record.host)))
+            }
+            Kind::Approval => self
+                .approvals
+                .push(format!("{} {}: {command}", record.event, short(&record.approver)).replace(" :", ":")),
             _ if record.verdict == Some(Verdict::Deny) => {
-                self.denials.push(format!("{command} ({})", if record.rule.is_empty() { "no rule allows it" } else { &record.rule }));
+                self.denials.push(format!(
+                    "{command} ({})",
+                    if record.rule.is_empty() { "no rule allows it" } else { &record.rule }
+                ));
             }
             Kind::Command | Kind::Tool if record.error.is_empty() && !self.running.contains_key(&record.call) => {
                 self.retries += usize::from(self.still_failing.contains(&command));
                 self.running.insert(record.call.clone(), self.command_count);
                 self.command_count += 1;
-                let (time, agent, intent) = (format!("{:.0}", record.timestamp()), record.agent.clone(), short(&record.intent));
+                let (time, agent, intent) =
+                    (format!("{:.0}", record.timestamp()), record.agent.clone(), short(&record.intent));
                 self.commands.push(Command { time, command, agent, intent, exit_code: None, failure: None });
             }
             Kind::Result => self.add_result(record),
@@ -79,7 +87,9 @@ impl Report {
 
     fn add_result(&mut self, record: &Record) {
         self.files_changed.extend(record.changed_files.iter().map(|path| short(path)));
-        let Some(command) = self.running.get(&record.call).and_then(|&index| self.commands.get_mut(index)) else { return };
+        let Some(command) = self.running.get(&record.call).and_then(|&index| self.commands.get_mut(index)) else {
+            return;
+        };
         if command.exit_code.is_some() {
             return;
         }
@@ -117,7 +127,11 @@ impl Report {
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fn section(f: &mut fmt::Formatter<'_>, title: &str, lines: impl IntoIterator<Item = impl Display>) -> fmt::Result {
+        fn section(
+            f: &mut fmt::Formatter<'_>,
+            title: &str,
+            lines: impl IntoIterator<Item = impl Display>,
+        ) -> fmt::Result {
             let mut lines = lines.into_iter().peekable();
             writeln!(f, "\n{title}:{}", if lines.peek().is_none() { " none" } else { "" })?;
             lines.try_for_each(|line| writeln!(f, "  {line}"))
@@ -128,7 +142,13 @@ impl Display for Report {
             let intent = if command.intent.is_empty() { String::new() } else { format!("  # {}", command.intent) };
             format!("{}  {exit:<9} {agent}{}{intent}", command.time, command.command)
         };
-        writeln!(f, "Thread {}: {} commands, {} of them retries after a failure.", visible(&self.thread), self.command_count, self.retries)?;
+        writeln!(
+            f,
+            "Thread {}: {} commands, {} of them retries after a failure.",
+            visible(&self.thread),
+            self.command_count,
+            self.retries
+        )?;
         section(f, "Commands", self.commands.iter().map(describe))?;
         section(f, "Failures", self.failures_by_kind.iter().map(|(kind, count)| format!("{kind}: {count}")))?;
         section(f, "Still failing at the end", &self.still_failing)?;

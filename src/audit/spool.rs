@@ -21,7 +21,8 @@ const MAX_UNPRINTED: usize = 16 << 20;
 const FULL: &str = "the store is not taking records, and the spool is full";
 
 fn refusal(cause: impl std::fmt::Display) -> tonic::Status {
-    Reason::AuditUnavailable.because(format!("Nothing was done, because it could not be recorded: {cause}. Try again later."))
+    Reason::AuditUnavailable
+        .because(format!("Nothing was done, because it could not be recorded: {cause}. Try again later."))
 }
 
 pub struct Spool {
@@ -68,7 +69,13 @@ impl Spool {
         }
         state.sealed.sort_by(|a, b| a.name.cmp(&b.name));
         state.bytes = state.sealed.iter().map(|batch| batch.bytes).sum();
-        Ok(Self { directory: directory.to_owned(), writer: fs::read_to_string(identity)?, limit, state: Mutex::new(state), unprinted: Mutex::default() })
+        Ok(Self {
+            directory: directory.to_owned(),
+            writer: fs::read_to_string(identity)?,
+            limit,
+            state: Mutex::new(state),
+            unprinted: Mutex::default(),
+        })
     }
 
     /// For a record without which the work must not be done.

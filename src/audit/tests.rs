@@ -15,7 +15,9 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
-        let trail = Trail::new(Store::local(&directory.path().join("store")).unwrap(), &[7; 32], Duration::from_hours(24 * 30)).unwrap();
+        let trail =
+            Trail::new(Store::local(&directory.path().join("store")).unwrap(), &[7; 32], Duration::from_hours(24 * 30))
+                .unwrap();
         Self { spool: Spool::open(&directory.path().join("spool"), 1 << 20).unwrap(), trail, directory }
     }
 
@@ -38,7 +40,16 @@ impl Fixture {
     /// The first words of each problem.
     async fn problems(&self) -> Vec<String> {
         let problems = self.trail.verify("demo").await.unwrap().1.into_iter();
-        problems.map(|text| text.replace(&format!(" of writer {}", self.spool.writer), "").split([',', '.', '(']).next().unwrap().trim().to_owned()).collect()
+        problems
+            .map(|text| {
+                text.replace(&format!(" of writer {}", self.spool.writer), "")
+                    .split([',', '.', '('])
+                    .next()
+                    .unwrap()
+                    .trim()
+                    .to_owned()
+            })
+            .collect()
     }
 
     async fn commands(&self, query: &Query, page_size: usize) -> Vec<String> {
@@ -109,7 +120,8 @@ async fn a_crash_at_any_point_of_shipping_neither_loses_nor_repeats_a_record() {
 async fn pages_give_every_record_once_and_in_order_whatever_their_size() {
     use rand::{RngExt, SeedableRng};
     let (fixture, mut random) = (Fixture::new(), rand::rngs::StdRng::seed_from_u64(1));
-    let mut written: Vec<_> = (0..200).map(|number| command(["a", "b", "c"][number % 3], &number.to_string())).collect();
+    let mut written: Vec<_> =
+        (0..200).map(|number| command(["a", "b", "c"][number % 3], &number.to_string())).collect();
     for record in &mut written {
         record.time -= Duration::from_hours(random.random_range(0..72));
         fixture.spool.record(record.clone()).unwrap();
@@ -122,7 +134,10 @@ async fn pages_give_every_record_once_and_in_order_whatever_their_size() {
     for (thread, page_size) in [(None, 7), (None, 1000), (Some("b"), 1), (Some("c"), 30)] {
         let wanted = written.iter().filter(|record| thread.is_none_or(|thread| record.thread == thread));
         let query = Query { thread: thread.map(str::to_owned), ..everything() };
-        assert_eq!(fixture.commands(&query, page_size).await, wanted.map(|record| record.command.clone()).collect::<Vec<_>>());
+        assert_eq!(
+            fixture.commands(&query, page_size).await,
+            wanted.map(|record| record.command.clone()).collect::<Vec<_>>()
+        );
     }
 }
 

@@ -62,23 +62,35 @@ impl Trail {
             let Some(batch) = spool.oldest() else { break };
             let text = tokio::fs::read(spool.path_of(&batch)).await?;
             let mut by_tenant = BTreeMap::<String, Vec<_>>::new();
-            for line in String::from_utf8_lossy(&text).split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+            for line in String::from_utf8_lossy(&text).split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'))
+            {
                 match serde_json::from_str::<Record>(line) {
                     Ok(record) => by_tenant.entry(record.tenant.clone()).or_default().push((record, line.to_owned())),
                     Err(error) => tracing::error!(%error, batch = batch.name, "a line of the spool is damaged"),
                 }
             }
-            let tenants = stream::iter(by_tenant).map(|(tenant, records)| self.extend_chain(tenant, &spool.writer, &batch.name, records));
+            let tenants = stream::iter(by_tenant)
+                .map(|(tenant, records)| self.extend_chain(tenant, &spool.writer, &batch.name, records));
             tenants.buffer_unordered(16).try_collect::<()>().await?;
             spool.remove(&batch)?;
         }
         Ok(())
     }
 
-    async fn extend_chain(&self, tenant: String, writer: &str, batch: &str, records: Vec<(Record, String)>) -> anyhow::Result<()> {
+    async fn extend_chain(
+        &self,
+        tenant: String,
+        writer: &str,
+        batch: &str,
+        records: Vec<(Record, String)>,
+    ) -> anyhow::Result<()> {
         let head_path = Store::path(&tenant, &["audit", "heads", &format!("{writer}.json")]);
         let stored = self.store.read(&head_path).await?.and_then(|line| self.read_head(&line, &tenant));
-        let mut head = stored.filter(|head| head.writer == writer).unwrap_or(Head { tenant, writer: writer.to_owned(), ..Head::default() });
+        let mut head = stored.filter(|head| head.writer == writer).unwrap_or(Head {
+            tenant,
+            writer: writer.to_owned(),
+            ..Head::default()
+        });
         if head.batch == batch {
             return Ok(());
         }
@@ -87,8 +99,10 @@ impl Trail {
         let (head, segments) = tokio::task::spawn_blocking(move || {
             let mut segments = BTreeMap::<Path, (i64, i64, u64, String)>::new();
             for (record, line) in records {
-                let (time, line) = (record.time.timestamp_micros(), signer.link(&mut head, &line, &day_of(record.timestamp())));
-                let (first, last, _, text) = segments.entry(folder_of(&record)).or_insert((time, time, head.seq, String::new()));
+                let (time, line) =
+                    (record.time.timestamp_micros(), signer.link(&mut head, &line, &day_of(record.timestamp())));
+                let (first, last, _, text) =
+                    segments.entry(folder_of(&record)).or_insert((time, time, head.seq, String::new()));
                 (*first, *last) = (time.min(*first), time.max(*last));
                 text.extend([&line, "\n"]);
                 // Commands that are waiting for this core go first.

@@ -39,7 +39,10 @@ impl Trail {
             let (trail, horizon) = (self.clone(), horizon.clone());
             async move {
                 let text = trail.store.read(&object.location).await?.unwrap_or_default();
-                anyhow::Ok(tokio::task::spawn_blocking(move || check_segment(&trail.signer, object.location, &text, &horizon)).await?)
+                anyhow::Ok(
+                    tokio::task::spawn_blocking(move || check_segment(&trail.signer, object.location, &text, &horizon))
+                        .await?,
+                )
             }
         };
         let mut segments = objects.map(read).buffered(4);
@@ -59,11 +62,14 @@ impl Trail {
         }
         for (writer, chain) in &chains {
             // A new chain's first segments are stored a moment before its head.
-            let late_head = || async { self.store.read(&Store::path(tenant, &["audit", "heads", &format!("{writer}.json")])).await };
+            let late_head = || async {
+                self.store.read(&Store::path(tenant, &["audit", "heads", &format!("{writer}.json")])).await
+            };
             match heads.get(writer) {
                 Some(head) => problems.extend(check_chain(head, chain, &horizon)),
                 None if late_head().await?.is_some() => {}
-                None => problems.push(format!("The head of writer {writer} was removed, so its last records may have been too.")),
+                None => problems
+                    .push(format!("The head of writer {writer} was removed, so its last records may have been too.")),
             }
         }
         problems.truncate(MAX_PROBLEMS);
@@ -79,18 +85,30 @@ fn check_segment(signer: &Signer, path: Path, text: &[u8], horizon: &str) -> (Ve
     let (mut records, mut problems, mut last_seq) = (Vec::new(), Vec::new(), 0);
     let segment = Segment::at(path.clone());
     for (number, line) in (1..).zip(String::from_utf8_lossy(text).lines()) {
-        let (Ok(record), Ok(Link { writer, seq, previous, previous_day })) = (serde_json::from_str::<Record>(line), serde_json::from_str(line)) else {
+        let (Ok(record), Ok(Link { writer, seq, previous, previous_day })) =
+            (serde_json::from_str::<Record>(line), serde_json::from_str(line))
+        else {
             problems.push(format!("Line {number} of {path} is not a record."));
             continue;
         };
         let is_signed = signer.has_signed(line);
         let is_in_place = path.parent() == Some(folder_of(&record))
-            && segment.as_ref().is_some_and(|segment| (segment.first..=segment.last).contains(&record.time.timestamp_micros()));
-        let fault = [(!is_signed, "changed"), (!is_in_place, "moved"), (seq < last_seq, "reordered")].into_iter().find(|(holds, _)| *holds);
-        problems.extend(fault.map(|(_, what)| format!("Record {seq} of writer {writer} was {what} (line {number} of {path}).")));
+            && segment
+                .as_ref()
+                .is_some_and(|segment| (segment.first..=segment.last).contains(&record.time.timestamp_micros()));
+        let fault = [(!is_signed, "changed"), (!is_in_place, "moved"), (seq < last_seq, "reordered")]
+            .into_iter()
+            .find(|(holds, _)| *holds);
+        problems.extend(
+            fault.map(|(_, what)| format!("Record {seq} of writer {writer} was {what} (line {number} of {path}).")),
+        );
         last_seq = seq;
         let hash = is_signed.then(|| prefix(&sha256(line.as_bytes())));
-        records.push((writer, seq, Seen { hash, previous: prefix(&previous), may_be_first: is_signed && *previous_day < *horizon }));
+        records.push((
+            writer,
+            seq,
+            Seen { hash, previous: prefix(&previous), may_be_first: is_signed && *previous_day < *horizon },
+        ));
     }
     (records, problems)
 }
@@ -102,7 +120,8 @@ fn check_chain(head: &Head, chain: &BTreeMap<u64, Seen>, horizon: &str) -> Vec<S
         let (first, last) = (before.0 + 1, seq.saturating_sub(1));
         if first <= last && !seen.may_be_first {
             let which = if first == last { format!("Record {first}") } else { format!("Records {first} to {last}") };
-            problems.push(format!("{which} of writer {writer} {} removed.", if first == last { "was" } else { "were" }));
+            problems
+                .push(format!("{which} of writer {writer} {} removed.", if first == last { "was" } else { "were" }));
         } else if first > last && seen.hash.is_some() && before.1.is_some_and(|hash| hash != seen.previous) {
             problems.push(format!("Record {} of writer {writer} was replaced.", before.0));
         }

@@ -30,7 +30,9 @@ pub enum Verb {
     List(Filter),
     /// Print approvals as they come and change
     Watch(Filter),
-    Show { id: String },
+    Show {
+        id: String,
+    },
     Approve {
         #[command(flatten)]
         decision: Decision,
@@ -72,28 +74,34 @@ fn show(approval: &v1::Approval) -> String {
         ("edited to", approval.edited_command.clone()),
         ("message", approval.message.clone()),
     ];
-    let field = |(name, text): &(&str, String)| format!("  {name:<10}  {}", text.split('\n').map(visible).collect::<Vec<_>>().join(&format!("\n{:12}| ", "")));
+    let field = |(name, text): &(&str, String)| {
+        format!("  {name:<10}  {}", text.split('\n').map(visible).collect::<Vec<_>>().join(&format!("\n{:12}| ", "")))
+    };
     let lines = fields.iter().filter(|(_, text)| !text.is_empty()).map(field);
     std::iter::once(format!("{}  {}", approval.id, approval.state)).chain(lines).collect::<Vec<_>>().join("\n")
 }
 
 pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
     let (mut api, output) = (remote.client.approvals(), remote.output);
-    let decide = |Decision { id, message, on_behalf_of }| request!(remote, DecideApprovalRequest { id, message, on_behalf_of });
+    let decide =
+        |Decision { id, message, on_behalf_of }| request!(remote, DecideApprovalRequest { id, message, on_behalf_of });
     let approval = match verb {
         Verb::List(Filter { thread, all }) => {
-            let (mut request, mut found) = (request!(remote, ListApprovalsRequest { thread, all }), v1::ListApprovalsResponse::default());
+            let (mut request, mut found) =
+                (request!(remote, ListApprovalsRequest { thread, all }), v1::ListApprovalsResponse::default());
             loop {
                 let page = api.list_approvals(request.clone()).await?.into_inner();
                 found.approvals.extend(page.approvals);
                 request.page_token = page.next_page_token;
                 if request.page_token.is_empty() {
-                    return output.message(&found, |found| found.approvals.iter().map(show).collect::<Vec<_>>().join("\n\n"));
+                    return output
+                        .message(&found, |found| found.approvals.iter().map(show).collect::<Vec<_>>().join("\n\n"));
                 }
             }
         }
         Verb::Watch(Filter { thread, all }) => {
-            let mut news = api.watch_approvals(request!(remote, ListApprovalsRequest { thread, all })).await?.into_inner();
+            let mut news =
+                api.watch_approvals(request!(remote, ListApprovalsRequest { thread, all })).await?.into_inner();
             while let Some(approval) = news.message().await? {
                 output.message(&approval, show)?;
             }
@@ -101,11 +109,20 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
         }
         Verb::Show { id } => api.get_approval(request!(remote, GetApprovalRequest { id })).await?,
         Verb::Approve { decision, edit, for_session } => {
-            api.decide_approval(v1::DecideApprovalRequest { approve: true, edited_command: edit.unwrap_or_default(), for_session, ..decide(decision) }).await?
+            api.decide_approval(v1::DecideApprovalRequest {
+                approve: true,
+                edited_command: edit.unwrap_or_default(),
+                for_session,
+                ..decide(decision)
+            })
+            .await?
         }
         Verb::Reject(decision) => api.decide_approval(decide(decision)).await?,
         Verb::ResetBreaker { thread, agent } => {
-            return output.message(api.reset_breaker(request!(remote, ResetBreakerRequest { thread, agent })).await?.get_ref(), |_| String::new());
+            return output.message(
+                api.reset_breaker(request!(remote, ResetBreakerRequest { thread, agent })).await?.get_ref(),
+                |_| String::new(),
+            );
         }
     };
     output.message(approval.get_ref(), show)

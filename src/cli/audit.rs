@@ -46,8 +46,15 @@ fn print(record: v1::AuditRecord, format: Output) -> std::io::Result<()> {
     let line = match format {
         Output::Json => escape_json(record.json),
         Output::Text => {
-            let who = if record.agent.is_empty() { record.thread } else { format!("{} [{}]", record.thread, record.agent) };
-            visible(&format!("{}  {who}  {:<10} {:<5}  {}", time(record.time), record.kind, record.verdict, record.summary))
+            let who =
+                if record.agent.is_empty() { record.thread } else { format!("{} [{}]", record.thread, record.agent) };
+            visible(&format!(
+                "{}  {who}  {:<10} {:<5}  {}",
+                time(record.time),
+                record.kind,
+                record.verdict,
+                record.summary
+            ))
         }
     };
     output::write((line + "\n").as_bytes())
@@ -58,7 +65,8 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<u8> {
     match verb {
         Verb::List { thread, agent, verdict, since, until, follow } => {
             let [thread, agent, verdict] = [thread, agent, verdict].map(Option::unwrap_or_default);
-            let mut request = request!(remote, ListRecordsRequest { thread, agent, verdict, since, until, page_size: 1000 });
+            let mut request =
+                request!(remote, ListRecordsRequest { thread, agent, verdict, since, until, page_size: 1000 });
             if follow {
                 let mut records = api.follow_records(request).await?.into_inner();
                 while let Some(record) = records.message().await? {
@@ -76,9 +84,12 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<u8> {
             }
         }
         Verb::Verify => {
-            let checked = api.verify_records(v1::VerifyRecordsRequest { tenant: remote.tenant.clone() }).await?.into_inner();
+            let checked =
+                api.verify_records(v1::VerifyRecordsRequest { tenant: remote.tenant.clone() }).await?.into_inner();
             let verdict = format!("{} records, {} problems.", checked.records, checked.problems.len());
-            format.message(&checked, |checked| checked.problems.iter().map(|problem| visible(problem)).chain([verdict]).collect::<Vec<_>>().join("\n"))?;
+            format.message(&checked, |checked| {
+                checked.problems.iter().map(|problem| visible(problem)).chain([verdict]).collect::<Vec<_>>().join("\n")
+            })?;
             Ok(u8::from(!checked.problems.is_empty()))
         }
         Verb::Report { thread } => {

@@ -71,7 +71,9 @@ impl Options {
         CallOptions {
             incarnation: self.incarnation.clone().unwrap_or_default(),
             intent: self.intent.clone().unwrap_or_default(),
-            approval_wait_seconds: self.wait.map_or(0, |wait| wait.get().as_secs().max(1).try_into().unwrap_or(u32::MAX)),
+            approval_wait_seconds: self
+                .wait
+                .map_or(0, |wait| wait.get().as_secs().max(1).try_into().unwrap_or(u32::MAX)),
         }
     }
 }
@@ -99,12 +101,26 @@ fn read(path: &PathBuf) -> anyhow::Result<String> {
 
 impl Settings {
     pub async fn connect(&self, output: Output) -> anyhow::Result<Remote> {
-        let token = self.token.clone().filter(|token| !token.is_empty()).map(Ok).or_else(|| self.token_file.as_ref().map(read)).transpose()?;
+        let token = self
+            .token
+            .clone()
+            .filter(|token| !token.is_empty())
+            .map(Ok)
+            .or_else(|| self.token_file.as_ref().map(read))
+            .transpose()?;
         let ca = self.ca_file.as_ref().map(read).transpose()?;
         let client = if let Some(address) = self.addr.as_ref().filter(|address| !address.is_empty()) {
-            Client::connect(address, ca.as_ref().map(String::as_bytes), None, &token.context("give a credential, with THIMBLE_TOKEN or --token")?).await?
+            Client::connect(
+                address,
+                ca.as_ref().map(String::as_bytes),
+                None,
+                &token.context("give a credential, with THIMBLE_TOKEN or --token")?,
+            )
+            .await?
         } else {
-            self.connect_through_cluster(ca, token).await.context("THIMBLE_ADDR is not set, and the kubeconfig leads to no gateway")?
+            self.connect_through_cluster(ca, token)
+                .await
+                .context("THIMBLE_ADDR is not set, and the kubeconfig leads to no gateway")?
         };
         Ok(Remote { client, tenant: self.tenant.clone(), output })
     }
@@ -112,9 +128,16 @@ impl Settings {
     async fn connect_through_cluster(&self, ca: Option<String>, token: Option<String>) -> anyhow::Result<Client> {
         let (cluster, namespace) = (kube::Client::try_default().await?, &self.system_namespace);
         let pods = Api::<Pod>::namespaced(cluster.clone(), namespace);
-        let gateways = pods.list(&ListParams::default().labels("app.kubernetes.io/name=thimble,app.kubernetes.io/component=gateway")).await?;
-        let gateway = gateways.iter().find(|pod| is_ready(pod)).with_context(|| format!("no gateway is ready in the namespace {namespace}"))?.name_any();
-        let mut published = Api::<ConfigMap>::namespaced(cluster.clone(), namespace).get(CA_CONFIG_MAP).await?.data.unwrap_or_default();
+        let gateways = pods
+            .list(&ListParams::default().labels("app.kubernetes.io/name=thimble,app.kubernetes.io/component=gateway"))
+            .await?;
+        let gateway = gateways
+            .iter()
+            .find(|pod| is_ready(pod))
+            .with_context(|| format!("no gateway is ready in the namespace {namespace}"))?
+            .name_any();
+        let mut published =
+            Api::<ConfigMap>::namespaced(cluster.clone(), namespace).get(CA_CONFIG_MAP).await?.data.unwrap_or_default();
         let ca = ca.or_else(|| published.remove(key::CA)).filter(|pem| !pem.is_empty());
         let token = match token {
             Some(token) => token,
@@ -124,21 +147,33 @@ impl Settings {
         let address = listener.local_addr()?.to_string();
         let mut forwarder = pods.portforward(&gateway, &[crate::gateway::PORT]).await?;
         let mut remote = forwarder.take_stream(crate::gateway::PORT).context("the port was not forwarded")?;
-        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut thimble_proto::transport::accept(&listener).await, &mut remote).await });
-        Client::connect(&address, ca.as_ref().map(String::as_bytes), published.get(key::SERVER_NAME).map(String::as_str), &token).await
+        tokio::spawn(async move {
+            tokio::io::copy_bidirectional(&mut thimble_proto::transport::accept(&listener).await, &mut remote).await
+        });
+        Client::connect(
+            &address,
+            ca.as_ref().map(String::as_bytes),
+            published.get(key::SERVER_NAME).map(String::as_str),
+            &token,
+        )
+        .await
     }
 
     async fn request_token(&self, cluster: kube::Client) -> anyhow::Result<String> {
-        let (namespace, name) = self.service_account.split_once('/').unwrap_or((&self.system_namespace, &self.service_account));
-        let spec = TokenRequestSpec { audiences: Some(vec!["thimble".into()]), ..TokenRequestSpec::default() };
-        let (accounts, request) = (Api::<ServiceAccount>::namespaced(cluster, namespace), TokenRequest { spec: Some(spec), ..TokenRequest::default() });
+        let (namespace, name) =
+            self.service_account.split_once('/').unwrap_or((&self.system_namespace, &self.service_account));
+        let spec = TokenRequestSpec { audiences: vec!["thimble".into()], ..TokenRequestSpec::default() };
+        let (accounts, request) =
+            (Api::<ServiceAccount>::namespaced(cluster, namespace), TokenRequest { spec, ..TokenRequest::default() });
         let issued = accounts.create_token_request(name, &PostParams::default(), &request).await;
-        let issued = issued.with_context(|| format!("THIMBLE_TOKEN is not set, and no token can be made for {namespace}/{name}"))?;
-        issued.status.and_then(|status| status.token).context("Kubernetes gave no token")
+        let issued = issued
+            .with_context(|| format!("THIMBLE_TOKEN is not set, and no token can be made for {namespace}/{name}"))?;
+        issued.status.map(|status| status.token).context("Kubernetes gave no token")
     }
 }
 
 pub fn is_ready(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    pod.metadata.deletion_timestamp.is_none() && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    pod.metadata.deletion_timestamp.is_none()
+        && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }

@@ -35,7 +35,8 @@ pub struct Copy {
 
 /// A local path with a colon in it is written with `./` or `/` first. A thread may have colons, and a path here may not.
 fn in_sandbox(text: &str) -> Option<(String, String)> {
-    let (thread, path) = text.rsplit_once(':').filter(|_| !["/", "./", "../"].iter().any(|start| text.starts_with(start)))?;
+    let (thread, path) =
+        text.rsplit_once(':').filter(|_| !["/", "./", "../"].iter().any(|start| text.starts_with(start)))?;
     Some((thread.to_owned(), path.to_owned()))
 }
 
@@ -57,9 +58,16 @@ pub fn pieces<T: Send + 'static>(
 }
 
 /// A failure to read on our side says more than the gateway's report of a broken stream.
-pub fn first_cause<T, R>(sent: tonic::Result<tonic::Response<R>>, mut produced: tokio::sync::oneshot::Receiver<anyhow::Result<T>>) -> anyhow::Result<(R, T)> {
+pub fn first_cause<T, R>(
+    sent: tonic::Result<tonic::Response<R>>,
+    mut produced: tokio::sync::oneshot::Receiver<anyhow::Result<T>>,
+) -> anyhow::Result<(R, T)> {
     match (sent, produced.try_recv()) {
-        (Err(status), Ok(Err(error))) if matches!(Reason::of(&status), Some(Reason::Interrupted | Reason::InvalidArgument)) => Err(error),
+        (Err(status), Ok(Err(error)))
+            if matches!(Reason::of(&status), Some(Reason::Interrupted | Reason::InvalidArgument)) =>
+        {
+            Err(error)
+        }
         (sent, produced) => Ok((sent?.into_inner(), produced??)),
     }
 }
@@ -67,7 +75,9 @@ pub fn first_cause<T, R>(sent: tonic::Result<tonic::Response<R>>, mut produced: 
 impl Copy {
     pub async fn run(self, remote: &Remote) -> anyhow::Result<()> {
         match (in_sandbox(&self.source), in_sandbox(&self.destination)) {
-            (None, Some((thread, path))) if Path::new(&self.source).is_dir() => self.upload_directory(remote, thread, path).await,
+            (None, Some((thread, path))) if Path::new(&self.source).is_dir() => {
+                self.upload_directory(remote, thread, path).await
+            }
             (None, Some((thread, path))) => self.upload(remote, thread, path).await,
             (Some((thread, path)), None) => self.download(remote, thread, path).await,
             _ => bail!("exactly one of the source and the destination must be THREAD:PATH"),
@@ -75,8 +85,22 @@ impl Copy {
     }
 
     async fn is_directory(&self, remote: &Remote, thread: &str, path: &str) -> tonic::Result<bool> {
-        let stat = request!(remote, StatRequest { thread: thread.into(), path: if path.is_empty() { ".".into() } else { path.into() }, options: Some(self.options.wire()) });
-        Ok(remote.client.files().stat(stat).await?.into_inner().info.is_some_and(|info| info.kind() == v1::FileKind::Directory))
+        let stat = request!(
+            remote,
+            StatRequest {
+                thread: thread.into(),
+                path: if path.is_empty() { ".".into() } else { path.into() },
+                options: Some(self.options.wire())
+            }
+        );
+        Ok(remote
+            .client
+            .files()
+            .stat(stat)
+            .await?
+            .into_inner()
+            .info
+            .is_some_and(|info| info.kind() == v1::FileKind::Directory))
     }
 
     async fn upload(self, remote: &Remote, thread: String, mut path: String) -> anyhow::Result<()> {
@@ -88,20 +112,42 @@ impl Copy {
             (Box::new(file), Some(mode))
         };
         if path.ends_with('/') || self.is_directory(remote, &thread, &path).await.unwrap_or(false) {
-            let name = Path::new(&self.source).file_name().filter(|_| self.source != "-").context("name the file to write")?;
+            let name =
+                Path::new(&self.source).file_name().filter(|_| self.source != "-").context("name the file to write")?;
             path = thimble_files::path::encode(Path::new(&path).join(name).as_os_str());
         }
         let first = request!(remote, UploadRequest { thread, path, mode, options: Some(self.options.wire()) });
-        let (parts, produced) = pieces(move |out| Ok(std::io::copy(&mut std::io::BufReader::with_capacity(thimble_proto::transport::CHUNK, &mut source), out)?));
-        let parts = futures::stream::iter([first]).chain(parts.map(|(data, done)| v1::UploadRequest { data, done, ..Default::default() }));
+        let (parts, produced) = pieces(move |out| {
+            Ok(std::io::copy(
+                &mut std::io::BufReader::with_capacity(thimble_proto::transport::CHUNK, &mut source),
+                out,
+            )?)
+        });
+        let parts = futures::stream::iter([first]).chain(parts.map(|(data, done)| v1::UploadRequest {
+            data,
+            done,
+            ..Default::default()
+        }));
         remote.output.message(&first_cause(remote.client.files().upload(parts).await, produced)?.0, |_| String::new())
     }
 
     async fn upload_directory(self, remote: &Remote, thread: String, path: String) -> anyhow::Result<()> {
-        let first = request!(remote, UploadDirectoryRequest { thread, path, include_secrets: self.include_secrets, options: Some(self.options.wire()) });
+        let first = request!(
+            remote,
+            UploadDirectoryRequest {
+                thread,
+                path,
+                include_secrets: self.include_secrets,
+                options: Some(self.options.wire())
+            }
+        );
         let options = PackOptions { skip_secrets: !self.include_secrets, skip_ignored: self.skip_ignored };
         let (parts, produced) = pieces(move |out| Ok(thimble_files::pack_with(Path::new(&self.source), out, options)?));
-        let parts = futures::stream::iter([first]).chain(parts.map(|(data, done)| v1::UploadDirectoryRequest { data, done, ..Default::default() }));
+        let parts = futures::stream::iter([first]).chain(parts.map(|(data, done)| v1::UploadDirectoryRequest {
+            data,
+            done,
+            ..Default::default()
+        }));
         let (_, transfer) = first_cause(remote.client.files().upload_directory(parts).await, produced)?;
         report(remote, &transfer)
     }
@@ -109,26 +155,57 @@ impl Copy {
     async fn download(self, remote: &Remote, thread: String, path: String) -> anyhow::Result<()> {
         let (options, mut destination) = (Some(self.options.wire()), PathBuf::from(&self.destination));
         if self.is_directory(remote, &thread, &path).await? {
-            let parts = remote.client.files().download_directory(request!(remote, DownloadDirectoryRequest { thread, path, options, skip_ignored: self.skip_ignored })).await?;
-            let (unpacked, last) = consume(parts.into_inner(), |part| &part.data, move |tar| Ok(thimble_files::unpack(tar, &destination)?)).await?;
+            let parts = remote
+                .client
+                .files()
+                .download_directory(request!(
+                    remote,
+                    DownloadDirectoryRequest { thread, path, options, skip_ignored: self.skip_ignored }
+                ))
+                .await?;
+            let (unpacked, last) = consume(
+                parts.into_inner(),
+                |part| &part.data,
+                move |tar| Ok(thimble_files::unpack(tar, &destination)?),
+            )
+            .await?;
             let mut transfer = last.transfer.unwrap_or_default();
-            (transfer.skipped_count, transfer.files) = (transfer.skipped_count + unpacked.skipped_count, unpacked.files);
+            (transfer.skipped_count, transfer.files) =
+                (transfer.skipped_count + unpacked.skipped_count, unpacked.files);
             transfer.skipped.extend(unpacked.skipped);
             return report(remote, &transfer);
         }
         if destination.is_dir() {
             destination.push(thimble_files::path::decode(&path).file_name().context("name the file to read")?);
         }
-        let parts = remote.client.files().download(request!(remote, DownloadRequest { thread, path, options })).await?.into_inner();
+        let parts = remote
+            .client
+            .files()
+            .download(request!(remote, DownloadRequest { thread, path, options }))
+            .await?
+            .into_inner();
         if self.destination == "-" {
-            return consume(parts, |part| &part.data, |mut data| Ok(std::io::copy(&mut data, &mut std::io::stdout())?)).await.map(drop);
+            return consume(parts, |part| &part.data, |mut data| Ok(std::io::copy(&mut data, &mut std::io::stdout())?))
+                .await
+                .map(drop);
         }
         // Beside the destination, which stays as it is unless all of the file arrives.
         let folder = destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut file = tempfile::NamedTempFile::new_in(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        let write = move |mut data: Reader| Ok(std::io::copy(&mut data, &mut std::io::BufWriter::with_capacity(thimble_proto::transport::CHUNK, &mut file)).map(drop).map(|()| file)?);
+        let mut file =
+            tempfile::NamedTempFile::new_in(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
+        let write = move |mut data: Reader| {
+            std::io::copy(
+                &mut std::io::BufReader::with_capacity(thimble_proto::transport::CHUNK, &mut data),
+                &mut file,
+            )?;
+            Ok(file)
+        };
         let (file, last) = consume(parts, |part| &part.data, write).await?;
-        anyhow::ensure!(file.as_file().metadata()?.len() == last.size, "{} could not be written whole", destination.display());
+        anyhow::ensure!(
+            file.as_file().metadata()?.len() == last.size,
+            "{} could not be written whole",
+            destination.display()
+        );
         file.as_file().set_permissions(std::fs::Permissions::from_mode(last.mode & 0o755))?;
         file.persist(&destination).with_context(|| format!("cannot write {}", destination.display()))?;
         remote.output.message(&last, |_| String::new())
@@ -144,7 +221,9 @@ pub async fn consume<M: Default, T: Send + 'static>(
     work: impl FnOnce(Reader) -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<(T, M)> {
     let (sender, data) = tokio::sync::mpsc::channel::<std::io::Result<bytes::Bytes>>(4);
-    let reader = tokio_util::io::SyncIoBridge::new(tokio_util::io::StreamReader::new(tokio_stream::wrappers::ReceiverStream::new(data)));
+    let reader = tokio_util::io::SyncIoBridge::new(tokio_util::io::StreamReader::new(
+        tokio_stream::wrappers::ReceiverStream::new(data),
+    ));
     let worker: JoinHandle<_> = spawn_blocking(move || work(Box::new(reader)));
     let mut last = M::default();
     let received = async {
@@ -166,10 +245,18 @@ pub async fn consume<M: Default, T: Send + 'static>(
 
 fn report(remote: &Remote, transfer: &v1::Transfer) -> anyhow::Result<()> {
     if transfer.secret_count > 0 {
-        remark(&format!("left out {} that may hold secrets (--include-secrets sends them): {}", transfer.secret_count, transfer.secrets.join(", ")));
+        remark(&format!(
+            "left out {} that may hold secrets (--include-secrets sends them): {}",
+            transfer.secret_count,
+            transfer.secrets.join(", ")
+        ));
     }
     if transfer.skipped_count > 0 {
-        remark(&format!("skipped {} that cannot be copied safely: {}", transfer.skipped_count, transfer.skipped.join(", ")));
+        remark(&format!(
+            "skipped {} that cannot be copied safely: {}",
+            transfer.skipped_count,
+            transfer.skipped.join(", ")
+        ));
     }
     remote.output.message(transfer, |_| String::new())
 }

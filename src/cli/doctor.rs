@@ -42,16 +42,37 @@ struct Doctor {
 }
 
 pub async fn run(connection: &connection::Settings, output: Output) -> anyhow::Result<u8> {
-    let (client, namespace) = (Client::try_default().await.context("cannot use the kubeconfig")?, connection.system_namespace.clone());
+    let (client, namespace) =
+        (Client::try_default().await.context("cannot use the kubeconfig")?, connection.system_namespace.clone());
     let operator = Api::<Deployment>::namespaced(client.clone(), &namespace).get_opt("thimble-operator").await?;
-    let operator = operator.with_context(|| format!("Thimble is not installed in {namespace}; install the chart, or give --system-namespace"))?;
-    let args = operator.spec.and_then(|spec| spec.template.spec?.containers.into_iter().next()?.args).unwrap_or_default();
-    let flags = args.iter().map(|arg| arg.split_once('=').unwrap_or((arg, ""))).map(|(flag, value)| (flag.to_owned(), value.to_owned())).collect();
+    let operator = operator.with_context(|| {
+        format!("Thimble is not installed in {namespace}; install the chart, or give --system-namespace")
+    })?;
+    let args =
+        operator.spec.and_then(|spec| spec.template.spec?.containers.into_iter().next()?.args).unwrap_or_default();
+    let flags = args
+        .iter()
+        .map(|arg| arg.split_once('=').unwrap_or((arg, "")))
+        .map(|(flag, value)| (flag.to_owned(), value.to_owned()))
+        .collect();
     let doctor = Doctor { client, namespace, flags };
 
-    let gateway = async { Ok(connection.connect(output).await?.client.sessions().list_sessions(thimble_proto::v1::ListSessionsRequest::default()).await.err()) };
-    let is_answer = |status: &tonic::Status| thimble_proto::Reason::of(status).is_some_and(|reason| reason.code() != tonic::Code::Unavailable);
-    let gateway = gateway.await.map(|refusal| refusal.filter(|status| !is_answer(status)).map(|status| status.message().to_owned()).into_iter().collect());
+    let gateway = async {
+        Ok(connection
+            .connect(output)
+            .await?
+            .client
+            .sessions()
+            .list_sessions(thimble_proto::v1::ListSessionsRequest::default())
+            .await
+            .err())
+    };
+    let is_answer = |status: &tonic::Status| {
+        thimble_proto::Reason::of(status).is_some_and(|reason| reason.code() != tonic::Code::Unavailable)
+    };
+    let gateway = gateway.await.map(|refusal| {
+        refusal.filter(|status| !is_answer(status)).map(|status| status.message().to_owned()).into_iter().collect()
+    });
     let checks = [
         ("The parts are running", doctor.parts().await),
         ("The gateway answers", gateway),
@@ -62,10 +83,13 @@ pub async fn run(connection: &connection::Settings, output: Output) -> anyhow::R
     ];
     let mut is_healthy = true;
     for (check, outcome) in checks {
-        let problems = outcome.unwrap_or_else(|error: anyhow::Error| vec![format!("It could not be checked: {}", with_causes(&*error))]);
+        let problems = outcome
+            .unwrap_or_else(|error: anyhow::Error| vec![format!("It could not be checked: {}", with_causes(&*error))]);
         is_healthy &= problems.is_empty();
         let lines: Vec<_> = problems.iter().map(|problem| format!("\n      {}", visible(problem))).collect();
-        output.value(&Finding { check, problems }, || format!("{}  {check}{}", if lines.is_empty() { "ok  " } else { "FAIL" }, lines.concat()))?;
+        output.value(&Finding { check, problems }, || {
+            format!("{}  {check}{}", if lines.is_empty() { "ok  " } else { "FAIL" }, lines.concat())
+        })?;
     }
     Ok(u8::from(!is_healthy))
 }
@@ -80,7 +104,11 @@ impl Doctor {
     async fn sandboxes(&self) -> anyhow::Result<Vec<Pod>> {
         let mut pods = Vec::new();
         for namespace in self.list_of("--sandbox-namespaces") {
-            pods.extend(Api::<Pod>::namespaced(self.client.clone(), namespace).list(&ListParams::default().labels(label::SANDBOX).limit(500)).await?);
+            pods.extend(
+                Api::<Pod>::namespaced(self.client.clone(), namespace)
+                    .list(&ListParams::default().labels(label::SANDBOX).limit(500))
+                    .await?,
+            );
         }
         Ok(pods)
     }
@@ -106,11 +134,16 @@ impl Doctor {
 
     async fn resources(&self) -> Problems {
         async fn list<K: Resource<DynamicType = ()>>(client: &Client) -> kube::Result<Vec<(String, DynamicObject)>> {
-            let all = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::erase::<K>(&())).list(&ListParams::default()).await?;
+            let all = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::erase::<K>(&()))
+                .list(&ListParams::default())
+                .await?;
             Ok(all.into_iter().map(|object| (K::kind(&()).into_owned(), object)).collect())
         }
-        let (tenants, templates, policies) =
-            tokio::try_join!(list::<SandboxTenant>(&self.client), list::<SandboxTemplate>(&self.client), list::<CommandPolicy>(&self.client))?;
+        let (tenants, templates, policies) = tokio::try_join!(
+            list::<SandboxTenant>(&self.client),
+            list::<SandboxTemplate>(&self.client),
+            list::<CommandPolicy>(&self.client)
+        )?;
         let has = |all: &[(String, DynamicObject)], namespace: Option<&str>, name: &serde_json::Value| {
             all.iter().any(|(_, object)| *name == object.name_any() && object.namespace().as_deref() == namespace)
         };
@@ -118,16 +151,34 @@ impl Doctor {
         for (kind, object) in tenants.iter().chain(&templates).chain(&policies) {
             let (ready, name) = (&object.data["status"]["conditions"][0], object.name_any());
             if ready["status"] != "True" {
-                problems.push(format!("{kind} {name}: {}", ready["message"].as_str().unwrap_or("it has no status. Is it in one of the chart's sandbox namespaces?")));
+                problems.push(format!(
+                    "{kind} {name}: {}",
+                    ready["message"]
+                        .as_str()
+                        .unwrap_or("it has no status. Is it in one of the chart's sandbox namespaces?")
+                ));
             }
         }
-        for (_, template) in templates.iter().filter(|(_, template)| !has(&policies, template.namespace().as_deref(), &template.data["spec"]["policy"])) {
-            problems.push(format!("SandboxTemplate {}: its policy {} does not exist, so every command is denied.", template.name_any(), template.data["spec"]["policy"]));
+        for (_, template) in templates
+            .iter()
+            .filter(|(_, template)| !has(&policies, template.namespace().as_deref(), &template.data["spec"]["policy"]))
+        {
+            problems.push(format!(
+                "SandboxTemplate {}: its policy {} does not exist, so every command is denied.",
+                template.name_any(),
+                template.data["spec"]["policy"]
+            ));
         }
         for (_, tenant) in &tenants {
             let namespace = tenant.data["spec"]["namespace"].as_str().or(self.list_of("--sandbox-namespaces").next());
-            let missing = tenant.data["spec"]["templates"].as_array().into_iter().flatten().filter(|name| !has(&templates, namespace, name));
-            problems.extend(missing.map(|name| format!("SandboxTenant {}: its template {name} does not exist.", tenant.name_any())));
+            let missing = tenant.data["spec"]["templates"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|name| !has(&templates, namespace, name));
+            problems.extend(
+                missing.map(|name| format!("SandboxTenant {}: its template {name} does not exist.", tenant.name_any())),
+            );
         }
         Ok(problems)
     }
@@ -139,15 +190,29 @@ impl Doctor {
             problems.push("allowUnisolatedSandboxes is set, so nothing checks that sandboxes are isolated. Unset it on any cluster that matters.".into());
         }
         for namespace in self.list_of("--sandbox-namespaces") {
-            let policies = Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace).list(&ListParams::default()).await?;
+            let policies =
+                Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace).list(&ListParams::default()).await?;
             if !policies.iter().any(|policy| policy.name_any() == "thimble-isolation") {
-                problems.push(format!("{namespace} has no NetworkPolicy thimble-isolation. The operator writes it; see its log."));
+                problems.push(format!(
+                    "{namespace} has no NetworkPolicy thimble-isolation. The operator writes it; see its log."
+                ));
             }
             for policy in policies.iter().filter(|policy| !policy.labels().contains_key("thimble.dev/managed")) {
-                let Some(spec) = policy.spec.clone().filter(|spec| spec.egress.is_some() || spec.ingress.is_some()) else { continue };
+                let Some(spec) = policy.spec.clone().filter(|spec| spec.egress.is_some() || spec.ingress.is_some())
+                else {
+                    continue;
+                };
                 let selector = Selector::try_from(spec.pod_selector.unwrap_or_default())?;
-                if selector.selects_all() || pods.iter().any(|pod| pod.namespace().as_deref() == Some(namespace) && selector.matches(pod.labels())) {
-                    problems.push(format!("The NetworkPolicy {namespace}/{} opens sandboxes further. Make it skip pods labelled {}.", policy.name_any(), label::SANDBOX));
+                if selector.selects_all()
+                    || pods
+                        .iter()
+                        .any(|pod| pod.namespace().as_deref() == Some(namespace) && selector.matches(pod.labels()))
+                {
+                    problems.push(format!(
+                        "The NetworkPolicy {namespace}/{} opens sandboxes further. Make it skip pods labelled {}.",
+                        policy.name_any(),
+                        label::SANDBOX
+                    ));
                 }
             }
         }
@@ -157,29 +222,51 @@ impl Doctor {
     async fn addresses(&self) -> Problems {
         let known: Vec<IpNet> = self.list_of("--cluster-cidrs").map(str::parse).collect::<Result<_, _>>()?;
         let nodes = Api::<Node>::all(self.client.clone()).list(&ListParams::default()).await?;
-        let of_nodes = nodes.iter().flat_map(|node| node.status.iter().flat_map(|status| status.addresses.iter().flatten())).map(|address| address.address.clone());
+        let of_nodes = nodes
+            .iter()
+            .flat_map(|node| node.status.iter().flat_map(|status| status.addresses.iter().flatten()))
+            .map(|address| address.address.clone());
         let pods = self.sandboxes().await?;
         let of_pods = pods.iter().flat_map(|pod| {
-            let service = pod.spec.as_ref().and_then(|spec| spec.dns_config.as_ref()?.nameservers.as_ref()?.first().cloned());
+            let service =
+                pod.spec.as_ref().and_then(|spec| spec.dns_config.as_ref()?.nameservers.as_ref()?.first().cloned());
             pod.status.as_ref().and_then(|status| status.pod_ip.clone()).into_iter().chain(service)
         });
-        let exposed = of_nodes.chain(of_pods).filter_map(|text| text.parse::<IpAddr>().ok()).find(|&address| ranges::may_dial(address, [], &known));
+        let exposed = of_nodes
+            .chain(of_pods)
+            .filter_map(|text| text.parse::<IpAddr>().ok())
+            .find(|&address| ranges::may_dial(address, [], &known));
         Ok(exposed.map(|address| format!("The cluster's address {address} is public, so a wide egress rule would open it. Add its range to clusterCidrs.")).into_iter().collect())
     }
 
     /// Some network plugins let every pod reach its own node, whatever its policy says.
     async fn node(&self) -> Problems {
-        let is_spare = |pod: &&Pod| connection::is_ready(pod) && pod.annotations().contains_key(annotation::INSPECTION) && !pod.labels().contains_key(label::SESSION);
+        let is_spare = |pod: &&Pod| {
+            connection::is_ready(pod)
+                && pod.annotations().contains_key(annotation::INSPECTION)
+                && !pod.labels().contains_key(label::SESSION)
+        };
         let pods = self.sandboxes().await?;
         let pod = pods.iter().find(is_spare).context("there is no warm pod to look from; give a template `warm: 1`")?;
-        let node: IpAddr = pod.status.as_ref().and_then(|status| status.host_ip.as_ref()?.parse().ok()).context("the pod has no node")?;
-        let command = [format!("{}/thimbled", thimble_proto::pod::BIN_DIR), "reach".into(), std::net::SocketAddr::new(node, KUBELET_PORT).to_string()];
+        let node: IpAddr = pod
+            .status
+            .as_ref()
+            .and_then(|status| status.host_ip.as_ref()?.parse().ok())
+            .context("the pod has no node")?;
+        let command = [
+            format!("{}/thimbled", thimble_proto::pod::BIN_DIR),
+            "reach".into(),
+            std::net::SocketAddr::new(node, KUBELET_PORT).to_string(),
+        ];
         let api = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
-        let mut process = api.exec(&pod.name_any(), command, &AttachParams::default().container(CONTAINER).stderr(false)).await?;
+        let mut process =
+            api.exec(&pod.name_any(), command, &AttachParams::default().container(CONTAINER).stderr(false)).await?;
         let mut answer = String::new();
         process.stdout().context("no output")?.read_to_string(&mut answer).await?;
         ensure!(matches!(answer.trim(), "reached" | "blocked"), "the daemon said {answer:?}");
-        let advice = format!("A sandbox reached its node's kubelet at {node}. Deny traffic from pods to nodes with your network plugin's own policies, or a host firewall.");
+        let advice = format!(
+            "A sandbox reached its node's kubelet at {node}. Deny traffic from pods to nodes with your network plugin's own policies, or a host firewall."
+        );
         Ok((answer.trim() == "reached").then_some(advice).into_iter().collect())
     }
 }

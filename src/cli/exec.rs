@@ -83,19 +83,22 @@ impl Command {
         if self.stdin {
             std::io::stdin().read_to_end(&mut stdin)?;
         }
-        Ok(request!(remote, ExecRequest {
-            thread: self.thread,
-            options: Some(self.options.wire()),
-            command: self.command.unwrap_or_default(),
-            argv: self.argv,
-            cwd: self.cwd.unwrap_or_default(),
-            env: self.env.into_iter().collect(),
-            stdin: stdin.into(),
-            timeout_seconds: self.timeout.map_or(0.0, |timeout| timeout.get().as_secs_f64()),
-            request_id: self.request_id.unwrap_or_default(),
-            report_changes: self.changes,
-            open_stdin: self.interactive
-        }))
+        Ok(request!(
+            remote,
+            ExecRequest {
+                thread: self.thread,
+                options: Some(self.options.wire()),
+                command: self.command.unwrap_or_default(),
+                argv: self.argv,
+                cwd: self.cwd.unwrap_or_default(),
+                env: self.env.into_iter().collect(),
+                stdin: stdin.into(),
+                timeout_seconds: self.timeout.map_or(0.0, |timeout| timeout.get().as_secs_f64()),
+                request_id: self.request_id.unwrap_or_default(),
+                report_changes: self.changes,
+                open_stdin: self.interactive
+            }
+        ))
     }
 }
 
@@ -104,9 +107,14 @@ impl Exec {
         let (request, mut api) = (self.command.wire(remote)?, remote.client.exec());
         if self.check {
             let checked = api.check(request).await?.into_inner();
-            let word = |verdict: thimble_proto::v1::Verdict| verdict.as_str_name().trim_start_matches("VERDICT_").to_lowercase();
+            let word = |verdict: thimble_proto::v1::Verdict| {
+                verdict.as_str_name().trim_start_matches("VERDICT_").to_lowercase()
+            };
             let parts = checked.parts.iter().map(|part| [word(part.verdict()), part.rule.clone(), part.text.clone()]);
-            return remote.output.message(&checked, |_| explain(&word(checked.verdict()), &checked.reason, parts)).map(|()| 0);
+            return remote
+                .output
+                .message(&checked, |_| explain(&word(checked.verdict()), &checked.reason, parts))
+                .map(|()| 0);
         }
         if request.open_stdin {
             return interact(remote, request).await;
@@ -121,13 +129,23 @@ impl Exec {
 impl Shell {
     pub async fn run(self, remote: &Remote) -> anyhow::Result<u8> {
         let argv = if self.argv.is_empty() { vec!["bash".into()] } else { self.argv };
-        let request = request!(remote, ExecRequest { thread: self.thread, options: Some(self.options.wire()), argv, terminal: Some(terminal_size()) });
+        let request = request!(
+            remote,
+            ExecRequest {
+                thread: self.thread,
+                options: Some(self.options.wire()),
+                argv,
+                terminal: Some(terminal_size())
+            }
+        );
         interact(remote, request).await
     }
 }
 
 fn terminal_size() -> TerminalSize {
-    termios::tcgetwinsize(std::io::stdout()).map(|size| TerminalSize { rows: size.ws_row.into(), columns: size.ws_col.into() }).unwrap_or_default()
+    termios::tcgetwinsize(std::io::stdout())
+        .map(|size| TerminalSize { rows: size.ws_row.into(), columns: size.ws_col.into() })
+        .unwrap_or_default()
 }
 
 /// Gives the terminal its settings back when it is dropped.
@@ -157,7 +175,8 @@ async fn interact(remote: &Remote, request: ExecRequest) -> anyhow::Result<u8> {
     let raw = (has_terminal && std::io::stdin().is_terminal()).then(RawMode::enter).transpose()?;
     let mut resizes = signal(SignalKind::window_change())?;
     tokio::spawn(async move {
-        let mut input = tokio_util::io::ReaderStream::with_capacity(tokio::io::stdin(), thimble_proto::transport::CHUNK);
+        let mut input =
+            tokio_util::io::ReaderStream::with_capacity(tokio::io::stdin(), thimble_proto::transport::CHUNK);
         loop {
             let action = tokio::select! {
                 data = input.next() => if let Some(Ok(data)) = data { Action::Stdin(data) } else { break },
@@ -173,11 +192,17 @@ async fn interact(remote: &Remote, request: ExecRequest) -> anyhow::Result<u8> {
     finish(&result?, remote.output)
 }
 
-pub async fn show_events(events: impl Stream<Item = tonic::Result<ProcessEvent>> + Unpin, output: Output) -> anyhow::Result<u8> {
+pub async fn show_events(
+    events: impl Stream<Item = tonic::Result<ProcessEvent>> + Unpin,
+    output: Output,
+) -> anyhow::Result<u8> {
     finish(&copy_events(events, output).await?, output)
 }
 
-async fn copy_events(mut events: impl Stream<Item = tonic::Result<ProcessEvent>> + Unpin, format: Output) -> anyhow::Result<ExecResponse> {
+async fn copy_events(
+    mut events: impl Stream<Item = tonic::Result<ProcessEvent>> + Unpin,
+    format: Output,
+) -> anyhow::Result<ExecResponse> {
     while let Some(event) = events.try_next().await? {
         match &event.event {
             Some(Event::Result(result)) => return Ok(result.clone()),
@@ -199,7 +224,11 @@ pub fn finish(result: &ExecResponse, format: Output) -> anyhow::Result<u8> {
         std::io::stderr().write_all(&result.stderr)?;
         crate::client::remarks(result).iter().for_each(|text| remark(text));
         for change in result.changes.iter().flat_map(|changes| &changes.files) {
-            remark(&format!("{} {}", change.kind().as_str_name().trim_start_matches("CHANGE_KIND_").to_lowercase(), change.path));
+            remark(&format!(
+                "{} {}",
+                change.kind().as_str_name().trim_start_matches("CHANGE_KIND_").to_lowercase(),
+                change.path
+            ));
         }
     }
     Ok(if result.timed_out { TIMED_OUT } else { result.exit_code.try_into().unwrap_or(FAILED) })

@@ -113,9 +113,15 @@ pub enum Verb {
         recursive: bool,
     },
     /// Remember the state of the workspace, for `diff`
-    Mark { thread: String, name: Option<String> },
+    Mark {
+        thread: String,
+        name: Option<String>,
+    },
     /// Print the patch since a mark
-    Diff { thread: String, mark: Option<String> },
+    Diff {
+        thread: String,
+        mark: Option<String>,
+    },
 }
 
 fn show(files: &[v1::FileInfo], truncated: bool) -> String {
@@ -127,14 +133,33 @@ fn show(files: &[v1::FileInfo], truncated: bool) -> String {
         v1::FileKind::Symlink => format!(" -> {}", file.link_target),
         _ => String::new(),
     };
-    table(["MODE", "SIZE", "MODIFIED", "PATH"], files.iter().map(|file| [format!("{:04o}", file.mode), file.size.to_string(), time(file.modified_at), file.path.clone() + &suffix(file)]))
+    table(
+        ["MODE", "SIZE", "MODIFIED", "PATH"],
+        files.iter().map(|file| {
+            [
+                format!("{:04o}", file.mode),
+                file.size.to_string(),
+                time(file.modified_at),
+                file.path.clone() + &suffix(file),
+            ]
+        }),
+    )
 }
 
 fn show_matches(found: &v1::GrepResponse) -> String {
     if found.truncated {
         remark("there are more");
     }
-    let line = |found: &v1::GrepMatch| found.line.as_ref().map(|line| visible(&format!("{}:{}:{}", found.path, line.number, String::from_utf8_lossy(&line.text).replace('\t', "    "))));
+    let line = |found: &v1::GrepMatch| {
+        found.line.as_ref().map(|line| {
+            visible(&format!(
+                "{}:{}:{}",
+                found.path,
+                line.number,
+                String::from_utf8_lossy(&line.text).replace('\t', "    ")
+            ))
+        })
+    };
     found.matches.iter().filter_map(line).collect::<Vec<_>>().join("\n")
 }
 
@@ -157,40 +182,80 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
     }
     let to_stdout = |mut data: Box<dyn Read + Send>| Ok(std::io::copy(&mut data, &mut std::io::stdout())?);
     match verb {
-        Verb::Stat(place) => format.message(api.stat(at!(place, StatRequest { path: place.path })).await?.get_ref(), |found| show(found.info.as_slice(), false)),
-        Verb::Ls { thread, path } => format.message(api.list(request!(remote, ListRequest { thread, path })).await?.get_ref(), |found| show(&found.entries, found.truncated)),
-        Verb::Read { place, offset: 0, limit: 0 } if format == Output::Text => {
-            consume(api.download(at!(place, DownloadRequest { path: place.path })).await?.into_inner(), |part| &part.data, to_stdout).await.map(drop)
-        }
+        Verb::Stat(place) => format
+            .message(api.stat(at!(place, StatRequest { path: place.path })).await?.get_ref(), |found| {
+                show(found.info.as_slice(), false)
+            }),
+        Verb::Ls { thread, path } => format
+            .message(api.list(request!(remote, ListRequest { thread, path })).await?.get_ref(), |found| {
+                show(&found.entries, found.truncated)
+            }),
+        Verb::Read { place, offset: 0, limit: 0 } if format == Output::Text => consume(
+            api.download(at!(place, DownloadRequest { path: place.path })).await?.into_inner(),
+            |part| &part.data,
+            to_stdout,
+        )
+        .await
+        .map(drop),
         Verb::Read { place, offset, limit } => {
-            let part = api.read(at!(place, ReadRequest { path: place.path, line_offset: offset, line_limit: limit })).await?.into_inner();
+            let part = api
+                .read(at!(place, ReadRequest { path: place.path, line_offset: offset, line_limit: limit }))
+                .await?
+                .into_inner();
             if part.truncated {
                 remark("the lines were cut to fit one reply");
             }
-            if format == Output::Text { Ok(output::write(&part.content)?) } else { format.message(&part, |_| String::new()) }
+            if format == Output::Text {
+                Ok(output::write(&part.content)?)
+            } else {
+                format.message(&part, |_| String::new())
+            }
         }
-        Verb::Write { place, append } => quietly!(api.write(at!(place, WriteRequest { path: place.path, content: stdin()?, append }))),
+        Verb::Write { place, append } => {
+            quietly!(api.write(at!(place, WriteRequest { path: place.path, content: stdin()?, append })))
+        }
         Verb::Edit { place, old, new, all, sha256 } => {
             let (old_text, new_text, expected_sha256) = (old.into(), new.into(), sha256.unwrap_or_default());
-            quietly!(api.edit(at!(place, EditRequest { path: place.path, old_text, new_text, replace_all: all, expected_sha256 })))
+            quietly!(api.edit(at!(
+                place,
+                EditRequest { path: place.path, old_text, new_text, replace_all: all, expected_sha256 }
+            )))
         }
-        Verb::Patch { thread, options } => quietly!(api.apply_patch(request!(remote, ApplyPatchRequest { thread, patch: stdin()?, options: Some(options.wire()) }))),
-        Verb::Glob(Search { thread, pattern, path, skip_ignored }) => {
-            format.message(api.glob(request!(remote, GlobRequest { thread, pattern, path, skip_ignored })).await?.get_ref(), |found| show(&found.matches, found.truncated))
-        }
+        Verb::Patch { thread, options } => quietly!(api.apply_patch(request!(
+            remote,
+            ApplyPatchRequest { thread, patch: stdin()?, options: Some(options.wire()) }
+        ))),
+        Verb::Glob(Search { thread, pattern, path, skip_ignored }) => format.message(
+            api.glob(request!(remote, GlobRequest { thread, pattern, path, skip_ignored })).await?.get_ref(),
+            |found| show(&found.matches, found.truncated),
+        ),
         Verb::Grep { search: Search { thread, pattern, path, skip_ignored }, regex, ignore_case, glob } => {
-            let request = request!(remote, GrepRequest { thread, pattern, path, skip_ignored, regex, ignore_case, glob: glob.unwrap_or_default() });
+            let request = request!(
+                remote,
+                GrepRequest { thread, pattern, path, skip_ignored, regex, ignore_case, glob: glob.unwrap_or_default() }
+            );
             format.message(api.grep(request).await?.get_ref(), show_matches)
         }
         Verb::Mkdir(place) => quietly!(api.make_directory(at!(place, MakeDirectoryRequest { path: place.path }))),
-        Verb::Mv { place, destination, overwrite } => quietly!(api.r#move(at!(place, MoveRequest { source: place.path, destination, overwrite }))),
-        Verb::Chmod { place, mode } => quietly!(api.chmod(at!(place, ChmodRequest { path: place.path, mode: Some(mode) }))),
-        Verb::Rm { place, recursive } => quietly!(api.delete(at!(place, DeleteRequest { path: place.path, recursive }))),
-        Verb::Mark { thread, name } => quietly!(api.mark(request!(remote, MarkRequest { thread, name: name.unwrap_or_default() }))),
+        Verb::Mv { place, destination, overwrite } => {
+            quietly!(api.r#move(at!(place, MoveRequest { source: place.path, destination, overwrite })))
+        }
+        Verb::Chmod { place, mode } => {
+            quietly!(api.chmod(at!(place, ChmodRequest { path: place.path, mode: Some(mode) })))
+        }
+        Verb::Rm { place, recursive } => {
+            quietly!(api.delete(at!(place, DeleteRequest { path: place.path, recursive })))
+        }
+        Verb::Mark { thread, name } => {
+            quietly!(api.mark(request!(remote, MarkRequest { thread, name: name.unwrap_or_default() })))
+        }
         Verb::Diff { thread, mark } => {
-            let parts = api.diff(request!(remote, DiffRequest { thread, mark: mark.unwrap_or_default() })).await?.into_inner();
+            let parts =
+                api.diff(request!(remote, DiffRequest { thread, mark: mark.unwrap_or_default() })).await?.into_inner();
             let (_, last) = consume(parts, |part| &part.data, to_stdout).await?;
-            last.unreadable.iter().for_each(|path| remark(&format!("{path} could not be read, and is not in the patch")));
+            last.unreadable
+                .iter()
+                .for_each(|path| remark(&format!("{path} could not be read, and is not in the patch")));
             Ok(())
         }
     }

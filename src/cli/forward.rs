@@ -34,10 +34,16 @@ impl Forward {
     pub async fn run(self, remote: &Remote) -> anyhow::Result<()> {
         let (local, port) = self.ports;
         remote.client.sessions().keep_alive(remote.session(self.thread.clone())).await?;
-        let listener = TcpListener::bind(("127.0.0.1", local)).await.with_context(|| format!("cannot listen on port {local}"))?;
+        let listener =
+            TcpListener::bind(("127.0.0.1", local)).await.with_context(|| format!("cannot listen on port {local}"))?;
         let address = listener.local_addr()?;
-        remote.output.value(&serde_json::json!({"address": address}), || format!("Forwarding {address} to port {port}."))?;
-        let first = request!(remote, ForwardRequest { thread: self.thread, port: port.into(), options: Some(self.options.wire()) });
+        remote
+            .output
+            .value(&serde_json::json!({"address": address}), || format!("Forwarding {address} to port {port}."))?;
+        let first = request!(
+            remote,
+            ForwardRequest { thread: self.thread, port: port.into(), options: Some(self.options.wire()) }
+        );
         loop {
             let work = carry(remote.client.clone(), first.clone(), transport::accept(&listener).await);
             tokio::spawn(async move { work.await.inspect_err(|status| remark(status.message())) });
@@ -47,7 +53,8 @@ impl Forward {
 
 async fn carry(client: Client, first: ForwardRequest, tcp: TcpStream) -> tonic::Result<()> {
     let (reader, mut writer) = tcp.into_split();
-    let data = tokio_stream::StreamExt::map_while(tokio_util::io::ReaderStream::with_capacity(reader, 64 << 10), Result::ok);
+    let data =
+        tokio_stream::StreamExt::map_while(tokio_util::io::ReaderStream::with_capacity(reader, 64 << 10), Result::ok);
     let requests = futures::stream::iter([first]).chain(data.map(|data| ForwardRequest { data, ..Default::default() }));
     let mut replies = client.exec().forward(requests).await?.into_inner();
     while let Some(reply) = replies.try_next().await?

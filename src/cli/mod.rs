@@ -111,8 +111,15 @@ enum PartVerb {
 
 pub fn main() -> ExitCode {
     let Cli { verb, connection, output } = Cli::parse();
-    let passes_on_codes = matches!(verb, Verb::Remote(RemoteVerb::Exec(_) | RemoteVerb::Shell(_) | RemoteVerb::Process(_) | RemoteVerb::Tools(_)));
-    let mut runtime = if matches!(verb, Verb::Part(_)) { tokio::runtime::Builder::new_multi_thread() } else { tokio::runtime::Builder::new_current_thread() };
+    let passes_on_codes = matches!(
+        verb,
+        Verb::Remote(RemoteVerb::Exec(_) | RemoteVerb::Shell(_) | RemoteVerb::Process(_) | RemoteVerb::Tools(_))
+    );
+    let mut runtime = if matches!(verb, Verb::Part(_)) {
+        tokio::runtime::Builder::new_multi_thread()
+    } else {
+        tokio::runtime::Builder::new_current_thread()
+    };
     let outcome = runtime.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(Box::pin(run(verb, &connection, output)));
         // Nothing is left to do, and a read of stdin would never end.
@@ -121,8 +128,17 @@ pub fn main() -> ExitCode {
     });
     ExitCode::from(outcome.unwrap_or_else(|error| {
         let reason = report(&error, output);
-        let is_refused = matches!(reason, Some(Reason::PolicyDenied | Reason::ApprovalRequired | Reason::ApprovalRejected | Reason::OutOfScope));
-        if !passes_on_codes { 1 } else if is_refused { DENIED } else { FAILED }
+        let is_refused = matches!(
+            reason,
+            Some(Reason::PolicyDenied | Reason::ApprovalRequired | Reason::ApprovalRejected | Reason::OutOfScope)
+        );
+        if !passes_on_codes {
+            1
+        } else if is_refused {
+            DENIED
+        } else {
+            FAILED
+        }
     }))
 }
 
@@ -132,17 +148,25 @@ async fn run(verb: Verb, connection: &connection::Settings, output: Output) -> a
         Verb::Policy(verb) => return policy::run(verb, output),
         Verb::Doctor => return doctor::run(connection, output).await,
         Verb::Key => {
-            let key = format!("thimble_{}", base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>()));
+            let key = format!(
+                "thimble_{}",
+                base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>())
+            );
             let sha256 = crate::names::sha256(key.as_bytes());
-            output.value(&serde_json::json!({"key": key, "sha256": sha256}), || format!("key:    {key}\nsha256: {sha256}"))?;
+            output.value(&serde_json::json!({"key": key, "sha256": sha256}), || {
+                format!("key:    {key}\nsha256: {sha256}")
+            })?;
         }
         Verb::Part(PartVerb::Operator(args)) => operator::run(*args).await?,
         Verb::Part(PartVerb::Gateway(args)) => gateway::run(*args).await?,
         Verb::Part(PartVerb::Egress(args)) => egress::run(*args).await?,
         Verb::Part(PartVerb::Uninstall(install)) => operator::uninstall::run(install).await?,
-        Verb::Part(PartVerb::Crds { apply: true }) => operator::install_definitions(&crate::cluster::Kubernetes::connect().await?).await?,
+        Verb::Part(PartVerb::Crds { apply: true }) => {
+            operator::install_definitions(&crate::cluster::Kubernetes::connect().await?).await?
+        }
         Verb::Part(PartVerb::Crds { apply: false }) => {
-            let definitions: Vec<_> = crate::resources::definitions().iter().map(|definition| serde_json::json!(definition)).collect();
+            let definitions: Vec<_> =
+                crate::resources::definitions().iter().map(|definition| serde_json::json!(definition)).collect();
             output::write(serde_saphyr::to_string_multiple(&definitions)?.as_bytes())?;
         }
     }
@@ -172,13 +196,25 @@ fn report(error: &anyhow::Error, output: Output) -> Option<Reason> {
         return None;
     }
     let status = error.downcast_ref::<tonic::Status>();
-    let (reason, message) = (status.and_then(Reason::of), status.map_or_else(|| text::with_causes(&**error), |status| status.message().to_owned()));
+    let (reason, message) = (
+        status.and_then(Reason::of),
+        status.map_or_else(|| text::with_causes(&**error), |status| status.message().to_owned()),
+    );
     if output == Output::Json {
         let metadata = status.and_then(tonic_types::StatusExt::get_details_error_info).map(|info| info.metadata);
-        eprintln!("{}", output::json_line(&serde_json::json!({"error": {"reason": reason.map(Reason::as_str), "message": message, "metadata": metadata}})));
+        eprintln!(
+            "{}",
+            output::json_line(
+                &serde_json::json!({"error": {"reason": reason.map(Reason::as_str), "message": message, "metadata": metadata}})
+            )
+        );
     } else {
         let lines: Vec<_> = message.split('\n').map(text::visible).collect();
-        eprintln!("thimble: {}{}", reason.map(|reason| format!("{}: ", reason.as_str())).unwrap_or_default(), lines.join(if status.is_some() { "\\n" } else { "\n" }));
+        eprintln!(
+            "thimble: {}{}",
+            reason.map(|reason| format!("{}: ", reason.as_str())).unwrap_or_default(),
+            lines.join(if status.is_some() { "\\n" } else { "\n" })
+        );
     }
     reason
 }

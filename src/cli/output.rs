@@ -38,26 +38,48 @@ impl Output {
     }
 
     /// A message of the API, in the standard JSON mapping of protobuf.
-    pub fn message<M: prost::Message + prost::Name>(self, message: &M, text: impl FnOnce(&M) -> String) -> anyhow::Result<()> {
-        static POOL: LazyLock<Option<DescriptorPool>> = LazyLock::new(|| DescriptorPool::decode(thimble_proto::DESCRIPTORS).ok());
+    pub fn message<M: prost::Message + prost::Name>(
+        self,
+        message: &M,
+        text: impl FnOnce(&M) -> String,
+    ) -> anyhow::Result<()> {
+        static POOL: LazyLock<Option<DescriptorPool>> =
+            LazyLock::new(|| DescriptorPool::decode(thimble_proto::DESCRIPTORS).ok());
         if self == Self::Text {
             return self.value(&(), || text(message));
         }
-        let descriptor = POOL.as_ref().and_then(|pool| pool.get_message_by_name(&M::full_name())).ok_or_else(|| anyhow::anyhow!("no such message"))?;
+        let descriptor = POOL
+            .as_ref()
+            .and_then(|pool| pool.get_message_by_name(&M::full_name()))
+            .ok_or_else(|| anyhow::anyhow!("no such message"))?;
         let options = SerializeOptions::new().skip_default_fields(false).stringify_64_bit_integers(false);
-        let json = DynamicMessage::decode(descriptor, &*message.encode_to_vec())?.serialize_with_options(serde_json::value::Serializer, &options)?;
+        let json = DynamicMessage::decode(descriptor, &*message.encode_to_vec())?
+            .serialize_with_options(serde_json::value::Serializer, &options)?;
         self.value(&json, String::new)
     }
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = std::iter::once(header.map(str::to_owned)).chain(rows.into_iter().map(|row| row.map(|cell| visible(&cell)))).collect();
+    let rows: Vec<_> = std::iter::once(header.map(str::to_owned))
+        .chain(rows.into_iter().map(|row| row.map(|cell| visible(&cell))))
+        .collect();
     // A cell that is far longer than the rest, or the last, takes what it needs and no more.
-    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60));
-    let line = |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect::<Vec<_>>().join("  ").trim_end().to_owned();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60));
+    let line = |row: &[String; N]| {
+        row.iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect::<Vec<_>>()
+            .join("  ")
+            .trim_end()
+            .to_owned()
+    };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
 pub fn time(time: Option<prost_types::Timestamp>) -> String {
-    time.and_then(|time| jiff::Timestamp::from_second(time.seconds).ok()).map(|time| time.to_string()).unwrap_or_default()
+    time.and_then(|time| jiff::Timestamp::from_second(time.seconds).ok())
+        .map(|time| time.to_string())
+        .unwrap_or_default()
 }

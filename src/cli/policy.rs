@@ -38,13 +38,17 @@ pub enum Verb {
 }
 
 pub fn explain(verdict: &str, reason: &str, parts: impl Iterator<Item = [String; 3]>) -> String {
-    let parts: Vec<_> = parts.map(|[verdict, rule, text]| [verdict, if rule.is_empty() { "-".into() } else { rule }, clip(&text, 200)]).collect();
-    let parts = if parts.is_empty() { String::new() } else { format!("\n\n{}", table(["VERDICT", "RULE", "PART"], parts)) };
+    let parts: Vec<_> = parts
+        .map(|[verdict, rule, text]| [verdict, if rule.is_empty() { "-".into() } else { rule }, clip(&text, 200)])
+        .collect();
+    let parts =
+        if parts.is_empty() { String::new() } else { format!("\n\n{}", table(["VERDICT", "RULE", "PART"], parts)) };
     format!("{verdict}  {}{parts}", visible(reason))
 }
 
 fn read(file: &PathBuf) -> anyhow::Result<Vec<(String, PolicySpec)>> {
-    let policies = (|| anyhow::Ok(parse_documents(&std::fs::read_to_string(file)?)?))().with_context(|| file.display().to_string())?;
+    let policies = (|| anyhow::Ok(parse_documents(&std::fs::read_to_string(file)?)?))()
+        .with_context(|| file.display().to_string())?;
     anyhow::ensure!(!policies.is_empty(), "{} holds no CommandPolicy", file.display());
     Ok(policies)
 }
@@ -53,7 +57,10 @@ fn choose(file: &PathBuf, wanted: Option<&String>) -> anyhow::Result<Policy> {
     let all = read(file)?;
     match all.iter().filter(|(name, _)| wanted.is_none_or(|wanted| name == wanted)).collect::<Vec<_>>()[..] {
         [(name, spec)] => Policy::compile(name, spec).with_context(|| format!("policy {name}")),
-        _ => bail!("choose one with --name: {}", all.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")),
+        _ => bail!(
+            "choose one with --name: {}",
+            all.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
+        ),
     }
 }
 
@@ -65,9 +72,17 @@ pub fn run(verb: Verb, output: Output) -> anyhow::Result<u8> {
                 None => preset.as_deref().and_then(Policy::preset).context("no such preset")?,
             };
             let cwd = std::path::Path::new(WORKSPACE).join(cwd);
-            let request = Request { command: Command::Text(&command), env: &env.into_iter().collect(), cwd: &cwd.to_string_lossy(), stdin: Stdin::None };
+            let request = Request {
+                command: Command::Text(&command),
+                env: &env.into_iter().collect(),
+                cwd: &cwd.to_string_lossy(),
+                stdin: Stdin::None,
+            };
             let decision = Policies::new(Arc::new(policy), Vec::new()).judge(&request);
-            let parts = decision.parts.iter().map(|part| [part.verdict.to_string(), part.rule.clone().unwrap_or_default(), part.text.clone()]);
+            let parts = decision
+                .parts
+                .iter()
+                .map(|part| [part.verdict.to_string(), part.rule.clone().unwrap_or_default(), part.text.clone()]);
             output.value(&decision, || explain(&decision.verdict.to_string(), &decision.reason, parts)).map(|()| 0)
         }
         Verb::Test { file } => {
@@ -76,11 +91,15 @@ pub fn run(verb: Verb, output: Output) -> anyhow::Result<u8> {
                 match Policy::compile(&name, &spec) {
                     Ok(policy) => {
                         let (version, examples) = (policy.version(), policy.example_count());
-                        output.value(&json!({"name": name, "version": version, "examples": examples}), || visible(&format!("ok    {name}: version {version}, {examples} examples")))?;
+                        output.value(&json!({"name": name, "version": version, "examples": examples}), || {
+                            visible(&format!("ok    {name}: version {version}, {examples} examples"))
+                        })?;
                     }
                     Err(error) => {
                         failed = true;
-                        output.value(&json!({"name": name, "error": error.to_string()}), || visible(&format!("FAIL  {name}: {error}")))?;
+                        output.value(&json!({"name": name, "error": error.to_string()}), || {
+                            visible(&format!("FAIL  {name}: {error}"))
+                        })?;
                     }
                 }
             }

@@ -102,7 +102,8 @@ impl Egress {
     fn wire(self) -> Option<v1::Egress> {
         let hosts = (!self.host.is_empty()).then(|| v1::EgressRule { hosts: self.host, ..Default::default() });
         let cidrs = (!self.cidr.is_empty()).then(|| v1::EgressRule { cidrs: self.cidr, ..Default::default() });
-        Some(v1::Egress { rules: hosts.into_iter().chain(cidrs).collect() }).filter(|egress| self.no_egress || !egress.rules.is_empty())
+        Some(v1::Egress { rules: hosts.into_iter().chain(cidrs).collect() })
+            .filter(|egress| self.no_egress || !egress.rules.is_empty())
     }
 }
 
@@ -111,7 +112,15 @@ fn operation(text: &str) -> Result<Operation, &'static str> {
 }
 
 fn show(sessions: &[v1::Session]) -> String {
-    let row = |session: &v1::Session| [session.thread.clone(), session.phase.clone(), session.template.clone(), time(session.expires_at), session.message.clone()];
+    let row = |session: &v1::Session| {
+        [
+            session.thread.clone(),
+            session.phase.clone(),
+            session.template.clone(),
+            time(session.expires_at),
+            session.message.clone(),
+        ]
+    };
     table(["THREAD", "PHASE", "TEMPLATE", "EXPIRES", "NOTE"], sessions.iter().map(row))
 }
 
@@ -119,11 +128,19 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
     let (mut api, output) = (remote.client.sessions(), remote.output);
     let session = match verb {
         Verb::Open(open) => return open.run(remote).await,
-        Verb::Close { thread } => return output.message(api.close_session(remote.session(thread)).await?.get_ref(), |_| "Closed.".into()),
+        Verb::Close { thread } => {
+            return output.message(api.close_session(remote.session(thread)).await?.get_ref(), |_| "Closed.".into());
+        }
         Verb::Sessions { thread: None } => {
             let mut all = v1::ListSessionsResponse::default();
             loop {
-                let page = api.list_sessions(request!(remote, ListSessionsRequest { page_size: 1000, page_token: all.next_page_token })).await?.into_inner();
+                let page = api
+                    .list_sessions(request!(
+                        remote,
+                        ListSessionsRequest { page_size: 1000, page_token: all.next_page_token }
+                    ))
+                    .await?
+                    .into_inner();
                 all.sessions.extend(page.sessions);
                 all.next_page_token = page.next_page_token;
                 if all.next_page_token.is_empty() {
@@ -133,23 +150,46 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
             }
         }
         Verb::Sessions { thread: Some(thread) } => api.get_session(remote.session(thread)).await?,
-        Verb::Suspend { thread } => api.update_session(request!(remote, UpdateSessionRequest { thread, suspend: true })).await?,
+        Verb::Suspend { thread } => {
+            api.update_session(request!(remote, UpdateSessionRequest { thread, suspend: true })).await?
+        }
         Verb::KeepAlive { thread } => api.keep_alive(remote.session(thread)).await?,
         Verb::Update { thread, ttl, restrict, egress } => {
-            api.update_session(request!(remote, UpdateSessionRequest { thread, ttl: ttl.unwrap_or_default(), restrict, egress: egress.wire() })).await?
+            api.update_session(request!(
+                remote,
+                UpdateSessionRequest { thread, ttl: ttl.unwrap_or_default(), restrict, egress: egress.wire() }
+            ))
+            .await?
         }
         Verb::Token { thread, agent, ttl, restrict, operation, tool } => {
             let (ttl, operations) = (ttl.unwrap_or_default(), operation.into_iter().map(i32::from).collect());
-            let issued = api.issue_token(request!(remote, IssueTokenRequest { thread, agent, ttl, restrict, operations, tools: tool })).await?;
+            let issued = api
+                .issue_token(request!(
+                    remote,
+                    IssueTokenRequest { thread, agent, ttl, restrict, operations, tools: tool }
+                ))
+                .await?;
             return output.message(issued.get_ref(), |issued| issued.token.clone());
         }
         Verb::Credential { thread, slot } => {
             let value = std::io::read_to_string(std::io::stdin())?;
-            return output.message(api.set_credential(request!(remote, SetCredentialRequest { thread, slot, value })).await?.get_ref(), |_| String::new());
+            return output.message(
+                api.set_credential(request!(remote, SetCredentialRequest { thread, slot, value })).await?.get_ref(),
+                |_| String::new(),
+            );
         }
         Verb::Blocked { thread } => {
-            let row = |blocked: &v1::BlockedHost| [time(blocked.time), blocked.host.clone(), if blocked.port == 0 { "DNS".into() } else { blocked.port.to_string() }, blocked.reason.clone()];
-            return output.message(api.list_blocked_hosts(remote.session(thread)).await?.get_ref(), |all| table(["TIME", "HOST", "PORT", "REASON"], all.hosts.iter().map(row)));
+            let row = |blocked: &v1::BlockedHost| {
+                [
+                    time(blocked.time),
+                    blocked.host.clone(),
+                    if blocked.port == 0 { "DNS".into() } else { blocked.port.to_string() },
+                    blocked.reason.clone(),
+                ]
+            };
+            return output.message(api.list_blocked_hosts(remote.session(thread)).await?.get_ref(), |all| {
+                table(["TIME", "HOST", "PORT", "REASON"], all.hosts.iter().map(row))
+            });
         }
     };
     output.message(session.get_ref(), |session| show(std::slice::from_ref(session)))
@@ -158,13 +198,23 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
 impl Open {
     async fn run(self, remote: &Remote) -> anyhow::Result<()> {
         let [template, ttl, idle_timeout, snapshot, cpu, memory, disk] =
-            [self.template, self.ttl, self.idle_timeout, self.snapshot, self.cpu, self.memory, self.disk].map(Option::unwrap_or_default);
+            [self.template, self.ttl, self.idle_timeout, self.snapshot, self.cpu, self.memory, self.disk]
+                .map(Option::unwrap_or_default);
         let resources = Some(v1::Resources { cpu, memory, disk, processes: self.processes.unwrap_or(0) });
-        let (thread, env, egress, restrict) = (self.thread, self.env.into_iter().collect(), self.egress.wire(), self.restrict);
-        let request = request!(remote, OpenSessionRequest { thread, template, ttl, idle_timeout, resources, env, egress, restrict, snapshot });
+        let (thread, env, egress, restrict) =
+            (self.thread, self.env.into_iter().collect(), self.egress.wire(), self.restrict);
+        let request = request!(
+            remote,
+            OpenSessionRequest { thread, template, ttl, idle_timeout, resources, env, egress, restrict, snapshot }
+        );
         remote.output.message(remote.client.sessions().open_session(request).await?.get_ref(), |opened| {
             let session = opened.session.clone().unwrap_or_default();
-            format!("{} {}, until {}.", if opened.created { "Opened" } else { "Found" }, visible(&session.thread), time(session.expires_at))
+            format!(
+                "{} {}, until {}.",
+                if opened.created { "Opened" } else { "Found" },
+                visible(&session.thread),
+                time(session.expires_at)
+            )
         })
     }
 }

@@ -109,7 +109,11 @@ impl<T: Cached> Cache<T> {
 
     /// Watches one object.
     pub fn named(kubernetes: &Kubernetes, namespace: &str, name: &str) -> Arc<Self> {
-        Self::new(kubernetes, &[namespace.to_owned()], watcher::Config::default().fields(&format!("metadata.name={name}")))
+        Self::new(
+            kubernetes,
+            &[namespace.to_owned()],
+            watcher::Config::default().fields(&format!("metadata.name={name}")),
+        )
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<T>> {
@@ -159,7 +163,7 @@ impl<T: Cached> Cache<T> {
                 Ok(Event::Init) => (list_began, newest) = (Instant::now(), 0),
                 Ok(Event::InitApply(source)) => {
                     newest = newest.max(version_of(source.meta()));
-                    self.store(source, Origin::List(list_began));
+                    drop(self.store(source, Origin::List(list_began)));
                 }
                 Ok(Event::InitDone) => self.finish_list(namespace, list_began, newest),
                 Ok(Event::Apply(source)) => drop(self.store(source, Origin::Watch)),
@@ -255,13 +259,19 @@ impl<T: Cached> Cache<T> {
     }
 
     pub async fn patch_status(&self, key: &Key, patch: &Value) -> Result<Arc<T>, ApiError> {
-        let request = Self::requests(&key.0).patch_subresource("status", &key.1, &PatchParams::default(), &Patch::Merge(patch));
+        let request =
+            Self::requests(&key.0).patch_subresource("status", &key.1, &PatchParams::default(), &Patch::Merge(patch));
         self.send_to(key, request?).await
     }
 
     /// Server-side apply.
     pub async fn apply(&self, key: &Key, object: &Value) -> Result<Arc<T>, ApiError> {
-        self.send(Self::requests(&key.0).patch(&key.1, &PatchParams::apply("thimble").force(), &Patch::Apply(object))?).await
+        self.send(Self::requests(&key.0).patch(
+            &key.1,
+            &PatchParams::apply("thimble").force(),
+            &Patch::Apply(object),
+        )?)
+        .await
     }
 
     /// Reads the object afresh, as after a conflict.
@@ -275,13 +285,24 @@ impl<T: Cached> Cache<T> {
     /// Deletes the object that has this UID. One that is already gone is no error.
     pub async fn delete(&self, key: &Key, uid: &str, grace_seconds: Option<u32>) -> Result<(), ApiError> {
         let preconditions = Some(Preconditions { uid: Some(uid.to_owned()), resource_version: None });
-        self.delete_with(key, uid, DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::background() }).await
+        self.delete_with(
+            key,
+            uid,
+            DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::background() },
+        )
+        .await
     }
 
     /// Deletes the object soon, unless it has changed.
     pub async fn delete_unchanged(&self, key: &Key, uid: &str, version: &str) -> Result<(), ApiError> {
-        let preconditions = Some(Preconditions { uid: Some(uid.to_owned()), resource_version: Some(version.to_owned()) });
-        self.delete_with(key, uid, DeleteParams { preconditions, grace_period_seconds: Some(1), ..DeleteParams::background() }).await
+        let preconditions =
+            Some(Preconditions { uid: Some(uid.to_owned()), resource_version: Some(version.to_owned()) });
+        self.delete_with(
+            key,
+            uid,
+            DeleteParams { preconditions, grace_period_seconds: Some(1), ..DeleteParams::background() },
+        )
+        .await
     }
 
     async fn delete_with(&self, key: &Key, uid: &str, params: DeleteParams) -> Result<(), ApiError> {
@@ -330,7 +351,9 @@ impl<T: Cached> State<T> {
             }
         }
         if let Some(entry) = entry {
-            for (object, term) in entry.object.iter().flat_map(|new| new.index().into_iter().map(move |term| (new, term))) {
+            for (object, term) in
+                entry.object.iter().flat_map(|new| new.index().into_iter().map(move |term| (new, term)))
+            {
                 self.index.entry(term).or_default().insert(key.clone(), object.clone());
             }
             self.entries.insert(key.clone(), entry);

@@ -41,7 +41,11 @@ impl Cached for SandboxSession {
     }
 
     fn index(&self) -> Vec<String> {
-        vec![Self::of_thread(&self.spec.tenant, &self.spec.thread), Self::of_tenant(&self.spec.tenant), Self::with_uid(self.id())]
+        vec![
+            Self::of_thread(&self.spec.tenant, &self.spec.thread),
+            Self::of_tenant(&self.spec.tenant),
+            Self::with_uid(self.id()),
+        ]
     }
 }
 
@@ -75,7 +79,8 @@ impl Access {
 
     /// The index term of the credentials that it could be about.
     pub fn holder(&self) -> Option<String> {
-        let account = self.service_account.as_ref().map(|account| Self::of_service_account(&account.namespace, &account.name));
+        let account =
+            self.service_account.as_ref().map(|account| Self::of_service_account(&account.namespace, &account.name));
         let issuer = || self.oidc.as_ref().map(|oidc| Self::of_issuer(&oidc.issuer));
         account.or_else(issuer).or_else(|| self.api_key.as_ref().map(|key| Self::of_key(&key.sha256)))
     }
@@ -89,7 +94,11 @@ impl Cached for SandboxTenant {
     }
 
     fn index(&self) -> Vec<String> {
-        self.ids().iter().map(|id| Self::with_id(id)).chain(self.spec.access.iter().filter_map(Access::holder)).collect()
+        self.ids()
+            .iter()
+            .map(|id| Self::with_id(id))
+            .chain(self.spec.access.iter().filter_map(Access::holder))
+            .collect()
     }
 }
 
@@ -127,7 +136,8 @@ impl Cached for CompiledPolicy {
 
     fn read(source: Self::Source) -> Result<Self, String> {
         let source = unguard(source)?;
-        let policy = Policy::compile(&source.name_any(), &source.spec.0).map(Arc::new).map_err(|error| error.to_string());
+        let policy =
+            Policy::compile(&source.name_any(), &source.spec.0).map(Arc::new).map_err(|error| error.to_string());
         Ok(Self { metadata: source.metadata, status: source.status.unwrap_or_default(), policy })
     }
 }
@@ -161,7 +171,10 @@ impl Cached for ReadyPods {
     type Source = EndpointSlice;
 
     fn read(slice: EndpointSlice) -> Result<Self, String> {
-        let ready = slice.endpoints.into_iter().filter(|endpoint| endpoint.conditions.as_ref().and_then(|is| is.ready) != Some(false));
+        let ready = slice
+            .endpoints
+            .into_iter()
+            .filter(|endpoint| endpoint.conditions.as_ref().and_then(|is| is.ready) != Some(false));
         Ok(Self(ready.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect()))
     }
 }

@@ -76,7 +76,10 @@ impl Cluster {
             tenants: watch(Cache::new(&kubernetes, &[String::new()], all()), tasks).await,
             pods,
             egress_address: egress_address(&kubernetes, &install.namespace).await,
-            fences: Fences { cluster_cidrs: install.cluster_cidrs.clone(), system_namespace: install.namespace.clone() },
+            fences: Fences {
+                cluster_cidrs: install.cluster_cidrs.clone(),
+                system_namespace: install.namespace.clone(),
+            },
             kubernetes,
             install,
         };
@@ -97,16 +100,23 @@ impl Cluster {
     /// An exact id beats the longest pattern.
     pub fn tenant(&self, id: &str) -> Result<Arc<SandboxTenant>, Problem> {
         let patterns = (0..=id.len()).rev().filter_map(|length| Some(format!("{}*", id.get(..length)?)));
-        let mut matches = std::iter::once(id.to_owned()).chain(patterns).map(|id| self.tenants.find(&SandboxTenant::with_id(&id)));
+        let mut matches =
+            std::iter::once(id.to_owned()).chain(patterns).map(|id| self.tenants.find(&SandboxTenant::with_id(&id)));
         match matches.find(|found| !found.is_empty()).as_deref() {
             Some([tenant]) => Ok(tenant.clone()),
-            Some(_) => Err(Cause::TenantAmbiguous.because(format!("Several SandboxTenants serve the id {id}; remove it from all but one."))),
+            Some(_) => Err(Cause::TenantAmbiguous
+                .because(format!("Several SandboxTenants serve the id {id}; remove it from all but one."))),
             None => Err(Cause::TenantNotFound.because(format!("No SandboxTenant serves the id {id}."))),
         }
     }
 
     pub fn namespace_of<'a>(&'a self, tenant: &'a SandboxTenant) -> &'a str {
-        tenant.spec.namespace.as_deref().or(self.install.sandbox_namespaces.first().map(String::as_str)).unwrap_or_default()
+        tenant
+            .spec
+            .namespace
+            .as_deref()
+            .or(self.install.sandbox_namespaces.first().map(String::as_str))
+            .unwrap_or_default()
     }
 
     pub fn terms(&self, session: &SandboxSession) -> Result<Terms, Problem> {
@@ -114,23 +124,31 @@ impl Cluster {
         Ok(Terms::new(session, tenant, template, &self.fences))
     }
 
-    fn tenant_and_template(&self, session: &SandboxSession) -> Result<(Arc<SandboxTenant>, Arc<SandboxTemplate>), Problem> {
+    fn tenant_and_template(
+        &self,
+        session: &SandboxSession,
+    ) -> Result<(Arc<SandboxTenant>, Arc<SandboxTemplate>), Problem> {
         let (tenant, id) = (self.tenant(&session.spec.tenant)?, &session.spec.tenant);
         let namespace = self.namespace_of(&tenant);
         if namespace != session.home() {
-            return Err(Cause::NotGranted.because(format!("The sessions of tenant {id} belong in the namespace {namespace}.")));
+            return Err(
+                Cause::NotGranted.because(format!("The sessions of tenant {id} belong in the namespace {namespace}."))
+            );
         }
         let offered = &tenant.spec.templates;
         let name = session.spec.template.as_deref().or(session.state().template.as_deref());
         let name = name.or(offered.first().map(String::as_str)).unwrap_or_default();
         if !offered.iter().any(|offer| offer == name) {
-            let message = format!("template: {name} is not one of the templates of tenant {id}: {}.", offered.join(", "));
+            let message =
+                format!("template: {name} is not one of the templates of tenant {id}: {}.", offered.join(", "));
             return Err(Cause::TemplateNotFound.because(message));
         }
         let key = Key::new(namespace, name);
         let template = self.templates.get(&key).ok_or_else(|| match self.templates.unreadable(&key) {
             Some(error) => Cause::TemplateInvalid.because(format!("Template {name} cannot be read: {error}.")),
-            None => Cause::TemplateNotFound.because(format!("template: there is no SandboxTemplate {name} in {namespace}.")),
+            None => {
+                Cause::TemplateNotFound.because(format!("template: there is no SandboxTemplate {name} in {namespace}."))
+            }
         })?;
         Ok((tenant, template))
     }
@@ -154,7 +172,13 @@ impl Cluster {
             return named.pop();
         }
         named.into_iter().min_by_key(|session| {
-            (!self.is_live(session), !self.has_started(session), session.problem().is_some(), session.created_at(), session.name_any())
+            (
+                !self.is_live(session),
+                !self.has_started(session),
+                session.problem().is_some(),
+                session.created_at(),
+                session.name_any(),
+            )
         })
     }
 
@@ -164,7 +188,11 @@ impl Cluster {
 
     /// A session has one pod. Only a deposed leader can have made another, which is never inspected.
     pub fn pod_of(&self, session: &SandboxSession) -> Option<Arc<Sandbox>> {
-        let pods = self.pods.find(&Sandbox::of_session(session.id())).into_iter().filter(|pod| pod.namespace == session.home());
+        let pods = self
+            .pods
+            .find(&Sandbox::of_session(session.id()))
+            .into_iter()
+            .filter(|pod| pod.namespace == session.home());
         pods.min_by_key(|pod| (pod.inspection.is_none(), pod.is_leaving(), pod.created_at))
     }
 }
@@ -172,7 +200,8 @@ impl Cluster {
 async fn egress_address(kubernetes: &Kubernetes, namespace: &str) -> IpAddr {
     let services = Api::<Service>::namespaced(kubernetes.client().clone(), namespace);
     loop {
-        match kubernetes.call(services.get(EGRESS_SERVICE)).await.map(|service| service.spec?.cluster_ip?.parse().ok()) {
+        match kubernetes.call(services.get(EGRESS_SERVICE)).await.map(|service| service.spec?.cluster_ip?.parse().ok())
+        {
             Ok(Some(address)) => return address,
             outcome => tracing::warn!(?outcome, "the Service {EGRESS_SERVICE} has no address yet"),
         }

@@ -184,13 +184,24 @@ impl Cached for Sandbox {
             inspection: parse_annotation(&metadata, annotation::INSPECTION)?,
             address: status.pod_ip.as_deref().and_then(|address| address.parse().ok()),
             node: status.host_ip.clone(),
-            running: container.and_then(|container| container.state.as_ref()).is_some_and(|state| state.running.is_some()),
+            running: container
+                .and_then(|container| container.state.as_ref())
+                .is_some_and(|state| state.running.is_some()),
             ended: matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")),
             restarts: container.map_or(0, |container| container.restart_count),
-            restart_cause: container.and_then(|container| [&container.state, &container.last_state].into_iter().find_map(|state| state.as_ref()?.terminated.as_ref())?.reason.clone()),
+            restart_cause: container.and_then(|container| {
+                [&container.state, &container.last_state]
+                    .into_iter()
+                    .find_map(|state| state.as_ref()?.terminated.as_ref())?
+                    .reason
+                    .clone()
+            }),
             fate: status.message.clone().or_else(|| condition("DisruptionTarget")?.message.clone()),
             trouble: containers.iter().find_map(trouble).or_else(|| {
-                Some(Cause::Unschedulable.because(format!("No node has room for the pod: {}", unscheduled?.message.as_ref()?)))
+                Some(
+                    Cause::Unschedulable
+                        .because(format!("No node has room for the pod: {}", unscheduled?.message.as_ref()?)),
+                )
             }),
         })
     }
@@ -198,7 +209,11 @@ impl Cached for Sandbox {
     fn index(&self) -> Vec<String> {
         let mut terms = match &self.claim {
             Some(claim) => {
-                vec![Self::of_session(&claim.session_uid), Self::of_tenant(&claim.tenant), Self::of_account(&claim.account)]
+                vec![
+                    Self::of_session(&claim.session_uid),
+                    Self::of_tenant(&claim.tenant),
+                    Self::of_account(&claim.account),
+                ]
             }
             None => vec![Self::in_pool(&Key::new(&self.namespace, &self.template))],
         };
@@ -217,9 +232,12 @@ fn trouble(container: &ContainerStatus) -> Option<Problem> {
     let (reason, message) = (waiting.reason.as_deref()?, waiting.message.as_deref().unwrap_or_default());
     match reason {
         "ContainerCreating" | "PodInitializing" => None,
-        _ if reason.contains("Image") => {
-            Some(Cause::ImageUnavailable.because(format!("The image {} cannot be pulled ({reason}): {message}", container.image)))
+        _ if reason.contains("Image") => Some(
+            Cause::ImageUnavailable
+                .because(format!("The image {} cannot be pulled ({reason}): {message}", container.image)),
+        ),
+        _ => {
+            Some(Cause::PodFailed.because(format!("Container {} does not start ({reason}): {message}", container.name)))
         }
-        _ => Some(Cause::PodFailed.because(format!("Container {} does not start ({reason}): {message}", container.name))),
     }
 }

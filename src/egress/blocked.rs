@@ -20,7 +20,8 @@ use tonic::{Request, Response};
 
 const REMEMBERED: usize = 32;
 /// Each connection and refusal is a record, so these bound what one session can put into the audit trail.
-const NEW_CONNECTIONS: Quota = Quota::per_second(NonZeroU32::new(500).unwrap()).allow_burst(NonZeroU32::new(5000).unwrap());
+const NEW_CONNECTIONS: Quota =
+    Quota::per_second(NonZeroU32::new(500).unwrap()).allow_burst(NonZeroU32::new(5000).unwrap());
 const REFUSALS: Quota = Quota::per_second(NonZeroU32::new(20).unwrap()).allow_burst(NonZeroU32::new(1000).unwrap());
 
 #[derive(Clone)]
@@ -46,7 +47,12 @@ impl Guestbook {
     }
 
     fn with_guest<T>(&self, session_uid: &str, act: impl FnOnce(&mut Guest) -> T) -> T {
-        let arrive = || Guest { connections: Arc::default(), new_connections: RateLimiter::direct(NEW_CONNECTIONS), refusals: RateLimiter::direct(REFUSALS), blocked: VecDeque::new() };
+        let arrive = || Guest {
+            connections: Arc::default(),
+            new_connections: RateLimiter::direct(NEW_CONNECTIONS),
+            refusals: RateLimiter::direct(REFUSALS),
+            blocked: VecDeque::new(),
+        };
         act(self.0.sessions.lock().entry(session_uid.to_owned()).or_insert_with(arrive))
     }
 
@@ -59,7 +65,9 @@ impl Guestbook {
     /// of connections to the outside, so that one too many of those can still be told why it is refused.
     pub fn take_socket(&self, peer: IpAddr) -> Option<Arc<()>> {
         let mut sockets = self.0.sockets.lock();
-        Some(sockets.entry(peer).or_default()).filter(|held| Arc::strong_count(held) <= 2 * self.0.max_connections + 64).cloned()
+        Some(sockets.entry(peer).or_default())
+            .filter(|held| Arc::strong_count(held) <= 2 * self.0.max_connections + 64)
+            .cloned()
     }
 
     /// A place for a connection to the outside.
@@ -68,7 +76,11 @@ impl Guestbook {
             if Arc::strong_count(&guest.connections) > self.0.max_connections {
                 return Err(format!("the session has {} connections open", self.0.max_connections));
             }
-            guest.new_connections.check().map(|()| guest.connections.clone()).map_err(|_| "the session opens connections too fast".into())
+            guest
+                .new_connections
+                .check()
+                .map(|()| guest.connections.clone())
+                .map_err(|_| "the session opens connections too fast".into())
         })
     }
 
@@ -76,10 +88,14 @@ impl Guestbook {
     pub fn note_blocked(&self, session_uid: &str, host: &str, port: u16, reason: &str) -> bool {
         let now = SystemTime::now();
         self.with_guest(session_uid, |guest| {
-            let is_same = |known: &BlockedHost| known.host == host && known.port == port;
-            let is_echo = port == 0 && guest.blocked.iter().any(|(time, known)| is_same(known) && *time + Duration::from_millis(100) > now);
+            let is_same = |known: &BlockedHost| known.host == host && known.port == u32::from(port);
+            let is_echo = port == 0
+                && guest.blocked.iter().any(|(time, known)| is_same(known) && *time + Duration::from_millis(100) > now);
             guest.blocked.retain(|(_, known)| !is_same(known));
-            guest.blocked.push_front((now, BlockedHost { host: host.into(), port: port.into(), reason: reason.into(), time: Some(now.into()) }));
+            guest.blocked.push_front((
+                now,
+                BlockedHost { host: host.into(), port: port.into(), reason: reason.into(), time: Some(now.into()) },
+            ));
             guest.blocked.truncate(REMEMBERED);
             !is_echo && guest.refusals.check().is_ok()
         })
@@ -88,13 +104,21 @@ impl Guestbook {
 
 #[tonic::async_trait]
 impl EgressService for Guestbook {
-    async fn list_blocked(&self, request: Request<ListBlockedRequest>) -> tonic::Result<Response<ListBlockedHostsResponse>> {
+    async fn list_blocked(
+        &self,
+        request: Request<ListBlockedRequest>,
+    ) -> tonic::Result<Response<ListBlockedHostsResponse>> {
         if !request.peer_certs().is_some_and(|chain| Part::Gateway.holds(&chain)) {
             return Err(Reason::RoleRequired.because("Only the gateway may call this."));
         }
         let (request, sessions) = (request.get_ref(), self.0.sessions.lock());
-        let is_recent = |time: &SystemTime| request.within_seconds == 0.0 || time.elapsed().unwrap_or_default().as_secs_f64() <= request.within_seconds;
+        let is_recent = |time: &SystemTime| {
+            request.within_seconds == 0.0 || time.elapsed().unwrap_or_default().as_secs_f64() <= request.within_seconds
+        };
         let blocked = sessions.get(&request.session_uid).into_iter().flat_map(|guest| &guest.blocked);
-        Ok(ListBlockedHostsResponse { hosts: blocked.filter(|(time, _)| is_recent(time)).map(|(_, host)| host.clone()).collect() }.into())
+        Ok(ListBlockedHostsResponse {
+            hosts: blocked.filter(|(time, _)| is_recent(time)).map(|(_, host)| host.clone()).collect(),
+        }
+        .into())
     }
 }

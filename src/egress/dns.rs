@@ -25,7 +25,8 @@ const TTL_SECONDS: u32 = 1;
 const MAX_ANSWERS: usize = 8;
 
 pub async fn bind() -> anyhow::Result<UdpSocket> {
-    let everywhere = [IpAddr::from([0u16; 8]), IpAddr::from([0u8; 4])].map(|address| SocketAddr::new(address, DNS_PORT));
+    let everywhere =
+        [IpAddr::from([0u16; 8]), IpAddr::from([0u8; 4])].map(|address| SocketAddr::new(address, DNS_PORT));
     UdpSocket::bind(&everywhere[..]).await.context("cannot listen for DNS")
 }
 
@@ -34,7 +35,10 @@ pub async fn serve_udp(egress: Arc<Egress>, socket: UdpSocket) {
     loop {
         let Ok((length, peer)) = socket.recv_from(&mut buffer).await else { continue };
         let address = peer.ip().to_canonical();
-        let (Ok(query), Some(place)) = (Message::from_vec(&buffer[..length]), egress.guestbook.take_socket(address)) else { continue };
+        let (Ok(query), Some(place)) = (Message::from_vec(&buffer[..length]), egress.guestbook.take_socket(address))
+        else {
+            continue;
+        };
         let (egress, socket) = (egress.clone(), socket.clone());
         tokio::spawn(async move {
             if let Some(reply) = answer(&egress, address, query).await {
@@ -72,7 +76,8 @@ async fn answer(egress: &Arc<Egress>, peer: IpAddr, query: Message) -> Option<Ve
         (IpAddr::V6(address), RecordType::AAAA) => Some(RData::AAAA(address.into())),
         _ => None,
     });
-    reply.answers = data.take(MAX_ANSWERS).map(|data| Record::from_rdata(question.name.clone(), TTL_SECONDS, data)).collect();
+    reply.answers =
+        data.take(MAX_ANSWERS).map(|data| Record::from_rdata(question.name.clone(), TTL_SECONDS, data)).collect();
     reply.queries = query.queries;
     reply.to_vec().ok()
 }

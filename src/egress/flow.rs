@@ -62,10 +62,16 @@ impl Visitor {
         let place = egress.guestbook.take_connection(self.session.id()).map_err(|why| refuse(&why))?;
         let (resolved, parent) = (egress.upstream.resolve(host).await, egress.upstream.parent_for(host));
         let granted = || grants.iter().flat_map(|grant| &grant.allow_ranges).map(|range| range.0.trunc());
-        if let Some(address) = resolved.iter().flatten().find(|&&address| !ranges::may_dial(address, granted(), &egress.cluster.fences.cluster_cidrs)) {
+        if let Some(address) = resolved
+            .iter()
+            .flatten()
+            .find(|&&address| !ranges::may_dial(address, granted(), &egress.cluster.fences.cluster_cidrs))
+        {
             // The sandbox need not learn the address.
             tracing::info!(%host, %address, "an allowed name resolves to a protected range");
-            return Err(refuse("it resolves to a private or cluster address, which the rule's allowRanges do not grant"));
+            return Err(refuse(
+                "it resolves to a private or cluster address, which the rule's allowRanges do not grant",
+            ));
         }
         let connected = match (parent, resolved) {
             (Some(parent), _) if purpose == Purpose::PlainHttp => parent.connect().await.map(|tcp| (tcp, Bytes::new())),
@@ -75,14 +81,28 @@ impl Visitor {
         };
         metrics::CONNECTIONS.with_label_values(&["allow"]).inc();
         let (tcp, early) = connected.map_err(|error| self.unreachable(target, &error))?;
-        let flow = Flow { visitor: self.clone(), target: target.clone(), began: Instant::now(), sent: 0.into(), received: 0.into(), _held: (place, egress.flows.token()) };
+        let flow = Flow {
+            visitor: self.clone(),
+            target: target.clone(),
+            began: Instant::now(),
+            sent: 0.into(),
+            received: 0.into(),
+            _held: (place, egress.flows.token()),
+        };
         Ok(Opened { flow: Arc::new(flow), tcp, early })
     }
 
     pub fn unreachable(&self, Target { host, port, .. }: &Target, error: &dyn std::error::Error) -> Refusal {
         let message = crate::text::with_causes(error);
-        let refusal = Refusal(http::StatusCode::BAD_GATEWAY, format!("Thimble allows {host}:{port}, but cannot reach it: {message}.\n"));
-        self.egress.audit.send(Record { event: "unreachable".into(), message, ..self.record(Verdict::Allow, host, *port) });
+        let refusal = Refusal(
+            http::StatusCode::BAD_GATEWAY,
+            format!("Thimble allows {host}:{port}, but cannot reach it: {message}.\n"),
+        );
+        self.egress.audit.send(Record {
+            event: "unreachable".into(),
+            message,
+            ..self.record(Verdict::Allow, host, *port)
+        });
         refusal
     }
 }
@@ -115,7 +135,10 @@ impl Target {
     /// A rule counts as the same if only its hosts or ports have changed, as it still names this one.
     fn is_covered_by(&self, now: &Self) -> bool {
         let stands = |old: &crate::terms::Grant| {
-            now.grants.iter().any(|new| (&new.methods, &new.paths, &new.credential, &new.allow_ranges) == (&old.methods, &old.paths, &old.credential, &old.allow_ranges))
+            now.grants.iter().any(|new| {
+                (&new.methods, &new.paths, &new.credential, &new.allow_ranges)
+                    == (&old.methods, &old.paths, &old.credential, &old.allow_ranges)
+            })
         };
         self.grants.iter().all(stands)
     }
@@ -127,7 +150,12 @@ impl Drop for Flow {
         metrics::EGRESS_BYTES.with_label_values(&["sent"]).inc_by(bytes_sent);
         metrics::EGRESS_BYTES.with_label_values(&["received"]).inc_by(bytes_received);
         let record = self.visitor.record(Verdict::Allow, &self.target.host, self.target.port);
-        self.visitor.egress.audit.send(Record { bytes_sent, bytes_received, duration_seconds: self.began.elapsed().as_secs_f64(), ..record });
+        self.visitor.egress.audit.send(Record {
+            bytes_sent,
+            bytes_received,
+            duration_seconds: self.began.elapsed().as_secs_f64(),
+            ..record
+        });
     }
 }
 
@@ -135,9 +163,15 @@ impl Drop for Flow {
 pub struct Counted(pub Arc<Flow>, pub TcpStream);
 
 impl AsyncRead for Counted {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        Pin::new(&mut self.1).poll_read(context, buffer).map_ok(|()| _ = self.0.received.fetch_add((buffer.filled().len() - before) as u64, Ordering::Relaxed))
+        Pin::new(&mut self.1)
+            .poll_read(context, buffer)
+            .map_ok(|()| _ = self.0.received.fetch_add((buffer.filled().len() - before) as u64, Ordering::Relaxed))
     }
 }
 

@@ -16,6 +16,7 @@ mod visitor;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use kube::runtime::watcher::Config;
 use thimble_proto::{
     internal::{egress_service_server::EgressServiceServer, storage_service_client::StorageServiceClient},
@@ -70,7 +71,9 @@ struct Egress {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let service = Service::start().await?;
     let mut tasks = JoinSet::new();
-    let Some(egress) = service.stopping.run_until_cancelled(Egress::start(args, &mut tasks)).await.transpose()? else { return Ok(()) };
+    let Some(egress) = service.stopping.run_until_cancelled(Egress::start(args, &mut tasks)).await.transpose()? else {
+        return Ok(());
+    };
     service.set_ready();
     tokio::select! {
         () = service.stopping.cancelled() => {}
@@ -95,7 +98,12 @@ impl Egress {
         let gateway = Dialer(identity.clone()).part(Part::Gateway, crate::gateway::internal_host(&args.install));
         let cluster = Cluster::watch(kubernetes, args.install, tasks).await;
         let egress = Arc::new(Self {
-            secrets: cluster.watch_too(Config::default().fields("type!=helm.sh/release.v1,type!=kubernetes.io/dockerconfigjson"), tasks).await,
+            secrets: cluster
+                .watch_too(
+                    Config::default().fields("type!=helm.sh/release.v1,type!=kubernetes.io/dockerconfigjson"),
+                    tasks,
+                )
+                .await,
             upstream: Upstream::new(args.upstream)?,
             leaves: Leaves::new(identity.clone()),
             guestbook: Guestbook::new(args.max_connections),
@@ -106,7 +114,10 @@ impl Egress {
         });
         let guestbook = egress.guestbook.clone();
         egress.cluster.sessions.on_change(move |change| {
-            change.old.filter(|old| change.new.is_none_or(|new| new.id() != old.id())).inspect(|old| guestbook.forget(old.id()));
+            change
+                .old
+                .filter(|old| change.new.is_none_or(|new| new.id() != old.id()))
+                .inspect(|old| guestbook.forget(old.id()));
         });
         for counter in [&metrics::CONNECTIONS, &metrics::LOOKUPS] {
             metrics::start_at_zero(counter, &["allow", "deny"]);
@@ -119,13 +130,21 @@ impl Egress {
         egress.serve(TLS_PORT, tasks, tunnel::serve_transparent).await?;
         egress.serve(DNS_PORT, tasks, dns::serve_tcp).await?;
         tasks.spawn(dns::serve_udp(egress.clone(), dns::bind().await?));
-        let gateways = transport::accept_tls(listen(INTERNAL_PORT).await?, move |_| Some(identity.only()?.server.clone()));
-        let internal = transport::server().add_service(EgressServiceServer::new(egress.guestbook.clone())).serve_with_incoming(gateways);
-        tasks.spawn(async move { tracing::error!(outcome = ?internal.await, "the internal server ended") });
+        let gateways =
+            transport::accept_tls(listen(INTERNAL_PORT).await?, move |_| Some(identity.only()?.server.clone()));
+        let internal = transport::server()
+            .add_service(EgressServiceServer::new(egress.guestbook.clone()))
+            .serve_with_incoming(gateways);
+        tasks.spawn(internal.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
         Ok(egress)
     }
 
-    async fn serve<F>(self: &Arc<Self>, port: u16, tasks: &mut JoinSet<()>, handle: fn(Arc<Self>, TcpStream, IpAddr) -> F) -> anyhow::Result<()>
+    async fn serve<F>(
+        self: &Arc<Self>,
+        port: u16,
+        tasks: &mut JoinSet<()>,
+        handle: fn(Arc<Self>, TcpStream, IpAddr) -> F,
+    ) -> anyhow::Result<()>
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -156,10 +175,17 @@ pub fn proxy_variables(grants: &[Grant], proxy: IpAddr) -> BTreeMap<String, Stri
     for grant in grants {
         direct.extend(grant.names.iter().map(|name| name.trim_start_matches('*').to_owned()));
         if let Destination::Range(range) = grant.to {
-            direct.push(if range.prefix_len() == range.max_prefix_len() { range.addr().to_string() } else { range.to_string() });
+            direct.push(if range.prefix_len() == range.max_prefix_len() {
+                range.addr().to_string()
+            } else {
+                range.to_string()
+            });
         }
     }
     let (url, direct) = (format!("http://{}", std::net::SocketAddr::new(proxy, PROXY_PORT)), direct.join(","));
     let variables = [("HTTP_PROXY", &url), ("HTTPS_PROXY", &url), ("NO_PROXY", &direct)];
-    variables.into_iter().flat_map(|(name, value)| [(name.to_owned(), value.clone()), (name.to_lowercase(), value.clone())]).collect()
+    variables
+        .into_iter()
+        .flat_map(|(name, value)| [(name.to_owned(), value.clone()), (name.to_lowercase(), value.clone())])
+        .collect()
 }

@@ -34,7 +34,9 @@ impl Leaves {
             return Some(acceptor.clone());
         }
         let pair = self.identity.only()?.egress_authority.as_ref()?.issue(&[host.to_string()], LIFETIME).ok()?;
-        let acceptor = TlsAcceptor::from(ServingCertificate::new(pair.certificate.as_bytes(), pair.key.as_bytes(), &[b"http/1.1"]).ok()?.0);
+        let acceptor = TlsAcceptor::from(
+            ServingCertificate::new(pair.certificate.as_bytes(), pair.key.as_bytes(), &[b"http/1.1"]).ok()?.0,
+        );
         let mut kept = self.kept.lock();
         if kept.len() >= MAX_KEPT {
             kept.clear();

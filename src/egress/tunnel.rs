@@ -87,14 +87,14 @@ pub async fn serve_transparent(egress: Arc<Egress>, tcp: TcpStream, peer: IpAddr
 pub async fn serve_connect(visitor: Visitor, target: Target, mut inbound: Inbound, opened: Option<Opened>) {
     let is_web = matches!(target.port, 80 | 443);
     // On other ports the server may speak first, as with SSH.
-    let server_speaks = async {
-        match opened.as_ref().filter(|_| !is_web) {
-            Some(opened) if opened.early.is_empty() => drop(opened.tcp.peek(&mut [0]).await),
-            Some(_) => {}
-            None => std::future::pending().await,
-        }
-    };
     if inbound.read.is_empty() {
+        let server_speaks = async {
+            match opened.as_ref().filter(|_| !is_web) {
+                Some(opened) if opened.early.is_empty() => drop(opened.tcp.peek(&mut [0]).await),
+                Some(_) => {}
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             read = timeout(FIRST_WORD_TIMEOUT, inbound.read_more()) => if !matches!(read, Ok(Ok(()))) { return },
             () = server_speaks => {}
@@ -109,13 +109,21 @@ pub async fn serve_connect(visitor: Visitor, target: Target, mut inbound: Inboun
     }
     match opened {
         Some(opened) if !is_web && !looks_like_http(&inbound.read) => splice(inbound, opened).await,
-        _ => http::serve_bound(visitor, Binding { host: target.host, port: target.port, is_tls: false }, inbound.rewound()).await,
+        _ => {
+            http::serve_bound(
+                visitor,
+                Binding { host: target.host, port: target.port, is_tls: false },
+                inbound.rewound(),
+            )
+            .await
+        }
     }
 }
 
 fn looks_like_http(start: &[u8]) -> bool {
     let line = start.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-    line.windows(6).any(|window| window == b" HTTP/") || ["GET ", "POST ", "PUT ", "HEAD "].iter().any(|method| line.starts_with(method.as_bytes()))
+    line.windows(6).any(|window| window == b" HTTP/")
+        || ["GET ", "POST ", "PUT ", "HEAD "].iter().any(|method| line.starts_with(method.as_bytes()))
 }
 
 async fn carry_tls(visitor: Visitor, target: Target, inbound: Inbound, opened: Option<Opened>) {

@@ -60,7 +60,13 @@ impl Upstream {
         let mut roots = transport::roots(settings.extra_ca.unwrap_or_default().as_bytes()).context("egress.extraCa")?;
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         let tls = Arc::new(transport::client_config()?.with_root_certificates(roots).with_no_client_auth()).into();
-        let parent = settings.upstream_proxy.as_deref().map(str::trim).filter(|url| !url.is_empty()).map(Parent::parse).transpose()?;
+        let parent = settings
+            .upstream_proxy
+            .as_deref()
+            .map(str::trim)
+            .filter(|url| !url.is_empty())
+            .map(Parent::parse)
+            .transpose()?;
         Ok(Self { parent, bypass: settings.upstream_bypass, tls, resolved: Mutex::default() })
     }
 
@@ -73,7 +79,8 @@ impl Upstream {
         if let Some((_, addresses)) = self.resolved.lock().get(host).filter(|(at, _)| at.elapsed() < RESOLVED_FOR) {
             return Ok(addresses.clone());
         }
-        let addresses: Vec<_> = tokio::net::lookup_host((format!("{host}."), 0)).await?.map(|found| found.ip()).collect();
+        let addresses: Vec<_> =
+            tokio::net::lookup_host((format!("{host}."), 0)).await?.map(|found| found.ip()).collect();
         let mut resolved = self.resolved.lock();
         if resolved.len() >= MAX_RESOLVED {
             resolved.clear();
@@ -107,9 +114,13 @@ async fn connect(address: impl tokio::net::ToSocketAddrs) -> io::Result<TcpStrea
 
 impl Parent {
     fn parse(text: &str) -> anyhow::Result<Self> {
-        let url = reqwest::Url::parse(text).ok().filter(|url| url.scheme() == "http").context("the upstream proxy must be an http:// URL")?;
+        let url = reqwest::Url::parse(text)
+            .ok()
+            .filter(|url| url.scheme() == "http")
+            .context("the upstream proxy must be an http:// URL")?;
         let decode = |text: &str| percent_encoding::percent_decode_str(text).collect::<Vec<_>>();
-        let authorization = url.password().map(|password| basic(&decode(url.username()), &decode(password))).map(HeaderValue::try_from);
+        let authorization =
+            url.password().map(|password| basic(&decode(url.username()), &decode(password))).map(HeaderValue::try_from);
         let address = format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(80));
         Ok(Self { address, authorization: authorization.transpose()? })
     }
@@ -121,13 +132,19 @@ impl Parent {
     /// Also returns what the server has already said.
     pub async fn tunnel(&self, host: &Host, port: u16) -> io::Result<(TcpStream, bytes::Bytes)> {
         let exchange = async {
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?)).await?;
+            let (mut sender, connection) =
+                hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?)).await?;
             tokio::spawn(connection.with_upgrades());
-            let mut request = http::Request::connect(format!("{host}:{port}")).header(http::header::HOST, format!("{host}:{port}")).body(String::new())?;
-            request.headers_mut().extend(self.authorization.clone().map(|value| (http::header::PROXY_AUTHORIZATION, value)));
+            let mut request = http::Request::connect(format!("{host}:{port}"))
+                .header(http::header::HOST, format!("{host}:{port}"))
+                .body(String::new())?;
+            request
+                .headers_mut()
+                .extend(self.authorization.clone().map(|value| (http::header::PROXY_AUTHORIZATION, value)));
             let response = sender.send_request(request).await?;
             anyhow::ensure!(response.status().is_success(), "the upstream proxy answered {}", response.status());
-            let parts = hyper::upgrade::on(response).await?.downcast::<TokioIo<TcpStream>>().ok().context("no tunnel")?;
+            let parts =
+                hyper::upgrade::on(response).await?.downcast::<TokioIo<TcpStream>>().ok().context("no tunnel")?;
             Ok((parts.io.into_inner(), parts.read_buf))
         };
         timeout(CONNECT_TIMEOUT * 4, exchange).await?.map_err(io::Error::other)

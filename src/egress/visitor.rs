@@ -56,7 +56,8 @@ impl Egress {
 
     fn visitor_now(self: &Arc<Self>, address: IpAddr) -> Option<Visitor> {
         let pod = self.pod_at(address)?;
-        let session = self.cluster.session(&pod.claim.as_ref()?.session_uid).filter(|session| session.home() == pod.namespace)?;
+        let session =
+            self.cluster.session(&pod.claim.as_ref()?.session_uid).filter(|session| session.home() == pod.namespace)?;
         Some(Visitor { egress: self.clone(), address, pod, session })
     }
 
@@ -69,7 +70,10 @@ impl Visitor {
     /// Worked out afresh each time, and empty once the pod or its session is gone.
     pub fn grants(&self) -> Vec<Grant> {
         let cluster = &self.egress.cluster;
-        let now = self.egress.visitor_now(self.address).filter(|now| now.pod.uid == self.pod.uid && cluster.is_live(&now.session));
+        let now = self
+            .egress
+            .visitor_now(self.address)
+            .filter(|now| now.pod.uid == self.pod.uid && cluster.is_live(&now.session));
         now.and_then(|now| cluster.terms(&now.session).ok()).map(|terms| terms.grants).unwrap_or_default()
     }
 
@@ -78,13 +82,24 @@ impl Visitor {
     }
 
     pub fn target(&self, name: &str, port: u16) -> Result<Target, Refusal> {
-        let host = Host::exact(name).ok_or_else(|| self.refuse(name, port, "only host names can be allowed here, not addresses"))?;
+        let host = Host::exact(name)
+            .ok_or_else(|| self.refuse(name, port, "only host names can be allowed here, not addresses"))?;
         let grants = self.grants_for(&host, port);
-        if grants.is_empty() { Err(self.refuse(&host, port, "no egress rule allows it")) } else { Ok(Target { host, port, grants }) }
+        if grants.is_empty() {
+            Err(self.refuse(&host, port, "no egress rule allows it"))
+        } else {
+            Ok(Target { host, port, grants })
+        }
     }
 
     pub fn record(&self, verdict: Verdict, host: &str, port: u16) -> Record {
-        Record { verdict: Some(verdict), pod: self.pod.name.clone(), host: host.to_owned(), port, ..Record::about(Kind::Connection, &self.session) }
+        Record {
+            verdict: Some(verdict),
+            pod: self.pod.name.clone(),
+            host: host.to_owned(),
+            port,
+            ..Record::about(Kind::Connection, &self.session)
+        }
     }
 
     /// A port of zero stands for a name lookup.

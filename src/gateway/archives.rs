@@ -55,21 +55,38 @@ pub fn new_id() -> String {
 }
 
 fn daemon_failed(status: &tonic::Status) -> tonic::Status {
-    Reason::Interrupted.because(format!("The sandbox's files could not be transferred: {}", visible(&clip(status.message(), 500))))
+    Reason::Interrupted
+        .because(format!("The sandbox's files could not be transferred: {}", visible(&clip(status.message(), 500))))
 }
 
 impl Gateway {
     /// `complete` lets the daemon change modes so as to read everything.
-    pub(super) async fn save_archive(&self, daemon: &Daemon, claim: &Claim, to: &Path, (thread, description): (&str, &str), complete: bool) -> tonic::Result<Manifest> {
+    pub(super) async fn save_archive(
+        &self,
+        daemon: &Daemon,
+        claim: &Claim,
+        to: &Path,
+        (thread, description): (&str, &str),
+        complete: bool,
+    ) -> tonic::Result<Manifest> {
         // Boxed, as the callers' futures would otherwise be as large.
         let outcome = Box::pin(async {
-            let mut manifest = Manifest { format: FORMAT, thread: thread.into(), description: description.into(), created_at: Timestamp::now(), image: claim.image.clone(), bytes: [0; 2] };
+            let mut manifest = Manifest {
+                format: FORMAT,
+                thread: thread.into(),
+                description: description.into(),
+                created_at: Timestamp::now(),
+                image: claim.image.clone(),
+                bytes: [0; 2],
+            };
             // A session's new archive replaces its old one.
             let replaced = of_session(&claim.tenant, &claim.session_uid);
             let ignored = if to.prefix_matches(&replaced) { &replaced } else { to };
             let mut room = self.storage_room(&claim.tenant, ignored).await?;
             for (index, (root, name)) in ROOTS.into_iter().enumerate() {
-                manifest.bytes[index] = self.save_root(daemon, ArchiveRequest { root: root.into(), complete }, &to.clone().join(name), room).await?;
+                manifest.bytes[index] = self
+                    .save_root(daemon, ArchiveRequest { root: root.into(), complete }, &to.clone().join(name), room)
+                    .await?;
                 room -= manifest.bytes[index];
             }
             // Others may have saved meanwhile.
@@ -88,11 +105,23 @@ impl Gateway {
     }
 
     async fn save_root(&self, daemon: &Daemon, request: ArchiveRequest, to: &Path, room: u64) -> tonic::Result<u64> {
-        let mut writer = WriteMultipart::new_with_chunk_size(self.store.0.put_multipart(to).await.map_err(unavailable)?, PART);
+        let mut writer =
+            WriteMultipart::new_with_chunk_size(self.store.0.put_multipart(to).await.map_err(unavailable)?, PART);
         let copy = async {
-            let (mut bytes, mut chunks) = (0, daemon.clone().processes().archive(request).await.map_err(|status| daemon_failed(&status))?.into_inner());
+            let (mut bytes, mut chunks) = (
+                0,
+                daemon
+                    .clone()
+                    .processes()
+                    .archive(request)
+                    .await
+                    .map_err(|status| daemon_failed(&status))?
+                    .into_inner(),
+            );
             let silent = |_| Reason::Interrupted.because("The sandbox stopped sending its files.");
-            while let Some(chunk) = timeout(SILENCE, chunks.message()).await.map_err(silent)?.map_err(|status| daemon_failed(&status))? {
+            while let Some(chunk) =
+                timeout(SILENCE, chunks.message()).await.map_err(silent)?.map_err(|status| daemon_failed(&status))?
+            {
                 bytes += chunk.data.len() as u64;
                 // No daemon of ours sends an empty chunk, and a stream of them would never end.
                 if bytes > room || chunk.data.is_empty() {
@@ -119,7 +148,11 @@ impl Gateway {
             let mut sum = 0;
             for folder in [snapshots(tenant), Store::path(tenant, &["sessions"])] {
                 let objects = self.store.objects(&folder).await.map_err(unavailable)?;
-                sum += objects.iter().filter(|object| !object.location.prefix_matches(ignored)).map(|object| object.size).sum::<u64>();
+                sum += objects
+                    .iter()
+                    .filter(|object| !object.location.prefix_matches(ignored))
+                    .map(|object| object.size)
+                    .sum::<u64>();
             }
             Ok::<_, tonic::Status>(sum)
         };
@@ -137,9 +170,13 @@ impl Gateway {
     }
 
     pub(super) async fn manifest(&self, archive: &Path) -> tonic::Result<Option<Manifest>> {
-        let Some(json) = self.store.read(&archive.clone().join(MANIFEST)).await.map_err(unavailable)? else { return Ok(None) };
+        let Some(json) = self.store.read(&archive.clone().join(MANIFEST)).await.map_err(unavailable)? else {
+            return Ok(None);
+        };
         let manifest = serde_json::from_slice(&json).ok().filter(|manifest: &Manifest| manifest.format == FORMAT);
-        manifest.map(Some).ok_or_else(|| Reason::StorageUnavailable.because("The archive is damaged, or was written by a later version of Thimble."))
+        manifest.map(Some).ok_or_else(|| {
+            Reason::StorageUnavailable.because("The archive is damaged, or was written by a later version of Thimble.")
+        })
     }
 
     pub(super) async fn snapshot_manifest(&self, tenant: &str, id: &str) -> tonic::Result<(Path, Manifest)> {
@@ -160,7 +197,10 @@ impl Gateway {
             Origin::Snapshot(id) => self.snapshot_manifest(&claim.tenant, id).await?,
             Origin::Archive(id) => {
                 let path = of_session(&claim.tenant, &claim.session_uid).join(id.as_str());
-                let gone = || Reason::SessionFailed.because("The session's saved files are not in the store. Close the session to begin afresh.");
+                let gone = || {
+                    Reason::SessionFailed
+                        .because("The session's saved files are not in the store. Close the session to begin afresh.")
+                };
                 let manifest = self.manifest(&path).await?.ok_or_else(gone)?;
                 (path, manifest)
             }
@@ -168,7 +208,13 @@ impl Gateway {
         self.restore_archive(daemon, &path, &manifest, true).await
     }
 
-    pub(super) async fn restore_archive(&self, daemon: Daemon, from: &Path, manifest: &Manifest, once: bool) -> tonic::Result<()> {
+    pub(super) async fn restore_archive(
+        &self,
+        daemon: Daemon,
+        from: &Path,
+        manifest: &Manifest,
+        once: bool,
+    ) -> tonic::Result<()> {
         // Both are opened first, so that the daemon deletes nothing for an archive that is not whole.
         let mut tars = Vec::new();
         for ((root, name), bytes) in ROOTS.into_iter().zip(manifest.bytes) {
@@ -196,7 +242,14 @@ impl Gateway {
             }
             Ok(())
         };
-        let restore = async { daemon.processes().restore(ReceiverStream::new(requests)).await.map(drop).map_err(|status| daemon_failed(&status)) };
+        let restore = async {
+            daemon
+                .processes()
+                .restore(ReceiverStream::new(requests))
+                .await
+                .map(drop)
+                .map_err(|status| daemon_failed(&status))
+        };
         let (mut send, mut restore) = (Box::pin(send), Box::pin(restore));
         tokio::select! {
             outcome = &mut restore => outcome,
@@ -209,5 +262,6 @@ impl Gateway {
 }
 
 fn over_quota() -> tonic::Status {
-    Reason::QuotaExceeded.because("The tenant's storage quota has no room for these files. Delete snapshots or close sessions.")
+    Reason::QuotaExceeded
+        .because("The tenant's storage quota has no room for these files. Delete snapshots or close sessions.")
 }

@@ -8,6 +8,7 @@ use axum::{
     middleware::{self, Next},
     response::Response,
 };
+use futures::FutureExt;
 use http::{HeaderValue, StatusCode, header};
 use thimble_proto::{
     internal::storage_service_server::StorageServiceServer,
@@ -34,15 +35,20 @@ use crate::{
 pub const MAX_REQUEST: usize = 16 << 20;
 
 /// Starts both servers. The handle is the public one's, which ends once it has drained.
-pub async fn serve(gateway: Arc<Gateway>, args: &Args, tasks: &mut JoinSet<()>) -> anyhow::Result<JoinHandle<Result<(), tonic::transport::Error>>> {
+pub async fn serve(
+    gateway: Arc<Gateway>,
+    args: &Args,
+    tasks: &mut JoinSet<()>,
+) -> anyhow::Result<JoinHandle<Result<(), tonic::transport::Error>>> {
     let (kubernetes, api) = (&gateway.cluster.kubernetes, Api(gateway.clone()));
     let identity = gateway.links.dialer.0.clone();
     let parts = transport::accept_tls(listen(INTERNAL_PORT).await?, move |_| Some(identity.only()?.server.clone()));
     let storage = StorageServiceServer::new(api.clone()).max_decoding_message_size(4 * MAX_REQUEST);
     let internal = transport::server().add_service(storage).serve_with_incoming(parts);
-    tasks.spawn(async move { tracing::error!(outcome = ?internal.await, "the internal server ended") });
+    tasks.spawn(internal.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
 
-    let certificate: Arc<Cache<ServingCertificate>> = cluster::watch(Cache::named(kubernetes, &args.install.namespace, &args.serving_secret), tasks).await;
+    let certificate: Arc<Cache<ServingCertificate>> =
+        cluster::watch(Cache::named(kubernetes, &args.install.namespace, &args.serving_secret), tasks).await;
     tracing::info!(secret = args.serving_secret, "waiting for a certificate");
     kubernetes.until(|| certificate.only()).await;
     let clients = transport::accept_tls(listen(PORT).await?, move |_| Some(certificate.only()?.0.clone()));
@@ -63,7 +69,15 @@ fn routes(api: &Api, traces: Traces) -> anyhow::Result<Routes> {
             names.push($server::<Api>::NAME);
         )+};
     }
-    add!(SessionServiceServer, ExecServiceServer, FileServiceServer, ApprovalServiceServer, AuditServiceServer, SnapshotServiceServer, TenantServiceServer);
+    add!(
+        SessionServiceServer,
+        ExecServiceServer,
+        FileServiceServer,
+        ApprovalServiceServer,
+        AuditServiceServer,
+        SnapshotServiceServer,
+        TenantServiceServer
+    );
     let guarded = guarded.routes().into_axum_router().route_service("/mcp", mcp::service(api.clone()));
     let guarded = guarded.route_layer(middleware::from_fn_with_state((api.0.clone(), traces), authenticate));
 
@@ -72,13 +86,23 @@ fn routes(api: &Api, traces: Traces) -> anyhow::Result<Routes> {
             .register_encoded_file_descriptor_set(thimble_proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET);
-        names.iter().chain(&["grpc.health.v1.Health"]).fold(descriptors, |builder, name| builder.with_service_name(*name))
+        names
+            .iter()
+            .chain(&["grpc.health.v1.Health"])
+            .fold(descriptors, |builder, name| builder.with_service_name(*name))
     };
     let (_, health) = tonic_health::server::health_reporter();
-    Ok(Routes::from(guarded).add_service(health).add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?))
+    Ok(Routes::from(guarded)
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?))
 }
 
-async fn authenticate(State((gateway, traces)): State<(Arc<Gateway>, Traces)>, mut request: Request, next: Next) -> Response {
+async fn authenticate(
+    State((gateway, traces)): State<(Arc<Gateway>, Traces)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let span = traces.start(request.uri().path(), request.headers());
     let response = match gateway.authenticate(request.headers(), span.trace_id()).await {
         Ok(caller) => {
@@ -89,7 +113,8 @@ async fn authenticate(State((gateway, traces)): State<(Arc<Gateway>, Traces)>, m
         Err(status) => {
             let mut response = Response::new(Body::from(status.message().to_owned()));
             let is_refused = status.code() == tonic::Code::Unauthenticated;
-            *response.status_mut() = if is_refused { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE };
+            *response.status_mut() =
+                if is_refused { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE };
             response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
             response
         }

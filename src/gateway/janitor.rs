@@ -49,10 +49,20 @@ async fn sweep(gateway: &Gateway, snapshot_retention: Option<Span>) -> store::Re
         gateway.trail.enforce_retention(&tenant).await?;
         // The sessions of a namespace that is no longer watched only seem to be gone.
         let cluster = &gateway.cluster;
-        let is_watched = cluster.tenant(&tenant).is_ok_and(|account| cluster.install.sandbox_namespaces.iter().any(|listed| listed == cluster.namespace_of(&account)));
+        let is_watched = cluster.tenant(&tenant).is_ok_and(|account| {
+            cluster.install.sandbox_namespaces.iter().any(|listed| listed == cluster.namespace_of(&account))
+        });
         for (path, found) in survey(&gateway.store, &Store::path(&tenant, &["sessions"])).await? {
-            let session = path.parent().and_then(|folder| cluster.session(folder.filename()?)).filter(|session| cluster.is_live(session));
-            if is_watched && found.age > GRACE && session.as_deref().is_none_or(|session| archive_of(session).is_some_and(|kept| Some(kept) != path.filename())) {
+            let session = path
+                .parent()
+                .and_then(|folder| cluster.session(folder.filename()?))
+                .filter(|session| cluster.is_live(session));
+            if is_watched
+                && found.age > GRACE
+                && session
+                    .as_deref()
+                    .is_none_or(|session| archive_of(session).is_some_and(|kept| Some(kept) != path.filename()))
+            {
                 gateway.store.delete_all(&path).await?;
             }
         }
@@ -73,8 +83,11 @@ struct Found {
 async fn survey(store: &Store, prefix: &Path) -> store::Result<HashMap<Path, Found>> {
     let mut archives = HashMap::new();
     for object in store.objects(prefix).await? {
-        let age = Duration::from_millis((Timestamp::now().as_millisecond() - object.last_modified.timestamp_millis()).try_into().unwrap_or(0));
-        let found = archives.entry(object.location.parent().unwrap_or_default()).or_insert(Found { age, is_whole: false });
+        let age = Duration::from_millis(
+            (Timestamp::now().as_millisecond() - object.last_modified.timestamp_millis()).try_into().unwrap_or(0),
+        );
+        let found =
+            archives.entry(object.location.parent().unwrap_or_default()).or_insert(Found { age, is_whole: false });
         found.age = found.age.min(age);
         found.is_whole |= object.location.filename() == Some(archives::MANIFEST);
     }

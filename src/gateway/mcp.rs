@@ -7,11 +7,13 @@ use std::{fmt::Write, sync::Arc};
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
-        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, JsonObject, ListToolsResult,
-        PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool, ToolAnnotations,
+        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, JsonObject,
+        ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool, ToolAnnotations,
     },
     service::RequestContext,
-    transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager},
+    transport::streamable_http_server::{
+        StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
+    },
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
@@ -105,13 +107,18 @@ const BUILT_IN: [(&str, Operation, Describe); 6] = [
 fn describe<T: JsonSchema>(name: &'static str) -> Tool {
     let mut schema = schemars::schema_for!(T).as_object().cloned().unwrap_or_default();
     schema.remove("title");
-    let description = schema.remove("description").and_then(|text| text.as_str().map(str::to_owned)).unwrap_or_default();
+    let description =
+        schema.remove("description").and_then(|text| text.as_str().map(str::to_owned)).unwrap_or_default();
     Tool::new(name, description, schema)
 }
 
 pub fn service(api: Api) -> StreamableHttpService<Server, NeverSessionManager> {
     // A page that rebinds a name to the gateway has no bearer token, so the Host header needs no check.
-    let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_legacy_session_mode(false).with_json_response(true).with_max_request_body_bytes(MAX_REQUEST);
+    let config = StreamableHttpServerConfig::default()
+        .disable_allowed_hosts()
+        .with_legacy_session_mode(false)
+        .with_json_response(true)
+        .with_max_request_body_bytes(MAX_REQUEST);
     StreamableHttpService::new(move || Ok(Server(api.clone())), Arc::default(), config)
 }
 
@@ -130,10 +137,15 @@ impl Target {
         let http = context.extensions.get::<http::request::Parts>().ok_or_else(unknown)?;
         let setting = |name: &str| {
             let mut query = form_urlencoded::parse(http.uri.query().unwrap_or_default().as_bytes());
-            let header = || http.headers.get(format!("thimble-{name}")).map(|value| String::from_utf8_lossy(value.as_bytes()));
+            let header =
+                || http.headers.get(format!("thimble-{name}")).map(|value| String::from_utf8_lossy(value.as_bytes()));
             query.find(|(key, _)| key == name).map(|(_, value)| value).or_else(header).unwrap_or_default().into_owned()
         };
-        Ok(Self { caller: http.extensions.get::<Caller>().ok_or_else(unknown)?.clone(), tenant: setting("tenant"), thread: setting("thread") })
+        Ok(Self {
+            caller: http.extensions.get::<Caller>().ok_or_else(unknown)?.clone(),
+            tenant: setting("tenant"),
+            thread: setting("thread"),
+        })
     }
 
     fn request<T>(&self, message: impl FnOnce(String, String) -> T) -> tonic::Request<T> {
@@ -150,20 +162,43 @@ impl ServerHandler for Server {
             .with_instructions("A Linux sandbox whose files are in /workspace. A policy judges each call; a refusal says what to do instead.")
     }
 
-    async fn list_tools(&self, _: Option<PaginatedRequestParams>, context: RequestContext<RoleServer>) -> Result<ListToolsResult, ErrorData> {
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
         let target = Target::of(&context)?;
-        let own = ExecService::list_tools(&self.0, target.request(|tenant, thread| v1::SessionRef { tenant, thread })).await;
-        let own = own.map_err(|status| ErrorData::invalid_request(explain(&status), None))?.into_inner().tools.into_iter();
+        let own =
+            ExecService::list_tools(&self.0, target.request(|tenant, thread| v1::SessionRef { tenant, thread })).await;
+        let own =
+            own.map_err(|status| ErrorData::invalid_request(explain(&status), None))?.into_inner().tools.into_iter();
         let own = own.filter(|tool| BUILT_IN.iter().all(|(name, ..)| *name != tool.name));
-        let own = own.map(|tool| Tool::new(tool.name, tool.description, serde_json::from_str::<JsonObject>(&tool.parameters_json).unwrap_or_default()));
-        let allowed = BUILT_IN.into_iter().filter(|(_, operation, _)| target.caller.scope().is_none_or(|scope| scope.allows(*operation)));
-        let built_in = allowed.map(|(name, operation, describe)| describe(name).annotate(ToolAnnotations::new().read_only(operation == Operation::ReadFiles)));
+        let own = own.map(|tool| {
+            Tool::new(
+                tool.name,
+                tool.description,
+                serde_json::from_str::<JsonObject>(&tool.parameters_json).unwrap_or_default(),
+            )
+        });
+        let allowed = BUILT_IN
+            .into_iter()
+            .filter(|(_, operation, _)| target.caller.scope().is_none_or(|scope| scope.allows(*operation)));
+        let built_in = allowed.map(|(name, operation, describe)| {
+            describe(name).annotate(ToolAnnotations::new().read_only(operation == Operation::ReadFiles))
+        });
         Ok(ListToolsResult::with_all_items(built_in.chain(own).collect()))
     }
 
-    async fn call_tool(&self, request: CallToolRequestParams, context: RequestContext<RoleServer>) -> Result<CallToolResponse, ErrorData> {
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
         let target = Target::of(&context)?;
-        let outcome = context.ct.run_until_cancelled(Box::pin(self.call(&target, &request.name, request.arguments.unwrap_or_default()))).await;
+        let outcome = context
+            .ct
+            .run_until_cancelled(Box::pin(self.call(&target, &request.name, request.arguments.unwrap_or_default())))
+            .await;
         Ok(match outcome.unwrap_or_else(|| Err(Reason::Interrupted.because("The call was cancelled."))) {
             Ok(text) => CallToolResult::success(vec![ContentBlock::text(text)]),
             Err(status) => CallToolResult::error(vec![ContentBlock::text(explain(&status))]),
@@ -184,27 +219,52 @@ impl Server {
                 let RunCommand { command, cwd, timeout_seconds, intent } = read(arguments)?;
                 let options = intent.map(|intent| v1::CallOptions { intent, ..Default::default() });
                 let (cwd, timeout_seconds) = (cwd.unwrap_or_default(), timeout_seconds.unwrap_or_default());
-                show_result(&call!(ExecService::exec, ExecRequest { command, cwd, timeout_seconds, options, max_output_bytes: MAX_OUTPUT }))
+                show_result(&call!(
+                    ExecService::exec,
+                    ExecRequest { command, cwd, timeout_seconds, options, max_output_bytes: MAX_OUTPUT }
+                ))
             }
             "read_file" => {
                 let ReadFile { path, offset, limit } = read(arguments)?;
                 let (line_offset, line_limit) = (offset.unwrap_or(0), limit.unwrap_or(2000).max(1));
-                show_file(&call!(FileService::read, ReadRequest { path, line_offset, line_limit, max_bytes: u64::from(MAX_OUTPUT) * 2 }), line_offset)
+                show_file(
+                    &call!(
+                        FileService::read,
+                        ReadRequest { path, line_offset, line_limit, max_bytes: u64::from(MAX_OUTPUT) * 2 }
+                    ),
+                    line_offset,
+                )
             }
             "write_file" => {
                 let WriteFile { path, content } = read(arguments)?;
-                format!("Wrote {} bytes.", call!(FileService::write, WriteRequest { path, content: content.into() }).size)
+                format!(
+                    "Wrote {} bytes.",
+                    call!(FileService::write, WriteRequest { path, content: content.into() }).size
+                )
             }
             "edit_file" => {
                 let EditFile { path, old_text, new_text, replace_all } = read(arguments)?;
-                let edit = call!(FileService::edit, EditRequest { path, old_text: old_text.into(), new_text: new_text.into(), replace_all: replace_all == Some(true) });
+                let edit = call!(
+                    FileService::edit,
+                    EditRequest {
+                        path,
+                        old_text: old_text.into(),
+                        new_text: new_text.into(),
+                        replace_all: replace_all == Some(true)
+                    }
+                );
                 format!("Replaced {} occurrence(s).", edit.replacements)
             }
             "list_files" => {
                 let ListFiles { path, glob } = read(arguments)?;
-                let (path, show) = (path.unwrap_or_default(), |file: &v1::FileInfo| format!("{}{}", file.path, if file.kind() == v1::FileKind::Directory { "/" } else { "" }));
+                let (path, show) = (path.unwrap_or_default(), |file: &v1::FileInfo| {
+                    format!("{}{}", file.path, if file.kind() == v1::FileKind::Directory { "/" } else { "" })
+                });
                 if let Some(pattern) = glob {
-                    let found = call!(FileService::glob, GlobRequest { path, pattern, any_depth: true, skip_ignored: true, max_matches: MAX_ENTRIES });
+                    let found = call!(
+                        FileService::glob,
+                        GlobRequest { path, pattern, any_depth: true, skip_ignored: true, max_matches: MAX_ENTRIES }
+                    );
                     show_list(found.matches.iter().map(show), found.truncated)
                 } else {
                     let found = call!(FileService::list, ListRequest { path, max_entries: MAX_ENTRIES });
@@ -213,21 +273,46 @@ impl Server {
             }
             "search_files" => {
                 let SearchFiles { pattern, path, glob, regex, ignore_case } = read(arguments)?;
-                let (path, glob, regex, ignore_case) = (path.unwrap_or_default(), glob.unwrap_or_default(), regex == Some(true), ignore_case == Some(true));
-                let found = call!(FileService::grep, GrepRequest { pattern, path, glob, regex, ignore_case, skip_ignored: true, max_matches: MAX_ENTRIES });
-                let show = |found: &v1::GrepMatch| found.line.as_ref().map(|line| format!("{}:{}:{}", found.path, line.number, String::from_utf8_lossy(&line.text)));
+                let (path, glob, regex, ignore_case) = (
+                    path.unwrap_or_default(),
+                    glob.unwrap_or_default(),
+                    regex == Some(true),
+                    ignore_case == Some(true),
+                );
+                let found = call!(
+                    FileService::grep,
+                    GrepRequest {
+                        pattern,
+                        path,
+                        glob,
+                        regex,
+                        ignore_case,
+                        skip_ignored: true,
+                        max_matches: MAX_ENTRIES
+                    }
+                );
+                let show = |found: &v1::GrepMatch| {
+                    found
+                        .line
+                        .as_ref()
+                        .map(|line| format!("{}:{}:{}", found.path, line.number, String::from_utf8_lossy(&line.text)))
+                };
                 show_list(found.matches.iter().filter_map(show), found.truncated)
             }
             _ => {
                 let (name, arguments_json) = (name.to_owned(), serde_json::Value::Object(arguments).to_string());
-                show_result(&call!(ExecService::call_tool, CallToolRequest { name, arguments_json, max_output_bytes: MAX_OUTPUT }))
+                show_result(&call!(
+                    ExecService::call_tool,
+                    CallToolRequest { name, arguments_json, max_output_bytes: MAX_OUTPUT }
+                ))
             }
         })
     }
 }
 
 fn read<T: DeserializeOwned>(arguments: JsonObject) -> tonic::Result<T> {
-    serde_json::from_value(arguments.into()).map_err(|error| Reason::InvalidArgument.because(format!("The arguments do not fit: {error}.")))
+    serde_json::from_value(arguments.into())
+        .map_err(|error| Reason::InvalidArgument.because(format!("The arguments do not fit: {error}.")))
 }
 
 fn explain(status: &tonic::Status) -> String {

@@ -86,7 +86,10 @@ pub fn internal_host(install: &Install) -> String {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let service = Service::start().await?;
     let mut tasks = JoinSet::new();
-    let Some(gateway) = service.stopping.run_until_cancelled(Gateway::start(&args, &mut tasks)).await.transpose()? else { return Ok(()) };
+    let Some(gateway) = service.stopping.run_until_cancelled(Gateway::start(&args, &mut tasks)).await.transpose()?
+    else {
+        return Ok(());
+    };
     let mut serving = front::serve(gateway.clone(), &args, &mut tasks).await?;
     tasks.spawn(janitor::run(gateway.clone(), args.snapshot_retention));
     tasks.spawn(brakes::keep_saved(gateway.clone()));
@@ -119,12 +122,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 impl Gateway {
     async fn start(args: &Args, tasks: &mut JoinSet<()>) -> anyhow::Result<Arc<Self>> {
         let (kubernetes, namespace) = (Kubernetes::connect().await?, &args.install.namespace);
-        let keys: Arc<Cache<SecretData>> = cluster::watch(Cache::named(&kubernetes, namespace, secret::KEYS), tasks).await;
+        let keys: Arc<Cache<SecretData>> =
+            cluster::watch(Cache::named(&kubernetes, namespace, secret::KEYS), tasks).await;
         let dialer = Dialer(cluster::watch(Cache::named(&kubernetes, namespace, secret::GATEWAY), tasks).await);
         tracing::info!("waiting for the operator's keys");
         let keys = kubernetes.until(|| dialer.0.only().and(keys.only())).await;
         let key = |name| keys.require(name).map_err(anyhow::Error::msg);
-        let (store, cluster) = (Store::open(&args.store)?, Cluster::watch(kubernetes.clone(), args.install.clone(), tasks).await);
+        let (store, cluster) =
+            (Store::open(&args.store)?, Cluster::watch(kubernetes.clone(), args.install.clone(), tasks).await);
         let gateway = Arc::new(Self {
             policies: cluster.watch_too(Config::default(), tasks).await,
             approvals: cluster.watch_too(Config::default(), tasks).await,
@@ -132,7 +137,8 @@ impl Gateway {
             authenticator: Authenticator::new(kubernetes, key(key::TOKENS)?, &args.oidc_issuers)?,
             brakes: Brakes::default(),
             links: Links::new(dialer),
-            spool: Spool::open(&args.store.data_dir.join("spool"), args.spool_limit.whole()).context("cannot open the spool")?,
+            spool: Spool::open(&args.store.data_dir.join("spool"), args.spool_limit.whole())
+                .context("cannot open the spool")?,
             trail: Trail::new(store.clone(), key(key::AUDIT)?, args.audit_retention.get())?,
             draining: CancellationToken::new(),
             store,
@@ -140,7 +146,10 @@ impl Gateway {
         });
         gateway.follow_changes();
         metrics::start_at_zero(&metrics::COMMANDS, &["ok", "failed", "timeout", "cancelled", "memory", "disk"]);
-        metrics::start_at_zero(&metrics::REFUSALS, &["UNAUTHENTICATED", "RATE_LIMITED", "TOO_MANY_AT_ONCE", "BUDGET_SPENT", "BREAKER_OPEN"]);
+        metrics::start_at_zero(
+            &metrics::REFUSALS,
+            &["UNAUTHENTICATED", "RATE_LIMITED", "TOO_MANY_AT_ONCE", "BUDGET_SPENT", "BREAKER_OPEN"],
+        );
         metrics::start_at_zero(&metrics::ANOMALIES, &brakes::MEASURES);
         metrics::start_at_zero(&metrics::AUDIT_DROPPED, &["spool", "stdout"]);
         Ok(gateway)

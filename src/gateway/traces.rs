@@ -38,7 +38,13 @@ impl Traces {
         let Some(endpoint) = endpoint else { return Ok(Self(None)) };
         let exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint).build()?;
         let resource = Resource::builder().with_service_name("thimble-gateway").build();
-        Ok(Self(Some(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build().tracer("thimble"))))
+        Ok(Self(Some(
+            SdkTracerProvider::builder()
+                .with_resource(resource)
+                .with_batch_exporter(exporter)
+                .build()
+                .tracer("thimble"),
+        )))
     }
 
     pub fn start(&self, path: &str, headers: &HeaderMap) -> Span {

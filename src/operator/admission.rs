@@ -38,15 +38,25 @@ pub struct Usage {
 }
 
 impl Ledger {
-    pub fn admit(&self, cluster: &Cluster, session: &SandboxSession, terms: &Terms, claim: Claim, revision: &str) -> Result<Reservation, Problem> {
+    pub fn admit(
+        &self,
+        cluster: &Cluster,
+        session: &SandboxSession,
+        terms: &Terms,
+        claim: Claim,
+        revision: &str,
+    ) -> Result<Reservation, Problem> {
         let mut reservations = self.reservations.lock();
         if let Some(earlier) = reservations.get(session.id()) {
             return Ok(earlier.clone());
         }
         let rivals = cluster.sessions.find(&SandboxSession::of_thread(&session.spec.tenant, &session.spec.thread));
-        let holds_thread = |other: &SandboxSession| cluster.is_live(other) && (cluster.has_started(other) || reservations.contains_key(other.id()));
+        let holds_thread = |other: &SandboxSession| {
+            cluster.is_live(other) && (cluster.has_started(other) || reservations.contains_key(other.id()))
+        };
         if let Some(holder) = rivals.iter().find(|other| other.id() != session.id() && holds_thread(other)) {
-            return Err(Cause::ThreadInUse.because(format!("The session {} already serves this thread.", Key::of(&holder.metadata).1)));
+            return Err(Cause::ThreadInUse
+                .because(format!("The session {} already serves this thread.", Key::of(&holder.metadata).1)));
         }
 
         // Listed first, so that room which comes free during the check is not missed.
@@ -58,14 +68,24 @@ impl Ledger {
             let written = counted(cluster, &pods).filter(|other| !reservations.contains_key(&other.session_uid));
             Usage::of(written.chain(reserved).chain([&claim]))
         };
-        used(Sandbox::of_tenant(&claim.tenant), &|other| other.tenant == claim.tenant).check(terms.tenant.quota(), &claim.tenant, "quota")?;
+        used(Sandbox::of_tenant(&claim.tenant), &|other| other.tenant == claim.tenant).check(
+            terms.tenant.quota(),
+            &claim.tenant,
+            "quota",
+        )?;
         let total = terms.tenant.spec.total_quota;
         if total != Quota::default() {
-            used(Sandbox::of_account(&claim.account), &|other| other.account == claim.account).check(total, &claim.account, "totalQuota")?;
+            used(Sandbox::of_account(&claim.account), &|other| other.account == claim.account).check(
+                total,
+                &claim.account,
+                "totalQuota",
+            )?;
         }
         self.waiting.lock().entry(claim.account.clone()).or_default().remove(&key);
 
-        let is_promised = |pod: &Sandbox| reservations.values().any(|other| other.warm.as_ref().is_some_and(|warm| warm.uid == pod.uid));
+        let is_promised = |pod: &Sandbox| {
+            reservations.values().any(|other| other.warm.as_ref().is_some_and(|warm| warm.uid == pod.uid))
+        };
         let pool = cluster.pods.find(&Sandbox::in_pool(&Key::of(&terms.template.metadata))).into_iter();
         // One that is still starting is further along than a new one would be.
         let warm = pool
@@ -88,7 +108,11 @@ impl Ledger {
 /// A pod that is on its way out counts only while its session is about to need another.
 pub fn counted<'a>(cluster: &'a Cluster, pods: &'a [Arc<Sandbox>]) -> impl Iterator<Item = &'a Claim> {
     pods.iter().filter_map(|pod| {
-        let is_wanted = |claim: &Claim| cluster.session(&claim.session_uid).is_some_and(|session| cluster.is_live(&session) && !session.is_resting());
+        let is_wanted = |claim: &Claim| {
+            cluster
+                .session(&claim.session_uid)
+                .is_some_and(|session| cluster.is_live(&session) && !session.is_resting())
+        };
         pod.claim.as_ref().filter(|claim| !pod.is_leaving() || is_wanted(claim))
     })
 }

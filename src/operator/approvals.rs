@@ -2,9 +2,9 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use aws_lc_rs::hmac;
 use jiff::Timestamp;
 use kube::ResourceExt;
-use aws_lc_rs::hmac;
 use serde_json::json;
 
 use super::{Operator, queue::Outcome, statuses::ignore_gone};
@@ -42,7 +42,9 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
         _ if decision.for_session && decision.state != ApprovalState::Rejected => return Ok(None),
         ApprovalState::Expired if decision.state != state => {}
         ApprovalState::Pending if approval.status.is_none() => {}
-        ApprovalState::Pending if !decision.announced && announce(&operator, &approval).await? => status["announced"] = json!(true),
+        ApprovalState::Pending if !decision.announced && announce(&operator, &approval).await? => {
+            status["announced"] = json!(true)
+        }
         ApprovalState::Pending | ApprovalState::Approved => return Ok(until(approval.spec.expires_at)),
         ApprovalState::Used | ApprovalState::Rejected | ApprovalState::Expired => {
             let Some(wait) = until(decision.delivered_at.unwrap_or(approval.spec.expires_at) + KEEP) else {
@@ -52,7 +54,11 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
             return Ok(Some(wait));
         }
     }
-    match operator.approvals.patch_status(&key, &json!({"metadata": {"resourceVersion": version}, "status": status})).await {
+    match operator
+        .approvals
+        .patch_status(&key, &json!({"metadata": {"resourceVersion": version}, "status": status}))
+        .await
+    {
         Ok(_) if state == ApprovalState::Expired => operator.audit.send(Record::approval(&approval, "expired")),
         Err(error) if error.is_conflict() => {}
         outcome => ignore_gone(outcome)?,
@@ -62,12 +68,19 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
 
 /// Says whether there is a webhook. A failure is retried, for as long as the approval is pending.
 async fn announce(operator: &Operator, approval: &SandboxApproval) -> anyhow::Result<bool> {
-    let Webhook { approval_webhook_url: Some(url), approval_webhook_key: Some(key), .. } = &operator.args.webhook else { return Ok(false) };
+    let Webhook { approval_webhook_url: Some(url), approval_webhook_key: Some(key), .. } = &operator.args.webhook
+    else {
+        return Ok(false);
+    };
     let body = json!({"event": "approval.pending", "id": approval.name_any(), "approval": approval.spec}).to_string();
     let time = Timestamp::now().as_second();
     let key = hmac::Key::new(hmac::HMAC_SHA256, tokio::fs::read(key).await?.trim_ascii());
     let signature = hex::encode(hmac::sign(&key, format!("{time}.{body}").as_bytes()));
-    let request = operator.http.post(url).header("content-type", "application/json").header("thimble-signature", format!("t={time},v1={signature}"));
+    let request = operator
+        .http
+        .post(url)
+        .header("content-type", "application/json")
+        .header("thimble-signature", format!("t={time},v1={signature}"));
     let status = request.body(body).send().await.map_err(reqwest::Error::without_url)?.status();
     anyhow::ensure!(status.is_success(), "the approval webhook answered {status}");
     Ok(true)

@@ -53,18 +53,29 @@ pub async fn keep_fresh(kubernetes: Kubernetes, install: Install, settings: Sett
 }
 
 pub async fn ensure(kubernetes: &Kubernetes, install: &Install, settings: &Settings) -> anyhow::Result<()> {
-    let mut secrets = Secrets { kubernetes, api: Api::namespaced(kubernetes.client().clone(), &install.namespace), first_expiry: Timestamp::MAX };
+    let mut secrets = Secrets {
+        kubernetes,
+        api: Api::namespaced(kubernetes.client().clone(), &install.namespace),
+        first_expiry: Timestamp::MAX,
+    };
     secrets
-        .ensure(secret::KEYS, "", None, |_| Ok([key::TOKENS, key::AUDIT].map(|name| (name.into(), rand::random::<[u8; 32]>().into())).into()))
+        .ensure(secret::KEYS, "", None, |_| {
+            Ok([key::TOKENS, key::AUDIT].map(|name| (name.into(), rand::random::<[u8; 32]>().into())).into())
+        })
         .await?;
     let authorities = secrets.ensure(secret::AUTHORITIES, "", Some(AUTHORITY_LIFETIME), make_authorities).await?;
-    let [internal, public, egress] = AUTHORITIES.map(|name| authority(&authorities, name).context("an authority is missing"));
+    let [internal, public, egress] =
+        AUTHORITIES.map(|name| authority(&authorities, name).context("an authority is missing"));
     let (internal, public, egress) = (internal?, public?, egress?);
 
     let lifetime = settings.certificate_lifetime.get();
-    for (name, part) in [(secret::OPERATOR, Part::Operator), (secret::GATEWAY, Part::Gateway), (secret::EGRESS, Part::Egress)] {
+    for (name, part) in
+        [(secret::OPERATOR, Part::Operator), (secret::GATEWAY, Part::Gateway), (secret::EGRESS, Part::Egress)]
+    {
         let extra = [(key::EGRESS_CA, &egress.certificate), (key::EGRESS_CA_PRIVATE, &egress.key)];
-        secrets.issue(name, &internal, &[part.name().into()], lifetime, if part == Part::Egress { &extra } else { &[] }).await?;
+        secrets
+            .issue(name, &internal, &[part.name().into()], lifetime, if part == Part::Egress { &extra } else { &[] })
+            .await?;
     }
     let client_ca = if let Some(name) = &settings.serving_secret {
         kubernetes.call(secrets.api.get_opt(name)).await?.and_then(|secret| SecretData::from(secret).0.remove(key::CA))
@@ -73,7 +84,10 @@ pub async fn ensure(kubernetes: &Kubernetes, install: &Install, settings: &Setti
         Some(public.certificate.into_bytes())
     };
     let own_name = settings.extra_names.first().filter(|_| settings.serving_secret.is_some()).cloned();
-    let (client_ca, name) = (String::from_utf8(client_ca.unwrap_or_default())?, own_name.unwrap_or_else(|| serving_names(install, settings).swap_remove(0)));
+    let (client_ca, name) = (
+        String::from_utf8(client_ca.unwrap_or_default())?,
+        own_name.unwrap_or_else(|| serving_names(install, settings).swap_remove(0)),
+    );
     publish(kubernetes, &install.namespace, CA_CONFIG_MAP, &[(key::CA, &client_ca), (key::SERVER_NAME, &name)]).await?;
     for namespace in &install.sandbox_namespaces {
         let trust = [(pod::INTERNAL_CA, internal.certificate.as_str()), (pod::EGRESS_CA, &egress.certificate)];
@@ -85,7 +99,14 @@ pub async fn ensure(kubernetes: &Kubernetes, install: &Install, settings: &Setti
 
 fn serving_names(install: &Install, settings: &Settings) -> Vec<String> {
     let service = format!("thimble-gateway.{}", install.namespace);
-    let usual = [format!("{service}.svc"), format!("{service}.svc.cluster.local"), service, "thimble-gateway".into(), "localhost".into(), "127.0.0.1".into()];
+    let usual = [
+        format!("{service}.svc"),
+        format!("{service}.svc.cluster.local"),
+        service,
+        "thimble-gateway".into(),
+        "localhost".into(),
+        "127.0.0.1".into(),
+    ];
     usual.into_iter().chain(settings.extra_names.iter().map(|name| name.to_ascii_lowercase())).collect()
 }
 
@@ -112,7 +133,14 @@ struct Secrets<'a> {
 }
 
 impl Secrets<'_> {
-    async fn issue(&mut self, name: &str, ca: &Pair, names: &[String], lifetime: Duration, extra: &[(&str, &String)]) -> anyhow::Result<()> {
+    async fn issue(
+        &mut self,
+        name: &str,
+        ca: &Pair,
+        names: &[String],
+        lifetime: Duration,
+        extra: &[(&str, &String)],
+    ) -> anyhow::Result<()> {
         let settings = [ca.certificate.clone(), format!("{lifetime:?}")];
         let made_from = short_hash(names.iter().chain(&settings).chain(extra.iter().map(|(_, value)| *value)));
         let make = |_: &SecretData| {
@@ -132,14 +160,20 @@ impl Secrets<'_> {
         make: impl FnOnce(&SecretData) -> anyhow::Result<Data>,
     ) -> anyhow::Result<SecretData> {
         let mut secret = self.kubernetes.call(self.api.get_opt(name)).await?.unwrap_or_default();
-        let mut expires = secret.annotations().get(EXPIRES).and_then(|time| time.parse().ok()).unwrap_or(Timestamp::MIN);
+        let mut expires =
+            secret.annotations().get(EXPIRES).and_then(|time| time.parse().ok()).unwrap_or(Timestamp::MIN);
         let is_due = lifetime.is_some_and(|lifetime| Timestamp::now() + lifetime / 3 > expires);
-        if is_due || secret.data.is_none() || secret.annotations().get(MADE_FROM).map_or("", String::as_str) != made_from {
+        if is_due
+            || secret.data.is_none()
+            || secret.annotations().get(MADE_FROM).map_or("", String::as_str) != made_from
+        {
             tracing::info!(name, "writing a Secret");
             let data = make(&secret.clone().into())?;
             expires = lifetime.map_or(Timestamp::MAX, |lifetime| Timestamp::now() + lifetime);
             secret.data = Some(data.into_iter().map(|(key, value)| (key, ByteString(value))).collect());
-            secret.annotations_mut().extend([(MADE_FROM.into(), made_from.into()), (EXPIRES.into(), expires.to_string())]);
+            secret
+                .annotations_mut()
+                .extend([(MADE_FROM.into(), made_from.into()), (EXPIRES.into(), expires.to_string())]);
             let params = PostParams::default();
             match secret.metadata.name.replace(name.into()) {
                 Some(_) => self.kubernetes.call(self.api.replace(name, &params, &secret)).await?,

@@ -59,7 +59,11 @@ impl Findings {
     }
 
     pub fn unisolated(&self) -> usize {
-        self.failures.lock().values().filter(|(since, problem)| problem.cause == Cause::NotIsolated && since.elapsed() > PATIENCE).count()
+        self.failures
+            .lock()
+            .values()
+            .filter(|(since, problem)| problem.cause == Cause::NotIsolated && since.elapsed() > PATIENCE)
+            .count()
     }
 
     pub fn note_change(&self, change: &Change<'_, Sandbox>) {
@@ -89,7 +93,8 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
         return Ok(None);
     }
     let Some(address) = pod.address.filter(|_| pod.running && !pod.ended && !pod.is_usable()) else { return Ok(None) };
-    let cooling = operator.findings.cooling.lock().get(&address).map(|until| until.saturating_duration_since(Instant::now()));
+    let cooling =
+        operator.findings.cooling.lock().get(&address).map(|until| until.saturating_duration_since(Instant::now()));
     if let Some(wait) = cooling.filter(|wait| !wait.is_zero() && pod.inspection.is_none()) {
         return Ok(Some(wait));
     }
@@ -102,7 +107,10 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
         Err(problem) => {
             tracing::debug!(pod = pod.name, problem.message, "not usable yet");
             let mut failures = operator.findings.failures.lock();
-            let since = failures.get(&pod.uid).filter(|(_, old)| old.cause == problem.cause).map_or_else(Instant::now, |(since, _)| *since);
+            let since = failures
+                .get(&pod.uid)
+                .filter(|(_, old)| old.cause == problem.cause)
+                .map_or_else(Instant::now, |(since, _)| *since);
             failures.insert(pod.uid.clone(), (since, problem));
             match &pod.claim {
                 Some(claim) => operator.queues.sessions.now(Key::new(&pod.namespace, &claim.session)),
@@ -115,7 +123,9 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
 
 /// The garbage collector would get to it too, but later. The two watches may disagree, so the API server is asked.
 async fn is_orphan(operator: &Operator, pod: &Sandbox) -> anyhow::Result<bool> {
-    let Some(claim) = pod.claim.as_ref().filter(|claim| operator.cluster.session(&claim.session_uid).is_none()) else { return Ok(false) };
+    let Some(claim) = pod.claim.as_ref().filter(|claim| operator.cluster.session(&claim.session_uid).is_none()) else {
+        return Ok(false);
+    };
     let key = Key::new(&pod.namespace, &claim.session);
     if operator.cluster.sessions.unreadable(&key).is_some() {
         return Ok(false);
@@ -130,17 +140,26 @@ async fn see_off(operator: &Operator, pod: &Sandbox, deadline: Timestamp) -> Out
         return Ok(None);
     }
     let session = pod.claim.as_ref().and_then(|claim| operator.cluster.session(&claim.session_uid));
-    if session.is_some_and(|session| operator.cluster.is_live(&session) && super::session::needs_evacuation(&session, pod)) {
+    if session
+        .is_some_and(|session| operator.cluster.is_live(&session) && super::session::needs_evacuation(&session, pod))
+    {
         return Ok(Some(Duration::from_secs(1)));
     }
     if let Some(address) = pod.address.filter(|_| pod.running) {
-        let _ = timeout(CALL_TIMEOUT, async { anyhow::Ok(greet(operator, pod, address).await?.0.shutdown(Empty {}).await?) }).await;
+        let _ = timeout(CALL_TIMEOUT, async {
+            anyhow::Ok(greet(operator, pod, address).await?.0.shutdown(Empty {}).await?)
+        })
+        .await;
     }
     Ok(Some(Duration::from_secs(2)))
 }
 
 /// Connects, and checks that the daemon at the address is this pod's. It must know the pod's UID, which is never sent.
-async fn greet(operator: &Operator, pod: &Sandbox, address: IpAddr) -> anyhow::Result<(DaemonServiceClient<Channel>, String)> {
+async fn greet(
+    operator: &Operator,
+    pod: &Sandbox,
+    address: IpAddr,
+) -> anyhow::Result<(DaemonServiceClient<Channel>, String)> {
     let pin: Pin = Arc::new(pod.daemon().map(|seen| seen.certificate.clone().into()).unwrap_or_default());
     let mut daemon = DaemonServiceClient::new(operator.dialer.daemon(address, pin.clone()));
     ensure!(daemon.hello(Empty {}).await?.get_ref().pod_uid == pod.uid, "another pod has its address");
@@ -157,7 +176,8 @@ async fn inspect(operator: &Operator, pod: &Sandbox, address: IpAddr) -> Result<
         let targets = probe_targets(operator, address).await?;
         Ok((inspection, daemon.probe(ProbeRequest { targets }).await?.get_ref().finding()))
     };
-    let pending = |cause: &str| Cause::Starting.because(format!("Pod {} is not yet seen to be isolated: {cause}.", pod.name));
+    let pending =
+        |cause: &str| Cause::Starting.because(format!("Pod {} is not yet seen to be isolated: {cause}.", pod.name));
     match timeout(CALL_TIMEOUT, attempt).await.map_err(|_| pending("its daemon does not answer"))? {
         Ok((inspection, Finding::Isolated)) => Ok(inspection),
         Ok((_, Finding::CanaryReached)) => Err(Cause::NotIsolated.because(format!(
@@ -179,7 +199,10 @@ async fn probe_targets(operator: &Operator, pod: IpAddr) -> anyhow::Result<Vec<T
             let canary = SocketAddr::new(proxy, egress::CANARY_PORT);
             let answers = matches!(timeout(Duration::from_millis(500), TcpStream::connect(canary)).await, Ok(Ok(_)));
             ensure!(answers, "the operator cannot reach the egress proxy at {canary}");
-            targets.push(Target { control: SocketAddr::new(proxy, egress::PROXY_PORT).to_string(), canary: canary.to_string() });
+            targets.push(Target {
+                control: SocketAddr::new(proxy, egress::PROXY_PORT).to_string(),
+                canary: canary.to_string(),
+            });
         }
     }
     ensure!(!targets.is_empty(), "no egress proxy is ready");
@@ -188,7 +211,9 @@ async fn probe_targets(operator: &Operator, pod: IpAddr) -> anyhow::Result<Vec<T
 
 async fn record(operator: &Operator, pod: &Sandbox, inspection: &Inspection) -> anyhow::Result<()> {
     // The kubelet often writes meanwhile, which matters only if it is about another daemon or leader.
-    let is_same = |now: &Arc<Sandbox>| (&now.uid, &now.term, now.address, now.restarts) == (&pod.uid, &pod.term, pod.address, pod.restarts);
+    let is_same = |now: &Arc<Sandbox>| {
+        (&now.uid, &now.term, now.address, now.restarts) == (&pod.uid, &pod.term, pod.address, pod.restarts)
+    };
     while let Some(now) = operator.cluster.pods.get(&pod.key()).filter(is_same) {
         let patch = json!({"metadata": {"resourceVersion": now.version, "annotations": {annotation::INSPECTION: json!(inspection).to_string()}}});
         match operator.cluster.pods.patch(&pod.key(), &patch).await {
@@ -206,8 +231,14 @@ pub async fn keep_watch(operator: Arc<Operator>) {
         sleep(RECHECK_EVERY).await;
         let pods = operator.cluster.pods.all();
         let warm: Vec<_> = pods.iter().filter(|pod| pod.claim.is_none() && pod.is_usable()).collect();
-        let Some((sentinel, address)) = round.checked_rem(warm.len()).and_then(|index| Some((warm[index], warm[index].address?))) else { continue };
-        if operator.args.allow_unisolated_sandboxes || !inspect(&operator, sentinel, address).await.is_err_and(|problem| problem.cause == Cause::NotIsolated) {
+        let Some((sentinel, address)) =
+            round.checked_rem(warm.len()).and_then(|index| Some((warm[index], warm[index].address?)))
+        else {
+            continue;
+        };
+        if operator.args.allow_unisolated_sandboxes
+            || !inspect(&operator, sentinel, address).await.is_err_and(|problem| problem.cause == Cause::NotIsolated)
+        {
             continue;
         }
         tracing::error!(pod = sentinel.name, node = sentinel.node, "NetworkPolicy is no longer enforced");

@@ -34,7 +34,13 @@ pub struct Lease {
 impl Lease {
     pub fn new(kubernetes: &Kubernetes, namespace: &str, identity: &str) -> Self {
         let api = Api::namespaced(kubernetes.client().clone(), namespace);
-        Self { kubernetes: kubernetes.clone(), api, identity: identity.to_owned(), deadline: watch::Sender::new(Instant::now()), seen: None }
+        Self {
+            kubernetes: kubernetes.clone(),
+            api,
+            identity: identity.to_owned(),
+            deadline: watch::Sender::new(Instant::now()),
+            seen: None,
+        }
     }
 
     /// Each term has its own deadline, so the next one cannot revive what is left of this.
@@ -83,7 +89,8 @@ impl Lease {
     async fn take(&mut self, from_others: bool) -> Result<bool, ApiError> {
         let (began, duration) = (Instant::now(), Duration::from_secs(SECONDS.into()));
         let mut lease = self.kubernetes.call(self.api.get_opt(NAME)).await?.unwrap_or_default();
-        let (version, holder) = (lease.metadata.resource_version.clone(), lease.spec.take().and_then(|spec| spec.holder_identity));
+        let (version, holder) =
+            (lease.metadata.resource_version.clone(), lease.spec.take().and_then(|spec| spec.holder_identity));
         if holder.as_ref() != Some(&self.identity) {
             self.seen.take_if(|(seen, _)| *seen != version);
             let unchanged_for = self.seen.get_or_insert((version.clone(), Instant::now())).1.elapsed();

@@ -37,7 +37,8 @@ use self::{
 use crate::{
     audit::Courier,
     cluster::{
-        self, ApiError, Cache, Cluster, CompiledPolicy, Install, Key, Kubernetes, ReadyPods, Sandbox, sandbox::annotation,
+        self, ApiError, Cache, Cluster, CompiledPolicy, Install, Key, Kubernetes, ReadyPods, Sandbox,
+        sandbox::annotation,
     },
     link::Dialer,
     metrics,
@@ -135,7 +136,8 @@ async fn lead(kubernetes: Kubernetes, args: Args) -> anyhow::Result<std::convert
     certificates::ensure(&kubernetes, &args.install, &args.certificates).await?;
     tasks.spawn(certificates::keep_fresh(kubernetes.clone(), args.install.clone(), args.certificates.clone()));
 
-    let dialer = Dialer(cluster::watch(Cache::named(&kubernetes, &args.install.namespace, secret::OPERATOR), &mut tasks).await);
+    let dialer =
+        Dialer(cluster::watch(Cache::named(&kubernetes, &args.install.namespace, secret::OPERATOR), &mut tasks).await);
     let storage = StorageServiceClient::new(dialer.part(Part::Gateway, crate::gateway::internal_host(&args.install)));
     let cluster = Cluster::watch(kubernetes.clone(), args.install.clone(), &mut tasks).await;
     let operator = Arc::new(Operator {
@@ -179,7 +181,8 @@ async fn lead(kubernetes: Kubernetes, args: Args) -> anyhow::Result<std::convert
 
 /// Helm installs definitions but never upgrades them.
 pub async fn install_definitions(kubernetes: &Kubernetes) -> Result<(), ApiError> {
-    let (api, params) = (Api::<CustomResourceDefinition>::all(kubernetes.client().clone()), PatchParams::apply("thimble").force());
+    let (api, params) =
+        (Api::<CustomResourceDefinition>::all(kubernetes.client().clone()), PatchParams::apply("thimble").force());
     for definition in resources::definitions() {
         kubernetes.call(api.patch(&definition.name_any(), &params, &Patch::Apply(&definition))).await?;
     }
@@ -191,17 +194,27 @@ impl Operator {
     /// that the last leader still has in hand fail, and shows us those that got through.
     async fn fence_out_predecessor(&self) -> Result<(), ApiError> {
         let patch = json!({"metadata": {"annotations": {annotation::TERM: self.term}}});
-        let open: Vec<_> = self.cluster.pods.all().into_iter().filter(|pod| pod.claim.is_none() || pod.inspection.is_none()).collect();
+        let open: Vec<_> =
+            self.cluster.pods.all().into_iter().filter(|pod| pod.claim.is_none() || pod.inspection.is_none()).collect();
         let touch = async |pod: &Arc<Sandbox>| {
             let _turn = self.chores.acquire().await;
-            self.cluster.pods.patch(&pod.key(), &patch).await.map(drop).or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })
+            self.cluster
+                .pods
+                .patch(&pod.key(), &patch)
+                .await
+                .map(drop)
+                .or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })
         };
         try_join_all(open.iter().map(touch)).await.map(drop)
     }
 
     /// Says which changes concern which reconciler, and gives each a first look at everything.
     fn route_changes(self: &Arc<Self>) {
-        fn route<T: cluster::Cached>(operator: &Arc<Operator>, cache: &Cache<T>, handle: fn(&Operator, &cluster::Change<'_, T>)) {
+        fn route<T: cluster::Cached>(
+            operator: &Arc<Operator>,
+            cache: &Cache<T>,
+            handle: fn(&Operator, &cluster::Change<'_, T>),
+        ) {
             let weak = Arc::downgrade(operator);
             cache.on_change(move |change| drop(weak.upgrade().inspect(|operator| handle(operator, change))));
             for key in cache.keys() {
@@ -213,7 +226,9 @@ impl Operator {
         route(self, &self.cluster.templates, |operator, change| {
             operator.queues.pools.now(change.key.clone());
             if change.old.map(|old| &old.spec) != change.new.map(|new| &new.spec) {
-                operator.revisit_sessions(|session| session.state().template.as_ref().is_none_or(|name| *name == change.key.1));
+                operator.revisit_sessions(|session| {
+                    session.state().template.as_ref().is_none_or(|name| *name == change.key.1)
+                });
             }
         });
         route(self, &self.cluster.tenants, |operator, change| {
@@ -226,9 +241,11 @@ impl Operator {
         });
         route(self, &self.command_policies, |operator, change| operator.queues.policies.now(change.key.clone()));
         route(self, &self.approvals, |operator, change| operator.queues.approvals.now(change.key.clone()));
-        route(self, &self.network_policies, |operator, change| match change.both().find_map(|policy| policy.session.as_ref()) {
-            Some(session) => operator.queues.sessions.now(Key::new(&change.key.0, session)),
-            None => operator.queues.namespaces.now(Key::new(&change.key.0, "")),
+        route(self, &self.network_policies, |operator, change| {
+            match change.both().find_map(|policy| policy.session.as_ref()) {
+                Some(session) => operator.queues.sessions.now(Key::new(&change.key.0, session)),
+                None => operator.queues.namespaces.now(Key::new(&change.key.0, "")),
+            }
         });
     }
 
@@ -276,7 +293,12 @@ impl Operator {
         }
         match id.strip_suffix('*') {
             Some(prefix) => self.revisit_sessions(|session| session.spec.tenant.starts_with(prefix)),
-            None => self.cluster.sessions.find(&SandboxSession::of_tenant(id)).iter().for_each(|session| self.queues.sessions.now(Key::of(&session.metadata))),
+            None => self
+                .cluster
+                .sessions
+                .find(&SandboxSession::of_tenant(id))
+                .iter()
+                .for_each(|session| self.queues.sessions.now(Key::of(&session.metadata))),
         }
     }
 

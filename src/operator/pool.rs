@@ -28,11 +28,17 @@ pub fn rejection(error: &ApiError) -> Problem {
 }
 
 /// The pods to delete, and how many to make. Pods that cannot start keep their places, so they cause no churn.
-fn plan(mut pods: Vec<Arc<Sandbox>>, revision: Option<&str>, size: usize, now: Timestamp) -> (Vec<Arc<Sandbox>>, usize) {
+fn plan(
+    mut pods: Vec<Arc<Sandbox>>,
+    revision: Option<&str>,
+    size: usize,
+    now: Timestamp,
+) -> (Vec<Arc<Sandbox>>, usize) {
     pods.retain(|pod| pod.deleted_at.is_none());
     pods.sort_by_key(|pod| (!pod.is_usable(), pod.created_at));
-    let (mut kept, mut surplus): (Vec<_>, Vec<_>) =
-        pods.into_iter().partition(|pod| Some(pod.revision.as_str()) == revision && !(pod.ended && now > pod.created_at + FAILURE_PAUSE));
+    let (mut kept, mut surplus): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| {
+        Some(pod.revision.as_str()) == revision && !(pod.ended && now > pod.created_at + FAILURE_PAUSE)
+    });
     surplus.extend(kept.drain(size.min(kept.len())..));
     (surplus, size - kept.len())
 }
@@ -41,9 +47,12 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
     let (cluster, now) = (&operator.cluster, Timestamp::now());
     statuses::report_unreadable(&cluster.templates, &key).await?;
     let template = cluster.templates.get(&key).filter(|template| template.metadata.deletion_timestamp.is_none());
-    let blueprint = template.as_ref().map(|template| operator.blueprint(template, &template.spec.image, Size::of(&template.spec)));
+    let blueprint =
+        template.as_ref().map(|template| operator.blueprint(template, &template.spec.image, Size::of(&template.spec)));
     let wanted = template.as_ref().zip(blueprint.as_ref().and_then(|blueprint| blueprint.as_ref().ok()));
-    let size = wanted.filter(|(template, _)| template.spec.workspace.volume_claim.is_none()).map_or(0, |(template, _)| template.spec.warm);
+    let size = wanted
+        .filter(|(template, _)| template.spec.workspace.volume_claim.is_none())
+        .map_or(0, |(template, _)| template.spec.warm);
 
     let pool = || cluster.pods.find(&Sandbox::in_pool(&key));
     let (surplus, missing) = plan(pool(), wanted.map(|(_, blueprint)| blueprint.revision.as_str()), size, now);
@@ -69,7 +78,8 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
 
     let Some(template) = &template else { return Ok(None) };
     let pods: Vec<_> = pool().into_iter().filter(|pod| pod.deleted_at.is_none()).collect();
-    let problem = problem.or_else(|| pods.iter().find_map(|pod| pod.trouble.clone().or_else(|| operator.findings.problem(pod))));
+    let problem =
+        problem.or_else(|| pods.iter().find_map(|pod| pod.trouble.clone().or_else(|| operator.findings.problem(pod))));
     let (old, generation) = (template.status.clone().unwrap_or_default(), template.metadata.generation);
     let status = SandboxTemplateStatus {
         warm: pods.iter().filter(|pod| pod.is_usable()).count().try_into().ok(),
@@ -89,7 +99,12 @@ mod tests {
     #[test]
     fn replaces_outdated_pods_but_not_those_that_cannot_start() {
         let now = Timestamp::UNIX_EPOCH + Duration::from_secs(100);
-        let pod = |name: &str, revision: &str| Sandbox { name: name.into(), revision: revision.into(), created_at: now, ..Sandbox::default() };
+        let pod = |name: &str, revision: &str| Sandbox {
+            name: name.into(),
+            revision: revision.into(),
+            created_at: now,
+            ..Sandbox::default()
+        };
         let pods = [
             pod("outdated", "old"),
             Sandbox { trouble: Some(Cause::Unschedulable.because("full")), ..pod("stuck", "new") },

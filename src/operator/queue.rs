@@ -55,7 +55,8 @@ impl Queue {
         let mut delayed = pin!(scheduler(UnboundedReceiverStream::new(delayed)));
         let (mut tasks, mut running, mut again) = (JoinSet::new(), HashSet::new(), HashSet::new());
         let mut backoffs = HashMap::<Key, Duration>::new();
-        let [succeeded, failed] = ["ok", "error"].map(|outcome| metrics::RECONCILES.with_label_values(&[kind, outcome]));
+        let [succeeded, failed] =
+            ["ok", "error"].map(|outcome| metrics::RECONCILES.with_label_values(&[kind, outcome]));
         loop {
             let (key, wait) = tokio::select! {
                 Some(request) = requests.recv() => request,

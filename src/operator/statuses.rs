@@ -13,7 +13,9 @@ use super::{
 use crate::{
     cluster::{ApiError, Cache, Cached, Key, Sandbox},
     metrics,
-    resources::{ApprovalState, Cause, CommandPolicyStatus, Condition, Phase, READY, SandboxTenant, SandboxTenantStatus},
+    resources::{
+        ApprovalState, Cause, CommandPolicyStatus, Condition, Phase, READY, SandboxTenant, SandboxTenantStatus,
+    },
 };
 
 pub fn ignore_gone<T>(outcome: Result<T, ApiError>) -> Result<(), ApiError> {
@@ -34,11 +36,18 @@ pub async fn report_unreadable<T: Cached>(cache: &Cache<T>, key: &Key) -> Result
 pub async fn reconcile_policy(operator: Arc<Operator>, key: Key) -> Outcome {
     report_unreadable(&operator.command_policies, &key).await?;
     let Some(found) = operator.command_policies.get(&key) else { return Ok(None) };
-    let (problem, generation) = (found.policy.as_ref().err().map(|error| Cause::Invalid.because(error)), found.metadata.generation);
+    let (problem, generation) =
+        (found.policy.as_ref().err().map(|error| Cause::Invalid.because(error)), found.metadata.generation);
     let status = CommandPolicyStatus {
         version: found.policy.as_ref().ok().map(|policy| policy.version().to_owned()),
         observed_generation: generation,
-        conditions: vec![Condition::new(READY, problem.as_ref(), generation, &found.status.conditions, Timestamp::now())],
+        conditions: vec![Condition::new(
+            READY,
+            problem.as_ref(),
+            generation,
+            &found.status.conditions,
+            Timestamp::now(),
+        )],
     };
     if status != found.status {
         ignore_gone(operator.command_policies.patch_status(&key, &json!({"status": status})).await)?;
@@ -84,13 +93,15 @@ pub async fn keep_gauges(operator: Arc<Operator>) {
         metrics::WARM_PODS.set(count(pods.iter().filter(|pod| pod.claim.is_none() && pod.is_usable()).count()));
         metrics::UNISOLATED_PODS.set(count(operator.findings.unisolated()));
         let approvals = operator.approvals.all();
-        metrics::APPROVALS_WAITING.set(count(approvals.iter().filter(|approval| approval.state(now) == ApprovalState::Pending).count()));
+        metrics::APPROVALS_WAITING
+            .set(count(approvals.iter().filter(|approval| approval.state(now) == ApprovalState::Pending).count()));
 
         let mut by_tenant = HashMap::<&str, Vec<_>>::new();
         counted(cluster, &pods).for_each(|claim| by_tenant.entry(&claim.tenant).or_default().push(claim));
         metrics::QUOTA_USE.reset();
         for (id, claims) in by_tenant {
-            let share = cluster.tenant(id).map_or(0.0, |tenant| Usage::of(claims.into_iter()).fullest_share(tenant.quota()));
+            let share =
+                cluster.tenant(id).map_or(0.0, |tenant| Usage::of(claims.into_iter()).fullest_share(tenant.quota()));
             let gauge = metrics::QUOTA_USE.with_label_values(&[metrics::tenant_label(id)]);
             gauge.set(gauge.get().max(share));
         }

@@ -22,19 +22,32 @@ const SAVE_PATIENCE: Duration = Duration::from_mins(4);
 pub async fn run(install: Install) -> anyhow::Result<()> {
     let (kubernetes, mut tasks) = (Kubernetes::connect().await?, JoinSet::new());
     let cluster = Cluster::watch(kubernetes.clone(), install, &mut tasks).await;
-    let unsaved = || cluster.sessions.all().into_iter().filter(|session| session.state().pod_uid.is_some() && session.final_save().is_none() && cluster.pod_of(session).is_some_and(|pod| pod.is_usable()));
+    let unsaved = || {
+        cluster.sessions.all().into_iter().filter(|session| {
+            session.state().pod_uid.is_some()
+                && session.final_save().is_none()
+                && cluster.pod_of(session).is_some_and(|pod| pod.is_usable())
+        })
+    };
     let suspend_all = async {
         // A call resumes a session, so this repeats until it finds none awake.
         while unsaved().next().is_some() {
-            for session in unsaved().filter(|session| !session.spec.suspended && session.state().phase != Phase::Expired) {
-                ignore_gone(cluster.sessions.patch(&Key::of(&session.metadata), &json!({"spec": {"suspended": true}})).await)?;
+            for session in
+                unsaved().filter(|session| !session.spec.suspended && session.state().phase != Phase::Expired)
+            {
+                ignore_gone(
+                    cluster.sessions.patch(&Key::of(&session.metadata), &json!({"spec": {"suspended": true}})).await,
+                )?;
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
         anyhow::Ok(())
     };
     timeout(SAVE_PATIENCE, suspend_all).await.map_err(|_| {
-        anyhow::anyhow!("{} sessions could not be saved; see their Saved condition, or delete them, and try again", unsaved().count())
+        anyhow::anyhow!(
+            "{} sessions could not be saved; see their Saved condition, or delete them, and try again",
+            unsaved().count()
+        )
     })??;
 
     let deployments = Api::<Deployment>::namespaced(kubernetes.client().clone(), &cluster.install.namespace);

@@ -24,11 +24,17 @@ pub struct Identity {
 
 impl Identity {
     fn new(secret: &SecretData) -> Result<Self, Box<dyn Error>> {
-        let (certificate, ca) = (certified(secret.require(key::CERTIFICATE)?, secret.require(key::PRIVATE)?)?, secret.require(key::CA)?);
-        let mut server = transport::server_config()?.with_client_cert_verifier(transport::client_verifier(ca)?).with_cert_resolver(certificate.clone());
-        let mut client = transport::client_config()?.with_root_certificates(transport::roots(ca)?).with_client_cert_resolver(certificate.clone());
+        let (certificate, ca) =
+            (certified(secret.require(key::CERTIFICATE)?, secret.require(key::PRIVATE)?)?, secret.require(key::CA)?);
+        let mut server = transport::server_config()?
+            .with_client_cert_verifier(transport::client_verifier(ca)?)
+            .with_cert_resolver(certificate.clone());
+        let mut client = transport::client_config()?
+            .with_root_certificates(transport::roots(ca)?)
+            .with_client_cert_resolver(certificate.clone());
         (server.alpn_protocols, client.alpn_protocols) = (vec![b"h2".to_vec()], vec![b"h2".to_vec()]);
-        let egress_authority = secret.pair(key::EGRESS_CA, key::EGRESS_CA_PRIVATE).as_ref().map(Authority::load).transpose()?;
+        let egress_authority =
+            secret.pair(key::EGRESS_CA, key::EGRESS_CA_PRIVATE).as_ref().map(Authority::load).transpose()?;
         Ok(Self { certificate, server: Arc::new(server), client: Arc::new(client), egress_authority })
     }
 }
@@ -47,7 +53,8 @@ pub struct ServingCertificate(pub Arc<ServerConfig>);
 
 impl ServingCertificate {
     pub fn new(certificate: &[u8], key: &[u8], protocols: &[&[u8]]) -> Result<Self, Box<dyn Error>> {
-        let mut config = transport::server_config()?.with_no_client_auth().with_cert_resolver(certified(certificate, key)?);
+        let mut config =
+            transport::server_config()?.with_no_client_auth().with_cert_resolver(certified(certificate, key)?);
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         Ok(Self(Arc::new(config)))
     }
@@ -59,7 +66,8 @@ impl Cached for ServingCertificate {
 
     fn read(secret: Secret) -> Result<Self, String> {
         let secret = SecretData::from(secret);
-        Self::new(secret.require(key::CERTIFICATE)?, secret.require(key::PRIVATE)?, &[b"h2", b"http/1.1"]).map_err(|error| error.to_string())
+        Self::new(secret.require(key::CERTIFICATE)?, secret.require(key::PRIVATE)?, &[b"h2", b"http/1.1"])
+            .map_err(|error| error.to_string())
     }
 }
 

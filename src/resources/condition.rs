@@ -58,7 +58,9 @@ impl Cause {
             Self::NotGranted => Reason::NotGranted,
             Self::NotIsolated => Reason::NotIsolated,
             Self::SaveFailed | Self::RestoreFailed => Reason::StorageUnavailable,
-            Self::TemplateInvalid | Self::ImageUnavailable | Self::PodRejected | Self::PodFailed => Reason::SessionFailed,
+            Self::TemplateInvalid | Self::ImageUnavailable | Self::PodRejected | Self::PodFailed => {
+                Reason::SessionFailed
+            }
         }
     }
 
@@ -95,14 +97,21 @@ pub struct Condition {
 
 impl Condition {
     /// True unless there is a problem. It keeps its time from `before` while its status stays.
-    pub fn new(kind: &str, problem: Option<&Problem>, generation: Option<i64>, before: &[Self], now: Timestamp) -> Self {
+    pub fn new(
+        kind: &str,
+        problem: Option<&Problem>,
+        generation: Option<i64>,
+        before: &[Self],
+        now: Timestamp,
+    ) -> Self {
         let status = if problem.is_none() { "True" } else { "False" }.to_owned();
         let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
         Self {
             kind: kind.to_owned(),
             reason: problem.map_or(kind.to_owned(), |problem| format!("{:?}", problem.cause)),
             message: problem.map(|problem| problem.message.clone()).unwrap_or_default(),
-            last_transition_time: unchanged.map_or(now.round(jiff::Unit::Second).unwrap_or(now), |old| old.last_transition_time),
+            last_transition_time: unchanged
+                .map_or(now.round(jiff::Unit::Second).unwrap_or(now), |old| old.last_transition_time),
             observed_generation: generation,
             status,
         }

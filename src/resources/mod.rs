@@ -30,14 +30,14 @@ use crate::names::Variable;
 pub type Env = BTreeMap<Variable, String>;
 
 pub fn definitions() -> [CustomResourceDefinition; 5] {
-    [SandboxSession::crd(), SandboxTemplate::crd(), SandboxTenant::crd(), CommandPolicy::crd(), SandboxApproval::crd()].map(
-        |mut crd| {
+    [SandboxSession::crd(), SandboxTemplate::crd(), SandboxTenant::crd(), CommandPolicy::crd(), SandboxApproval::crd()]
+        .map(|mut crd| {
             // Deleting a definition deletes every object of its kind.
-            let keep = [("helm.sh/resource-policy", "keep"), ("argocd.argoproj.io/sync-options", "Prune=false,Delete=false")];
+            let keep =
+                [("helm.sh/resource-policy", "keep"), ("argocd.argoproj.io/sync-options", "Prune=false,Delete=false")];
             crd.metadata.annotations = Some(keep.map(|(key, value)| (key.to_owned(), value.to_owned())).into());
             crd
-        },
-    )
+        })
 }
 
 fn env_schema(_: &mut SchemaGenerator) -> Schema {

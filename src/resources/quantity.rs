@@ -86,7 +86,8 @@ impl FromStr for Quantity {
 
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (unit, size) = UNITS.into_iter().find(|&(_, size)| self.0 >= size && self.0.is_multiple_of(size)).unwrap_or(("", 1000));
+        let (unit, size) =
+            UNITS.into_iter().find(|&(_, size)| self.0 >= size && self.0.is_multiple_of(size)).unwrap_or(("", 1000));
         write!(f, "{}{unit}", self.0 / size)
     }
 }

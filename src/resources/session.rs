@@ -33,9 +33,9 @@ use crate::names::{Id, ObjectName, Thread, short_hash};
 #[schemars(extend("x-kubernetes-validations" = [
     {"rule": "self.tenant == oldSelf.tenant", "fieldPath": ".tenant", "message": "is immutable"},
     {"rule": "self.thread == oldSelf.thread", "fieldPath": ".thread", "message": "is immutable"},
-    {"rule": "self.?template == oldSelf.?template", "fieldPath": ".template", "message": "is immutable"},
-    {"rule": "self.?resources == oldSelf.?resources", "fieldPath": ".resources", "message": "is immutable"},
-    {"rule": "self.?snapshot == oldSelf.?snapshot", "fieldPath": ".snapshot", "message": "is immutable"},
+    {"rule": "has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template : !has(oldSelf.template)", "fieldPath": ".template", "message": "is immutable"},
+    {"rule": "has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources : !has(oldSelf.resources)", "fieldPath": ".resources", "message": "is immutable"},
+    {"rule": "has(self.snapshot) ? has(oldSelf.snapshot) && self.snapshot == oldSelf.snapshot : !has(oldSelf.snapshot)", "fieldPath": ".snapshot", "message": "is immutable"},
 ]))]
 pub struct SandboxSessionSpec {
     /// An id of a SandboxTenant.
@@ -150,7 +150,8 @@ impl SandboxSession {
     }
 
     pub fn expired(at: Timestamp) -> Problem {
-        Cause::Expired.because(format!("The session's TTL ended at {at:.0}. Open the thread again for a fresh sandbox."))
+        Cause::Expired
+            .because(format!("The session's TTL ended at {at:.0}. Open the thread again for a fresh sandbox."))
     }
 
     pub fn id(&self) -> &str {
@@ -182,12 +183,16 @@ impl SandboxSession {
     /// The save after which the session's last pod did no more work.
     pub fn final_save(&self) -> Option<&Saved> {
         let status = self.state();
-        status.saved.as_ref().filter(|saved| saved.cause != SaveCause::Checkpoint && Some(&saved.pod_uid) == status.pod_uid.as_ref())
+        status
+            .saved
+            .as_ref()
+            .filter(|saved| saved.cause != SaveCause::Checkpoint && Some(&saved.pod_uid) == status.pod_uid.as_ref())
     }
 
     /// Whether it is to stay without a pod, once it has none.
     pub fn is_resting(&self) -> bool {
         let woken = self.annotations().get(Self::WAKE);
-        self.spec.suspended || self.final_save().is_some_and(|saved| saved.cause == SaveCause::Idle && woken != Some(&saved.pod_uid))
+        self.spec.suspended
+            || self.final_save().is_some_and(|saved| saved.cause == SaveCause::Idle && woken != Some(&saved.pod_uid))
     }
 }

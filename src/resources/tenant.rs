@@ -168,7 +168,11 @@ impl SandboxTenant {
     /// With defaults, so that no tenant is unbounded by omission.
     pub fn quota(&self) -> Quota {
         let quota = self.spec.quota;
-        Quota { sessions: quota.sessions.or(Some(20)), storage: quota.storage.or(Some(Quantity::mebibytes(100 << 10))), ..quota }
+        Quota {
+            sessions: quota.sessions.or(Some(20)),
+            storage: quota.storage.or(Some(Quantity::mebibytes(100 << 10))),
+            ..quota
+        }
     }
 }
 

@@ -53,11 +53,16 @@ impl Grant {
 }
 
 /// The grants, and the first destination that was asked for and lies outside the template's rules.
-pub fn grant(asked: Option<&[EgressRule]>, template: &SandboxTemplateSpec, fences: &Fences) -> (Vec<Grant>, Option<String>) {
+pub fn grant(
+    asked: Option<&[EgressRule]>,
+    template: &SandboxTemplateSpec,
+    fences: &Fences,
+) -> (Vec<Grant>, Option<String>) {
     let Some(asked) = asked else {
-        let unasked = template.egress.iter().flat_map(|offer| {
-            destinations(&offer.rule).filter_map(move |to| narrow(&to, &offer.rule, offer, fences))
-        });
+        let unasked = template
+            .egress
+            .iter()
+            .flat_map(|offer| destinations(&offer.rule).filter_map(move |to| narrow(&to, &offer.rule, offer, fences)));
         return (unasked.collect(), None);
     };
     let (mut grants, mut outside) = (Vec::new(), None);
@@ -105,7 +110,9 @@ fn describe(to: &Destination) -> String {
 fn narrow(to: &Destination, asked: &EgressRule, offer: &TemplateRule, fences: &Fences) -> Option<Grant> {
     let rule = &offer.rule;
     let covered = match to {
-        Destination::Range(range) => rule.cidrs.iter().any(|cidr| ranges::covers(cidr.0.trunc(), *range, &fences.cluster_cidrs)),
+        Destination::Range(range) => {
+            rule.cidrs.iter().any(|cidr| ranges::covers(cidr.0.trunc(), *range, &fences.cluster_cidrs))
+        }
         Destination::Pods(pods) => rule.pods.as_ref().is_some_and(|offered| {
             offered.namespace == pods.namespace
                 && *pods.namespace != *fences.system_namespace

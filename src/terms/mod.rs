@@ -94,18 +94,32 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub fn new(session: &SandboxSession, tenant: Arc<SandboxTenant>, template: Arc<SandboxTemplate>, fences: &Fences) -> Self {
+    pub fn new(
+        session: &SandboxSession,
+        tenant: Arc<SandboxTenant>,
+        template: Arc<SandboxTemplate>,
+        fences: &Fences,
+    ) -> Self {
         let (spec, offer, name) = (&session.spec, &template.spec, template.name_any());
         let size = Size::of(offer).with(spec.resources);
         let (grants, outside) = grants::grant(spec.egress.as_deref(), offer, fences);
         let refused = if let Err(message) = size.check_minimum() {
             Some(Cause::Invalid.because(message))
         } else if let Some((field, asked, most)) = size.excess_over(Size::of(offer).with(offer.max_resources)) {
-            Some(Cause::NotGranted.because(format!("resources.{field}: {asked} is more than the {most} that template {name} allows.")))
+            Some(
+                Cause::NotGranted.because(format!(
+                    "resources.{field}: {asked} is more than the {most} that template {name} allows."
+                )),
+            )
         } else if let Some(ttl) = spec.ttl.filter(|&ttl| ttl > max_ttl(offer)) {
-            Some(Cause::NotGranted.because(format!("ttl: {ttl} is more than the {} that template {name} allows.", max_ttl(offer))))
+            Some(
+                Cause::NotGranted
+                    .because(format!("ttl: {ttl} is more than the {} that template {name} allows.", max_ttl(offer))),
+            )
         } else {
-            outside.map(|what| Cause::NotGranted.because(format!("{what} lies outside the egress rules of template {name}.")))
+            outside.map(|what| {
+                Cause::NotGranted.because(format!("{what} lies outside the egress rules of template {name}."))
+            })
         };
         Self {
             idle_timeout: spec.idle_timeout.or(offer.idle_timeout).map_or(Duration::from_mins(15), Span::get),
@@ -132,7 +146,9 @@ pub fn expiry(session: &SandboxSession, template: Option<&SandboxTemplateSpec>) 
     let after = |ttl: Span| session.created_at().saturating_add(ttl.get()).unwrap_or(Timestamp::MAX);
     let status = session.state();
     // Until a session has started, its status may only hold a guess made without the template.
-    let known = status.expires_at.filter(|_| status.incarnation.is_some() || template.is_none() || status.phase == Phase::Expired);
+    let known = status
+        .expires_at
+        .filter(|_| status.incarnation.is_some() || template.is_none() || status.phase == Phase::Expired);
     if let Some(known) = known.filter(|_| status.phase == Phase::Expired) {
         return known.min(Timestamp::now());
     }
@@ -167,8 +183,14 @@ pub mod tests {
         let refusal = |spec, offer| terms(spec, offer).refused.map(|problem| problem.message);
         assert_eq!(refusal("resources: {cpu: 500m}, ttl: 30d", ""), None);
         assert_eq!(refusal("resources: {cpu: 4}", "maxResources: {cpu: 4}"), None);
-        assert_eq!(refusal("resources: {cpu: 2}", "").unwrap(), "resources.cpu: 2 is more than the 1 that template default allows.");
-        assert_eq!(refusal("ttl: 90m", "maxTtl: 1h").unwrap(), "ttl: 1h30m is more than the 1h that template default allows.");
+        assert_eq!(
+            refusal("resources: {cpu: 2}", "").unwrap(),
+            "resources.cpu: 2 is more than the 1 that template default allows."
+        );
+        assert_eq!(
+            refusal("ttl: 90m", "maxTtl: 1h").unwrap(),
+            "ttl: 1h30m is more than the 1h that template default allows."
+        );
         assert_eq!(
             refusal("resources: {memory: 512m}", "").unwrap(),
             "resources.memory: 512m is too little; a sandbox needs at least 32Mi."

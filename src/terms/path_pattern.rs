@@ -30,10 +30,12 @@ pub fn covers(pattern: &str, other: &str) -> bool {
 
 /// Whether a server will read the path as the patterns do, with nothing in it that could climb out of one.
 pub fn is_plain_path(path: &str) -> bool {
-    let decoded = ["%2e", "%2f", "%5c", "%3b"].iter().zip([".", "/", "/", ";"]).fold(
-        path.to_ascii_lowercase().replace("%25", "%").replace('\\', "/"),
-        |path, (escape, plain)| path.replace(escape, plain),
-    );
+    let decoded = ["%2e", "%2f", "%5c", "%3b"]
+        .iter()
+        .zip([".", "/", "/", ";"])
+        .fold(path.to_ascii_lowercase().replace("%25", "%").replace('\\', "/"), |path, (escape, plain)| {
+            path.replace(escape, plain)
+        });
     path.starts_with('/') && !decoded.split('/').any(|segment| matches!(segment.split(';').next(), Some("." | "..")))
 }
 

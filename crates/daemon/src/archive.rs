@@ -55,7 +55,9 @@ pub async fn freeze(sandbox: &Sandbox, idle: Duration) -> tonic::Result<FreezeRe
     let _ = timeout(COMMAND_PATIENCE, sandbox.activity.changes_ended()).await;
     let stopped_processes = tree::all().count().try_into().unwrap_or(u32::MAX);
     sandbox.processes.cancel_all();
-    timeout(TRANSFER_PATIENCE, sandbox.activity.changes_ended()).await.map_err(|_| Reason::Interrupted.because("An upload is still under way."))?;
+    timeout(TRANSFER_PATIENCE, sandbox.activity.changes_ended())
+        .await
+        .map_err(|_| Reason::Interrupted.because("An upload is still under way."))?;
     sys::signal_all(libc::SIGSTOP);
     Ok(FreezeResponse { frozen: true, stopped_processes })
 }
@@ -97,7 +99,8 @@ pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreReque
             if start.root() != root {
                 return Err(fault("the roots came out of order"));
             }
-            replace(directory(root)?, Upload::new(&start, &mut requests, |part| (part.data.clone(), part.done))).map_err(fault)?;
+            replace(directory(root)?, Upload::new(&start, &mut requests, |part| (part.data.clone(), part.done)))
+                .map_err(fault)?;
         }
         if is_restored() { Ok(()) } else { fs::create_dir(marker()).map_err(fault) }
     })
@@ -111,7 +114,14 @@ fn replace(root: &Path, archive: impl io::Read) -> io::Result<()> {
     for entry in own_entries(root).min_depth(1).contents_first(true) {
         let entry = entry?;
         match if entry.file_type().is_dir() { fs::remove_dir(entry.path()) } else { fs::remove_file(entry.path()) } {
-            Err(error) if !matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EROFS | libc::ENOTEMPTY | libc::ENOENT)) => return Err(error),
+            Err(error)
+                if !matches!(
+                    error.raw_os_error(),
+                    Some(libc::EBUSY | libc::EROFS | libc::ENOTEMPTY | libc::ENOENT)
+                ) =>
+            {
+                return Err(error);
+            }
             _ => {}
         }
     }

@@ -4,7 +4,12 @@ use std::{io::Write, sync::Arc};
 
 use bytes::Bytes;
 use thimble_files::{ErrorKind, Files};
-use thimble_proto::{Reason, Replies, streams::{self, Piece, Upload}, v1, v1::file_service_server::FileService};
+use thimble_proto::{
+    Reason, Replies,
+    streams::{self, Piece, Upload},
+    v1,
+    v1::file_service_server::FileService,
+};
 use tonic::{Request, Response, Result, Streaming};
 
 use crate::{
@@ -61,7 +66,10 @@ impl FileApi {
         operate: fn(&Files, &Call, &Q, Upload<'_, Q>) -> Outcome<R>,
     ) -> Result<Response<R>> {
         let first = streams::first(request.get_mut()).await?;
-        self.unary(request, Work::Changing, move |files, call, mut rest| operate(files, call, &first, Upload::new(&first, &mut rest, piece_of))).await
+        self.unary(request, Work::Changing, move |files, call, mut rest| {
+            operate(files, call, &first, Upload::new(&first, &mut rest, piece_of))
+        })
+        .await
     }
 
     fn send<Q: Send + 'static, R: Send + 'static>(

@@ -35,7 +35,8 @@ pub async fn forward(mut requests: Streaming<ForwardRequest>, busy: Busy) -> ton
     });
     let replies = futures::stream::try_unfold((reader, busy), |(mut reader, busy)| async move {
         let mut data = BytesMut::with_capacity(64 << 10);
-        let length = reader.read_buf(&mut data).await.map_err(|error| Reason::Interrupted.because(error.to_string()))?;
+        let length =
+            reader.read_buf(&mut data).await.map_err(|error| Reason::Interrupted.because(error.to_string()))?;
         Ok((length > 0).then(|| (ForwardResponse { data: data.freeze() }, (reader, busy))))
     });
     Ok(replies.boxed())

@@ -68,7 +68,8 @@ async fn whoami(mut tcp: TcpStream) -> std::io::Result<String> {
 
 /// For `thimble doctor`.
 pub fn reach(address: &str) -> std::io::Result<()> {
-    let connected = std::net::TcpStream::connect_timeout(&address.parse().map_err(std::io::Error::other)?, Duration::from_secs(1));
+    let connected =
+        std::net::TcpStream::connect_timeout(&address.parse().map_err(std::io::Error::other)?, Duration::from_secs(1));
     println!("{}", if connected.is_ok() { "reached" } else { "blocked" });
     Ok(())
 }

@@ -89,7 +89,7 @@ impl Policy {
     pub fn refusing(name: &str, reason: &str) -> Self {
         let policy = Self {
             name: name.to_owned(),
-            version: Staws_lc_rs::new(),
+            version: String::new(),
             example_count: 0,
             refusal: Some(reason.to_owned()),
             default: Verdict::Deny,

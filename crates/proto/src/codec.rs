@@ -21,7 +21,9 @@ type Shapes = HashMap<String, HashMap<i32, (bool, String)>>;
 static SHAPES: LazyLock<Shapes> = LazyLock::new(|| {
     fn add(shapes: &mut Shapes, scope: &str, message: &DescriptorProto) {
         let name = format!("{scope}.{}", message.name());
-        let shape = |field: &FieldDescriptorProto| (field.number(), (field.label() == Label::Repeated, field.type_name().to_owned()));
+        let shape = |field: &FieldDescriptorProto| {
+            (field.number(), (field.label() == Label::Repeated, field.type_name().to_owned()))
+        };
         message.nested_type.iter().for_each(|nested| add(shapes, &name, nested));
         shapes.insert(name, message.field.iter().map(shape).collect());
     }
@@ -92,8 +94,11 @@ impl<T, U: Message + Name + Default> Decoder for BoundedCodec<T, U> {
 }
 
 fn decode<U: Message + Name + Default>(wire: bytes::Bytes) -> tonic::Result<U> {
-    if wire.len() > 2 * MAX_ITEMS && count_items(&format!(".{}", U::full_name()), &wire).is_none_or(|items| items > MAX_ITEMS) {
-        return Err(Reason::TooLarge.because(format!("A message must be well formed, with at most {MAX_ITEMS} items in its lists.")));
+    if wire.len() > 2 * MAX_ITEMS
+        && count_items(&format!(".{}", U::full_name()), &wire).is_none_or(|items| items > MAX_ITEMS)
+    {
+        return Err(Reason::TooLarge
+            .because(format!("A message must be well formed, with at most {MAX_ITEMS} items in its lists.")));
     }
     U::decode(wire).map_err(|error| Reason::InvalidArgument.because(error.to_string()))
 }
@@ -105,10 +110,16 @@ mod tests {
 
     #[test]
     fn counts_items_at_any_depth_but_not_data_that_looks_like_them() {
-        let grep = |lines| GrepResponse { matches: vec![GrepMatch { after: vec![GrepLine::default(); lines], ..Default::default() }], ..Default::default() };
+        let grep = |lines| GrepResponse {
+            matches: vec![GrepMatch { after: vec![GrepLine::default(); lines], ..Default::default() }],
+            ..Default::default()
+        };
         assert_eq!(decode(grep(1000).encode_to_vec().into()).ok(), Some(grep(1000)));
         let flood = grep(MAX_ITEMS + 1).encode_to_vec();
-        assert_eq!(decode::<GrepResponse>(flood.clone().into()).err().as_ref().and_then(Reason::of), Some(Reason::TooLarge));
+        assert_eq!(
+            decode::<GrepResponse>(flood.clone().into()).err().as_ref().and_then(Reason::of),
+            Some(Reason::TooLarge)
+        );
         let read = ReadResponse { content: flood.into(), ..Default::default() };
         assert_eq!(decode(read.encode_to_vec().into()).ok(), Some(read));
     }

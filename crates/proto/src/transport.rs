@@ -1,10 +1,15 @@
 //! TLS and HTTP/2 settings that the parts share.
 
-use std::{convert::Infallible, io, sync::{Arc, LazyLock}, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
-use futures::Stream;
 use rustls::{
-    ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier, crypto::CryptoProvider,
+    ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier,
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
     server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
@@ -51,14 +56,19 @@ impl Part {
     }
 }
 
-pub static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
 pub fn server_config() -> io::Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
-    ServerConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions().map_err(io::Error::other)
+    ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)
 }
 
 pub fn client_config() -> io::Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
-    ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions().map_err(io::Error::other)
+    ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)
 }
 
 pub fn roots(pem: &[u8]) -> io::Result<RootCertStore> {
@@ -71,7 +81,9 @@ pub fn roots(pem: &[u8]) -> io::Result<RootCertStore> {
 
 /// Requires a client certificate from the given CA.
 pub fn client_verifier(ca_pem: &[u8]) -> io::Result<Arc<dyn ClientCertVerifier>> {
-    WebPkiClientVerifier::builder_with_provider(roots(ca_pem)?.into(), PROVIDER.clone()).build().map_err(io::Error::other)
+    WebPkiClientVerifier::builder_with_provider(roots(ca_pem)?.into(), PROVIDER.clone())
+        .build()
+        .map_err(io::Error::other)
 }
 
 pub fn server() -> tonic::transport::Server {
@@ -86,7 +98,7 @@ pub fn server() -> tonic::transport::Server {
 pub fn accept_tls(
     listener: TcpListener,
     configure: impl Fn(&TcpStream) -> Option<Arc<ServerConfig>> + Send + 'static,
-) -> impl Stream<Item = Result<TlsStream<TcpStream>, Infallible>> {
+) -> ReceiverStream<Result<TlsStream<TcpStream>, Infallible>> {
     let (accepted, connections) = mpsc::channel(64);
     let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     tokio::spawn(async move {
@@ -98,7 +110,8 @@ pub fn accept_tls(
             let (Some(config), Ok(place)) = (configure(&tcp), handshakes.clone().try_acquire_owned()) else { continue };
             let accepted = accepted.clone();
             tokio::spawn(async move {
-                if let Ok(Ok(tls)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(tcp)).await
+                if let Ok(Ok(tls)) =
+                    tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(tcp)).await
                 {
                     let _ = accepted.send(Ok(tls)).await;
                 }

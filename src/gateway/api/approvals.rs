@@ -26,15 +26,24 @@ use crate::{
 impl ApprovalService for Api {
     type WatchApprovalsStream = Replies<v1::Approval>;
 
-    async fn list_approvals(&self, request: Request<v1::ListApprovalsRequest>) -> Result<Response<v1::ListApprovalsResponse>> {
+    async fn list_approvals(
+        &self,
+        request: Request<v1::ListApprovalsRequest>,
+    ) -> Result<Response<v1::ListApprovalsResponse>> {
         let (caller, request) = unwrap(request)?;
         let member = self.0.admit(caller, &request.tenant, &[Role::Approver])?;
-        let wanted = self.approvals_of(&member, &request.thread).into_iter().filter(|(_, approval)| request.all || is_pending(approval));
+        let wanted = self
+            .approvals_of(&member, &request.thread)
+            .into_iter()
+            .filter(|(_, approval)| request.all || is_pending(approval));
         let (approvals, next_page_token) = page(wanted, &request.page_token, 200, |approval| describe(&approval));
         Ok(v1::ListApprovalsResponse { approvals, next_page_token }.into())
     }
 
-    async fn watch_approvals(&self, request: Request<v1::ListApprovalsRequest>) -> Result<Response<Self::WatchApprovalsStream>> {
+    async fn watch_approvals(
+        &self,
+        request: Request<v1::ListApprovalsRequest>,
+    ) -> Result<Response<Self::WatchApprovalsStream>> {
         let (caller, request) = unwrap(request)?;
         let member = self.0.admit(caller, &request.tenant, &[Role::Approver])?;
         let mut states = HashMap::new();
@@ -82,8 +91,16 @@ impl ApprovalService for Api {
             let patch = json!({"metadata": {"resourceVersion": approval.resource_version()}, "status": status});
             match self.0.approvals.patch_status(&Key::of(&approval.metadata), &patch).await {
                 Ok(decided) => {
-                    let event = if request.for_session { "approved for the session" } else if request.approve { "approved" } else { "rejected" };
-                    self.0.spool.note(Record { trace_id: member.caller.trace_id.clone(), ..Record::approval(&decided, event) });
+                    let event = if request.for_session {
+                        "approved for the session"
+                    } else if request.approve {
+                        "approved"
+                    } else {
+                        "rejected"
+                    };
+                    self.0
+                        .spool
+                        .note(Record { trace_id: member.caller.trace_id.clone(), ..Record::approval(&decided, event) });
                     return Ok(describe(&decided).into());
                 }
                 Err(error) if error.is_conflict() || error.is_not_found() => {}
@@ -92,7 +109,10 @@ impl ApprovalService for Api {
         }
     }
 
-    async fn reset_breaker(&self, request: Request<v1::ResetBreakerRequest>) -> Result<Response<v1::ResetBreakerResponse>> {
+    async fn reset_breaker(
+        &self,
+        request: Request<v1::ResetBreakerRequest>,
+    ) -> Result<Response<v1::ResetBreakerResponse>> {
         let (caller, request) = unwrap(request)?;
         let member = self.0.admit(caller, &request.tenant, &[Role::Approver])?;
         at_most("agent", request.agent.len(), 63, "bytes")?;
@@ -120,8 +140,12 @@ impl Api {
     /// Oldest first, each with the key that sorts it so.
     fn approvals_of(&self, member: &Member, thread: &str) -> Vec<(String, Arc<SandboxApproval>)> {
         let all = self.0.approvals.find(&SandboxApproval::of_tenant(&member.tenant)).into_iter();
-        let own = all.filter(|approval| self.is_visible(member, approval) && (thread.is_empty() || approval.spec.thread == thread));
-        let mut keyed: Vec<_> = own.map(|approval| (format!("{:012} {}", created_at(&approval).as_second(), approval.name_any()), approval)).collect();
+        let own = all.filter(|approval| {
+            self.is_visible(member, approval) && (thread.is_empty() || approval.spec.thread == thread)
+        });
+        let mut keyed: Vec<_> = own
+            .map(|approval| (format!("{:012} {}", created_at(&approval).as_second(), approval.name_any()), approval))
+            .collect();
         keyed.sort_by(|a, b| a.0.cmp(&b.0));
         keyed
     }
@@ -137,23 +161,40 @@ impl Api {
     /// Read afresh, as another replica may have made it a moment ago.
     async fn find_approval(&self, member: &Member, id: &str) -> Result<Arc<SandboxApproval>> {
         let missing = || Reason::ApprovalNotFound.because("This tenant has no approval with that id.");
-        let key = Key::new(self.0.cluster.namespace_of(&member.account), &id.parse::<ObjectName>().map_err(|_| missing())?);
+        let key =
+            Key::new(self.0.cluster.namespace_of(&member.account), &id.parse::<ObjectName>().map_err(|_| missing())?);
         self.0.approvals.refresh(&key).await?.filter(|approval| self.is_visible(member, approval)).ok_or_else(missing)
     }
 
-    fn check_decision(&self, member: &Member, approval: &SandboxApproval, request: &v1::DecideApprovalRequest) -> Result<()> {
-        let (spec, state, is_edit) = (&approval.spec, approval.state(Timestamp::now()), !request.edited_command.is_empty());
+    fn check_decision(
+        &self,
+        member: &Member,
+        approval: &SandboxApproval,
+        request: &v1::DecideApprovalRequest,
+    ) -> Result<()> {
+        let (spec, state, is_edit) =
+            (&approval.spec, approval.state(Timestamp::now()), !request.edited_command.is_empty());
         if state != ApprovalState::Pending {
-            return Err(Reason::ApprovalClosed.with(format!("The approval is no longer pending: it is {state:?}."), &[("state", &format!("{state:?}"))]));
+            return Err(Reason::ApprovalClosed.with(
+                format!("The approval is no longer pending: it is {state:?}."),
+                &[("state", &format!("{state:?}"))],
+            ));
         }
         if request.approve && member.name == spec.caller {
-            return Err(Reason::SelfApproval.because("A credential cannot approve what it, or a sub-agent of its own, has asked for."));
+            return Err(Reason::SelfApproval
+                .because("A credential cannot approve what it, or a sub-agent of its own, has asked for."));
         }
         if !request.approve && (is_edit || request.for_session) || is_edit && request.for_session {
-            return Err(invalid("approve", "give at most one of edited_command and for_session, and only with an approval"));
+            return Err(invalid(
+                "approve",
+                "give at most one of edited_command and for_session, and only with an approval",
+            ));
         }
         if request.for_session && spec.asking_rules.is_empty() {
-            return Err(invalid("for_session", "only a named rule can be approved for the session, never a default or undecidable verdict"));
+            return Err(invalid(
+                "for_session",
+                "only a named rule can be approved for the session, never a default or undecidable verdict",
+            ));
         }
         if is_edit && spec.kind != Kind::Command.as_str() {
             return Err(invalid("edited_command", "only a command can be edited"));
@@ -161,7 +202,12 @@ impl Api {
         // It is judged again when it runs. This tells the approver while there is time to choose another.
         let Some(session) = self.0.cluster.session(&spec.session_uid).filter(|_| is_edit) else { return Ok(()) };
         let terms = self.0.cluster.terms(&session)?;
-        let edit = thimble_policy::Request { command: Command::Text(&request.edited_command), env: &spec.env, cwd: &spec.cwd, stdin: Stdin::None };
+        let edit = thimble_policy::Request {
+            command: Command::Text(&request.edited_command),
+            env: &spec.env,
+            cwd: &spec.cwd,
+            stdin: Stdin::None,
+        };
         let decision = self.0.policies_of(&session, Ok(&terms), &[]).judge(&edit);
         if decision.verdict == Verdict::Deny { Err(Reason::PolicyDenied.because(decision.reason)) } else { Ok(()) }
     }

@@ -30,15 +30,25 @@ const LATENESS: Duration = Duration::from_hours(1);
 impl AuditService for Api {
     type FollowRecordsStream = Replies<v1::AuditRecord>;
 
-    async fn list_records(&self, request: Request<v1::ListRecordsRequest>) -> Result<Response<v1::ListRecordsResponse>> {
+    async fn list_records(
+        &self,
+        request: Request<v1::ListRecordsRequest>,
+    ) -> Result<Response<v1::ListRecordsResponse>> {
         let (caller, request) = unwrap(request)?;
         let query = query_of(&self.auditor(caller, &request.tenant).await?, &request)?;
         let size = if request.page_size == 0 { 200 } else { request.page_size.min(1000) as usize };
         let (entries, next) = self.0.trail.page(&query, &request.page_token, size).await.map_err(unavailable)?;
-        Ok(v1::ListRecordsResponse { records: entries.into_iter().map(describe).collect(), next_page_token: next.unwrap_or_default() }.into())
+        Ok(v1::ListRecordsResponse {
+            records: entries.into_iter().map(describe).collect(),
+            next_page_token: next.unwrap_or_default(),
+        }
+        .into())
     }
 
-    async fn follow_records(&self, request: Request<v1::ListRecordsRequest>) -> Result<Response<Self::FollowRecordsStream>> {
+    async fn follow_records(
+        &self,
+        request: Request<v1::ListRecordsRequest>,
+    ) -> Result<Response<Self::FollowRecordsStream>> {
         let (caller, request) = unwrap(request)?;
         let member = self.0.admit(caller, &request.tenant, &[Role::Auditor])?;
         let mut query = query_of(&member, &request)?;
@@ -70,7 +80,10 @@ impl AuditService for Api {
         Ok(ReceiverStream::new(records).boxed().into())
     }
 
-    async fn verify_records(&self, request: Request<v1::VerifyRecordsRequest>) -> Result<Response<v1::VerifyRecordsResponse>> {
+    async fn verify_records(
+        &self,
+        request: Request<v1::VerifyRecordsRequest>,
+    ) -> Result<Response<v1::VerifyRecordsResponse>> {
         let (caller, request) = unwrap(request)?;
         let member = self.auditor(caller, &request.tenant).await?;
         let (records, problems) = self.0.trail.verify(&member.tenant).await.map_err(|error| unavailable(&*error))?;
@@ -106,13 +119,18 @@ impl Api {
     /// Says whether it was done in time. It is a task of its own, so that no caller can cancel it halfway.
     pub(super) async fn flush_spool(&self, patience: Duration) -> bool {
         let gateway = self.0.clone();
-        matches!(tokio::time::timeout(patience, tokio::spawn(async move { gateway.trail.ship(&gateway.spool).await })).await, Ok(Ok(Ok(()))))
+        matches!(
+            tokio::time::timeout(patience, tokio::spawn(async move { gateway.trail.ship(&gateway.spool).await })).await,
+            Ok(Ok(Ok(())))
+        )
     }
 }
 
 fn query_of(member: &Member, request: &v1::ListRecordsRequest) -> Result<Query> {
     let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
-    let time = |field, time: Option<prost_types::Timestamp>| time.map(|time| Timestamp::new(time.seconds, time.nanos).map_err(|error| invalid(field, error))).transpose();
+    let time = |field, time: Option<prost_types::Timestamp>| {
+        time.map(|time| Timestamp::new(time.seconds, time.nanos).map_err(|error| invalid(field, error))).transpose()
+    };
     let verdict = given(&request.verdict).map(|verdict| serde_json::from_value(verdict.to_lowercase().into()));
     Ok(Query {
         tenant: member.tenant.to_string(),

@@ -32,7 +32,12 @@ impl Proxies {
 
 impl Gateway {
     /// Latest first. A proxy that does not answer in time is left out; the audit trail has what it knows.
-    pub async fn blocked_hosts(&self, session: &SandboxSession, within: Option<Duration>, patience: Duration) -> Vec<BlockedHost> {
+    pub async fn blocked_hosts(
+        &self,
+        session: &SandboxSession,
+        within: Option<Duration>,
+        patience: Duration,
+    ) -> Vec<BlockedHost> {
         let ready: Vec<_> = self.proxies.ready.all().iter().flat_map(|slice| slice.0.clone()).collect();
         let channels: Vec<_> = {
             let mut channels = self.proxies.channels.lock();
@@ -41,8 +46,18 @@ impl Gateway {
             ready.iter().map(|&address| channels.entry(address).or_insert_with_key(dial).clone()).collect()
         };
         let ask = async |channel| {
-            let request = ListBlockedRequest { session_uid: session.id().to_owned(), within_seconds: within.unwrap_or_default().as_secs_f64() };
-            Some(tokio::time::timeout(patience, EgressServiceClient::new(channel).list_blocked(request)).await.ok()?.ok()?.into_inner().hosts)
+            let request = ListBlockedRequest {
+                session_uid: session.id().to_owned(),
+                within_seconds: within.unwrap_or_default().as_secs_f64(),
+            };
+            Some(
+                tokio::time::timeout(patience, EgressServiceClient::new(channel).list_blocked(request))
+                    .await
+                    .ok()?
+                    .ok()?
+                    .into_inner()
+                    .hosts,
+            )
         };
         let mut hosts: Vec<_> = join_all(channels.into_iter().map(ask)).await.into_iter().flatten().flatten().collect();
         hosts.sort_by_key(|host| std::cmp::Reverse(host.time.map(|time| (time.seconds, time.nanos))));

@@ -1,6 +1,11 @@
 //! Takes a command or a tool call through the pipeline, and builds what the daemon is to run.
 
-use std::{collections::BTreeMap, path::{Component, Path}, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path},
+    sync::Arc,
+    time::Duration,
+};
 
 use prost::Message;
 use thimble_policy::{Command, Decision, Operation, Policies, Run, Stdin, ToolError, WORKSPACE};
@@ -65,7 +70,9 @@ impl Order {
         at_most("argv", request.argv.iter().map(|word| word.len() + 1).sum(), MAX_COMMAND, "bytes")?;
         at_most("cwd", request.cwd.len(), 4096, "bytes")?;
         at_most("stdin", request.stdin.len(), MAX_STDIN, "bytes; stream it, or upload it as a file")?;
-        for (field, text) in request.argv.iter().map(|word| ("argv", word)).chain([("command", &request.command), ("cwd", &request.cwd)]) {
+        for (field, text) in
+            request.argv.iter().map(|word| ("argv", word)).chain([("command", &request.command), ("cwd", &request.cwd)])
+        {
             if text.contains('\0') {
                 return Err(invalid(field, "must not hold a NUL"));
             }
@@ -82,13 +89,18 @@ impl Order {
         let json = Some(request.arguments_json.as_str()).filter(|json| !json.trim().is_empty()).unwrap_or("{}");
         let arguments = serde_json::from_str(json).map_err(|error| invalid("arguments_json", error))?;
         let CallToolRequest { name, request_id, max_output_bytes, report_changes, .. } = request;
-        Self::new(call, ExecRequest { request_id, max_output_bytes, report_changes, ..ExecRequest::default() }, Some((name, arguments)))
+        Self::new(
+            call,
+            ExecRequest { request_id, max_output_bytes, report_changes, ..ExecRequest::default() },
+            Some((name, arguments)),
+        )
     }
 
     fn new(call: &Call, request: ExecRequest, tool: Option<(String, serde_json::Value)>) -> tonic::Result<Self> {
         at_most("request_id", request.request_id.len(), 128, "bytes")?;
         let own = env_of(&request.env)?;
-        let env = call.session.spec.env.iter().chain(&own).map(|(name, value)| (name.to_string(), value.clone())).collect();
+        let env =
+            call.session.spec.env.iter().chain(&own).map(|(name, value)| (name.to_string(), value.clone())).collect();
         Ok(Self { cwd: absolute(&request.cwd), env, tool, request })
     }
 
@@ -101,7 +113,11 @@ impl Order {
                 ToolError::Invalid { .. } => Reason::InvalidArgument.because(error.to_string()),
             });
         }
-        let command = if edit.is_some() || request.argv.is_empty() { Command::Text(edit.unwrap_or(&request.command)) } else { Command::Argv(&request.argv) };
+        let command = if edit.is_some() || request.argv.is_empty() {
+            Command::Text(edit.unwrap_or(&request.command))
+        } else {
+            Command::Argv(&request.argv)
+        };
         let stdin = match (request.terminal, request.open_stdin, &request.stdin[..]) {
             (Some(_), ..) => Stdin::Terminal,
             (_, true, _) => Stdin::Stream,
@@ -114,13 +130,26 @@ impl Order {
     /// Stands for all that decides what the command does.
     fn fingerprint(&self) -> String {
         let ExecRequest { command, argv, stdin, open_stdin, terminal, .. } = self.request.clone();
-        let essence = ExecRequest { command, argv, stdin, open_stdin, cwd: self.cwd.clone(), env: self.env.clone(), ..ExecRequest::default() };
-        short_hash([essence.encode_to_vec(), serde_json::json!([terminal.is_some(), self.tool]).to_string().into_bytes()])
+        let essence = ExecRequest {
+            command,
+            argv,
+            stdin,
+            open_stdin,
+            cwd: self.cwd.clone(),
+            env: self.env.clone(),
+            ..ExecRequest::default()
+        };
+        short_hash([
+            essence.encode_to_vec(),
+            serde_json::json!([terminal.is_some(), self.tool]).to_string().into_bytes(),
+        ])
     }
 
     fn timeout(&self, call: &Call, mode: Mode, of_tool: Option<Duration>) -> tonic::Result<Duration> {
         let (asked, most) = (self.request.timeout_seconds, call.max_timeout());
-        match Duration::try_from_secs_f64(asked).map_err(|_| invalid("timeout_seconds", "must be a number that is not negative"))? {
+        match Duration::try_from_secs_f64(asked)
+            .map_err(|_| invalid("timeout_seconds", "must be a number that is not negative"))?
+        {
             Duration::ZERO if mode == Mode::Detached || self.request.terminal.is_some() => Ok(most),
             Duration::ZERO => Ok(of_tool.unwrap_or(call.limits.timeout).min(most)),
             asked if asked <= most => Ok(asked),
@@ -130,15 +159,23 @@ impl Order {
 
     /// The tool's own timeout, and its place among the tool's calls under way.
     fn limit_tool(&self, call: &Call) -> tonic::Result<(Option<Duration>, Option<Slot>)> {
-        let tool = self.tool.as_ref().and_then(|(name, _)| call.policies.tools().into_iter().find(|tool| tool.name == *name));
+        let tool =
+            self.tool.as_ref().and_then(|(name, _)| call.policies.tools().into_iter().find(|tool| tool.name == *name));
         let Some(tool) = tool else { return Ok((None, None)) };
-        Ok((tool.timeout.map(thimble_policy::Span::get), call.gateway.brakes.pass_tool(&call.session, &tool.name, tool.rate, tool.concurrency)?))
+        Ok((
+            tool.timeout.map(thimble_policy::Span::get),
+            call.gateway.brakes.pass_tool(&call.session, &tool.name, tool.rate, tool.concurrency)?,
+        ))
     }
 
     pub async fn permit(self, call: Call, mode: Mode) -> tonic::Result<(Running, RunRequest)> {
         let (request, (tool_timeout, slot)) = (&self.request, self.limit_tool(&call)?);
         let (timeout, is_repeatable) = (self.timeout(&call, mode, tool_timeout)?, !request.request_id.is_empty());
-        let process_id = if is_repeatable { short_hash([call.session.id(), call.member.agent(), &request.request_id]) } else { random_id() };
+        let process_id = if is_repeatable {
+            short_hash([call.session.id(), call.member.agent(), &request.request_id])
+        } else {
+            random_id()
+        };
         let record = Record {
             call: process_id.clone(),
             request_id: request.request_id.clone(),
@@ -147,7 +184,14 @@ impl Order {
             env_names: self.env.keys().cloned().collect(),
             stdin_bytes: request.stdin.len() as u64,
             timeout_seconds: timeout.as_secs_f64(),
-            event: if request.terminal.is_some() { "terminal" } else if request.open_stdin { "open stdin" } else { "" }.to_owned(),
+            event: if request.terminal.is_some() {
+                "terminal"
+            } else if request.open_stdin {
+                "open stdin"
+            } else {
+                ""
+            }
+            .to_owned(),
             ..Record::new(if self.tool.is_some() { Kind::Tool } else { Kind::Command }, "")
         };
         let action = Action {
@@ -162,13 +206,19 @@ impl Order {
         let (permit, decision) = call.permit(action).await?;
 
         let call = &permit.call;
-        let (argv, script, needs_bash) = match decision.run.ok_or_else(|| Reason::PolicyDenied.because(decision.reason))? {
-            Run::Argv(argv) => (argv, String::new(), false),
-            Run::Script { text, needs_bash } => (Vec::new(), text, needs_bash),
-        };
+        let (argv, script, needs_bash) =
+            match decision.run.ok_or_else(|| Reason::PolicyDenied.because(decision.reason))? {
+                Run::Argv(argv) => (argv, String::new(), false),
+                Run::Script { text, needs_bash } => (Vec::new(), text, needs_bash),
+            };
         let grants = call.terms.as_ref().map_or(&[][..], |terms| &terms.grants);
         let mut env = egress::proxy_variables(grants, call.gateway.cluster.egress_address);
-        env.extend(call.terms.iter().flat_map(|terms| &terms.template.spec.env).map(|(name, value)| (name.to_string(), value.clone())));
+        env.extend(
+            call.terms
+                .iter()
+                .flat_map(|terms| &terms.template.spec.env)
+                .map(|(name, value)| (name.to_string(), value.clone())),
+        );
         env.extend(self.env.clone());
         let run = RunRequest {
             process_id,
@@ -181,7 +231,11 @@ impl Order {
             max_output_bytes: output_cap(call, request.max_output_bytes, request.report_changes),
             report_changes: request.report_changes,
             require_confinement: call.policies.requires_confinement(),
-            redirections: decision.files.into_iter().map(|(operation, path)| Redirection { path, write: operation != Operation::Read }).collect(),
+            redirections: decision
+                .files
+                .into_iter()
+                .map(|(operation, path)| Redirection { path, write: operation != Operation::Read })
+                .collect(),
             trust_proxy: grants.iter().any(crate::terms::Grant::needs_inspection),
             rule: decision.rule.unwrap_or_default(),
             cwd: self.cwd,
@@ -197,6 +251,7 @@ impl Order {
 
 /// With the changes in it, a result must still fit a message of the default size.
 pub fn output_cap(call: &Call, asked: u32, has_changes: bool) -> u32 {
-    let most = u32::try_from(call.limits.output_bytes).unwrap_or(u32::MAX).min(if has_changes { 1_000_000 } else { u32::MAX });
+    let most =
+        u32::try_from(call.limits.output_bytes).unwrap_or(u32::MAX).min(if has_changes { 1_000_000 } else { u32::MAX });
     if asked == 0 { most } else { asked.min(most) }
 }

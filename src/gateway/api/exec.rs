@@ -12,8 +12,8 @@ use thimble_proto::{
     internal::Empty,
     streams,
     v1::{
-        self, Control, ControlProcessRequest, ExecRequest, ExecResponse, ProcessEvent, control, exec_service_server::ExecService,
-        interact_request::Message, issue_token_request::Operation,
+        self, Control, ControlProcessRequest, ExecRequest, ExecResponse, ProcessEvent, control,
+        exec_service_server::ExecService, interact_request::Message, issue_token_request::Operation,
     },
 };
 use tonic::{Request, Response, Result, Streaming};
@@ -66,12 +66,18 @@ impl ExecService for Api {
         Ok(self.stream(caller, request).await?.1.into())
     }
 
-    async fn interact(&self, request: Request<Streaming<v1::InteractRequest>>) -> Result<Response<Self::InteractStream>> {
+    async fn interact(
+        &self,
+        request: Request<Streaming<v1::InteractRequest>>,
+    ) -> Result<Response<Self::InteractStream>> {
         let (caller, mut requests) = unwrap(request)?;
-        let Some(Message::Start(start)) = streams::first(&mut requests).await?.message else { return Err(invalid("start", "must be the first message")) };
+        let Some(Message::Start(start)) = streams::first(&mut requests).await?.message else {
+            return Err(invalid("start", "must be the first message"));
+        };
         let (permit, events) = self.stream(caller, start).await?;
         // It yields only an error, which ends the call.
-        let input = futures::stream::once(feed(permit, requests)).filter_map(|outcome| std::future::ready(outcome.err().map(Err)));
+        let input = futures::stream::once(feed(permit, requests))
+            .filter_map(|outcome| std::future::ready(outcome.err().map(Err)));
         // `None` marks the end of the events, which ends the call though the caller may still be sending.
         let both = futures::stream::select(events.map(Some).chain(futures::stream::iter([None])), input.map(Some));
         Ok(Response::new(tokio_stream::StreamExt::map_while(both, |event| event).boxed()))
@@ -103,7 +109,10 @@ impl ExecService for Api {
         let call = self.enter(caller, &request, EXEC)?;
         let (mut running, run) = Order::command(&call, request)?.permit(call, Mode::Detached).await?;
         let run = &run;
-        let started = running.permit.forward(running.limit, |daemon| async move { daemon.processes().start(run.clone()).await }).await;
+        let started = running
+            .permit
+            .forward(running.limit, |daemon| async move { daemon.processes().start(run.clone()).await })
+            .await;
         running.check(started).map(Response::new)
     }
 
@@ -113,7 +122,10 @@ impl ExecService for Api {
         permit.forward(QUICK, |daemon| async { daemon.processes().list(Empty {}).await }).await.map(Response::new)
     }
 
-    async fn control_process(&self, request: Request<ControlProcessRequest>) -> Result<Response<v1::ControlProcessResponse>> {
+    async fn control_process(
+        &self,
+        request: Request<ControlProcessRequest>,
+    ) -> Result<Response<v1::ControlProcessResponse>> {
         let (caller, request) = unwrap(request)?;
         let (call, control) = (self.enter(caller, &request, EXEC)?, request.control.unwrap_or_default());
         at_most("process_id", request.process_id.len(), 64, "bytes")?;
@@ -124,23 +136,40 @@ impl ExecService for Api {
     async fn wait_process(&self, request: Request<v1::WaitProcessRequest>) -> Result<Response<ExecResponse>> {
         let (caller, request) = unwrap(request)?;
         let call = self.enter(caller, &request, EXEC)?;
-        let wait = &v1::WaitProcessRequest { max_output_bytes: output_cap(&call, request.max_output_bytes, true), ..request };
+        let wait =
+            &v1::WaitProcessRequest { max_output_bytes: output_cap(&call, request.max_output_bytes, true), ..request };
         let mut running = Running::watched(call.permit_unjudged(None).await?, &wait.process_id);
-        let report = running.permit.forward(running.limit, |daemon| async move { daemon.processes().wait(wait.clone()).await }).await?;
+        let report = running
+            .permit
+            .forward(running.limit, |daemon| async move { daemon.processes().wait(wait.clone()).await })
+            .await?;
         running.settle(report).await.map(Response::new)
     }
 
-    async fn attach_process(&self, request: Request<v1::AttachProcessRequest>) -> Result<Response<Self::AttachProcessStream>> {
+    async fn attach_process(
+        &self,
+        request: Request<v1::AttachProcessRequest>,
+    ) -> Result<Response<Self::AttachProcessStream>> {
         let (caller, request) = unwrap(request)?;
-        let (running, request) = (Running::watched(self.enter(caller, &request, EXEC)?.permit_unjudged(None).await?, &request.process_id), &request);
-        let reports = running.permit.forward(QUICK, |daemon| async move { daemon.processes().attach(request.clone()).await }).await?;
+        let (running, request) = (
+            Running::watched(self.enter(caller, &request, EXEC)?.permit_unjudged(None).await?, &request.process_id),
+            &request,
+        );
+        let reports = running
+            .permit
+            .forward(QUICK, |daemon| async move { daemon.processes().attach(request.clone()).await })
+            .await?;
         Ok(running.relay(reports).into())
     }
 
     async fn list_tools(&self, request: Request<v1::SessionRef>) -> Result<Response<v1::ListToolsResponse>> {
         let (caller, request) = unwrap(request)?;
         let call = self.enter(caller, &request, None)?;
-        let offered = call.policies.tools().into_iter().filter(|tool| call.member.scope().is_none_or(|scope| scope.allows_tool(&tool.name)));
+        let offered = call
+            .policies
+            .tools()
+            .into_iter()
+            .filter(|tool| call.member.scope().is_none_or(|scope| scope.allows_tool(&tool.name)));
         let describe = |tool: thimble_policy::ToolInfo| v1::Tool {
             name: tool.name,
             description: tool.description,
@@ -153,7 +182,10 @@ impl ExecService for Api {
     async fn forward(&self, request: Request<Streaming<v1::ForwardRequest>>) -> Result<Response<Self::ForwardStream>> {
         let (caller, mut requests) = unwrap(request)?;
         let first = streams::first(&mut requests).await?;
-        let port = u16::try_from(first.port).ok().filter(|&port| port > 0).ok_or_else(|| invalid("port", "must be from 1 to 65535"))?;
+        let port = u16::try_from(first.port)
+            .ok()
+            .filter(|&port| port > 0)
+            .ok_or_else(|| invalid("port", "must be from 1 to 65535"))?;
         let action = Action {
             judge: &|policies, _| Ok(policies.judge_port(port)),
             fingerprint: &|| port.to_string(),
@@ -164,7 +196,8 @@ impl ExecService for Api {
             slot: None,
         };
         let permit = Arc::new(self.enter(caller, &first, Some(Operation::Forward))?.permit(action).await?.0);
-        let outbound = futures::stream::iter([first]).chain(requests.filter_map(|request| std::future::ready(request.ok())));
+        let outbound =
+            futures::stream::iter([first]).chain(requests.filter_map(|request| std::future::ready(request.ok())));
         let replies = permit.forward_once(|daemon| async { daemon.processes().forward(outbound).await }).await?;
         Ok(permit.relay(replies).into())
     }
@@ -175,7 +208,10 @@ impl Api {
         let call = self.enter(caller, &request, EXEC)?;
         let (mut running, run) = Order::command(&call, request)?.permit(call, Mode::Attached).await?;
         let run = &run;
-        let reports = running.permit.forward(running.limit, |daemon| async move { daemon.processes().stream(run.clone()).await }).await;
+        let reports = running
+            .permit
+            .forward(running.limit, |daemon| async move { daemon.processes().stream(run.clone()).await })
+            .await;
         let reports = running.check(reports)?;
         Ok((running.permit.clone(), running.relay(reports)))
     }
@@ -185,7 +221,8 @@ async fn run(order: Order, call: Call) -> Result<ExecResponse> {
     let began = Instant::now();
     let (mut running, run) = order.permit(call, Mode::Attached).await?;
     let run = &run;
-    let report = running.permit.forward(running.limit, |daemon| async move { daemon.processes().run(run.clone()).await }).await;
+    let report =
+        running.permit.forward(running.limit, |daemon| async move { daemon.processes().run(run.clone()).await }).await;
     let report = running.check(report)?;
     let result = running.settle(report).await?;
     if running.permit.record.approval.is_empty() && !result.replayed {
@@ -204,9 +241,23 @@ async fn feed(permit: Arc<Permit>, mut requests: Streaming<v1::InteractRequest>)
             None => (Control { action: Some(control::Action::CloseStdin(true)) }, true),
         };
         let member = gateway.authorize(member.caller.clone(), &member.tenant, &[Role::Agent])?;
-        match send_control(gateway.enter(member, &session.spec.thread, None, EXEC)?, &permit.record.call, control, false).await {
+        match send_control(
+            gateway.enter(member, &session.spec.thread, None, EXEC)?,
+            &permit.record.call,
+            control,
+            false,
+        )
+        .await
+        {
             // The command has stopped reading or has ended, and its result will say so.
-            Err(status) if !matches!(Reason::of(&status), Some(Reason::NoInput | Reason::ProcessNotFound | Reason::OutcomeUnknown)) => return Err(status),
+            Err(status)
+                if !matches!(
+                    Reason::of(&status),
+                    Some(Reason::NoInput | Reason::ProcessNotFound | Reason::OutcomeUnknown)
+                ) =>
+            {
+                return Err(status);
+            }
             _ if is_last => return Ok(()),
             _ => {}
         }
@@ -217,12 +268,23 @@ async fn feed(permit: Arc<Permit>, mut requests: Streaming<v1::InteractRequest>)
 async fn send_control(call: Call, process_id: &str, control: Control, records_input: bool) -> Result<()> {
     let record = |event: String| Record { event, call: process_id.to_owned(), ..Record::new(Kind::Lifecycle, "") };
     let record = match &control.action {
-        Some(control::Action::Stdin(data)) => records_input.then(|| Record { stdin_bytes: data.len() as u64, ..record("stdin".into()) }),
+        Some(control::Action::Stdin(data)) => {
+            records_input.then(|| Record { stdin_bytes: data.len() as u64, ..record("stdin".into()) })
+        }
         Some(control::Action::Signal(number)) => Some(Record { signal: *number, ..record("signal".into()) }),
         Some(control::Action::Cancel(_)) => Some(record("cancel".into())),
         Some(control::Action::CloseStdin(_) | control::Action::Resize(_)) | None => None,
     };
-    let request = &ControlProcessRequest { process_id: process_id.to_owned(), control: Some(control), ..ControlProcessRequest::default() };
+    let request = &ControlProcessRequest {
+        process_id: process_id.to_owned(),
+        control: Some(control),
+        ..ControlProcessRequest::default()
+    };
     let permit = call.permit_unjudged(record).await?;
-    permit.forward(permit.call.max_timeout() + QUICK, |daemon| async move { daemon.processes().control(request.clone()).await }).await.map(drop)
+    permit
+        .forward(permit.call.max_timeout() + QUICK, |daemon| async move {
+            daemon.processes().control(request.clone()).await
+        })
+        .await
+        .map(drop)
 }

@@ -72,7 +72,10 @@ impl FileAction for v1::ApplyPatchRequest {
             Access::Delete => Delete,
         };
         let directory = std::path::Path::new(&self.directory);
-        Ok(targets.into_iter().map(|(access, path)| (operation(access), absolute(&directory.join(path).to_string_lossy()))).collect())
+        Ok(targets
+            .into_iter()
+            .map(|(access, path)| (operation(access), absolute(&directory.join(path).to_string_lossy())))
+            .collect())
     }
 
     fn payload(&self) -> usize {

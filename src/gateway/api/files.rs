@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures::StreamExt;
-use parking_lot::Mutex;
 use thimble_policy::{Decision, Operation, Policies};
 use thimble_proto::{
-    Replies, streams,
+    Reason, Replies, streams,
     v1::{self, file_service_server::FileService, issue_token_request},
 };
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result, Streaming};
 
 use super::{Api, at_most, file_actions::FileAction, invalid, unwrap};
@@ -30,12 +30,18 @@ type Touches = [(Operation, String)];
 
 fn judge(policies: &Policies, name: &str, touches: &Touches) -> Result<Decision> {
     let decisions = touches.iter().map(|(operation, path)| policies.judge_file(*operation, path));
-    let mut strictest = decisions.max_by_key(|decision| decision.verdict).ok_or_else(|| invalid("patch", "changes no file"))?;
+    let mut strictest =
+        decisions.max_by_key(|decision| decision.verdict).ok_or_else(|| invalid("patch", "changes no file"))?;
     // With several paths, another rule may be asking too.
     if touches.len() > 1 {
         strictest.forget_asking_rules();
     }
-    let mut paths: Vec<_> = touches.iter().map(|(operation, path)| if *operation == Operation::Delete && name == "patch" { format!("(deletes) {path}") } else { path.clone() }).collect();
+    let mut paths: Vec<_> = touches
+        .iter()
+        .map(|(operation, path)| {
+            if *operation == Operation::Delete && name == "patch" { format!("(deletes) {path}") } else { path.clone() }
+        })
+        .collect();
     paths.dedup();
     strictest.normalized = format!("{name} {}", paths.join(" "));
     strictest.files = touches.to_vec();
@@ -44,12 +50,26 @@ fn judge(policies: &Policies, name: &str, touches: &Touches) -> Result<Decision>
 
 impl Api {
     /// Returns the permit, and the paths that the call changes.
-    async fn permit_file<Q: FileAction>(&self, caller: Caller, request: &Q, detail: &str) -> Result<(Permit, Vec<String>)> {
+    async fn permit_file<Q: FileAction>(
+        &self,
+        caller: Caller,
+        request: &Q,
+        detail: &str,
+    ) -> Result<(Permit, Vec<String>)> {
         let call = self.enter(caller, request, None)?;
         let touches = request.touches()?;
         touches.iter().try_for_each(|(_, path)| at_most("path", path.len(), 16 << 10, "bytes"))?;
-        let changed: Vec<_> = touches.iter().filter(|(operation, _)| *operation != Operation::Read).map(|(_, path)| clip(path, 512)).take(MAX_RECORDED_PATHS).collect();
-        call.require(if changed.is_empty() { issue_token_request::Operation::ReadFiles } else { issue_token_request::Operation::WriteFiles })?;
+        let changed: Vec<_> = touches
+            .iter()
+            .filter(|(operation, _)| *operation != Operation::Read)
+            .map(|(_, path)| clip(path, 512))
+            .take(MAX_RECORDED_PATHS)
+            .collect();
+        call.require(if changed.is_empty() {
+            issue_token_request::Operation::ReadFiles
+        } else {
+            issue_token_request::Operation::WriteFiles
+        })?;
         let name = [Q::NAME, detail].concat();
         let action = Action {
             judge: &|policies, _| judge(policies, &name, &touches),
@@ -64,7 +84,12 @@ impl Api {
         Ok((if Q::NAME == v1::MoveRequest::NAME { permit.for_move() } else { permit }, changed))
     }
 
-    async fn unary<Q: FileAction, R, F>(&self, request: Request<Q>, detail: &str, send: impl Fn(Daemon, Q) -> F) -> Result<(Permit, R)>
+    async fn unary<Q: FileAction, R, F>(
+        &self,
+        request: Request<Q>,
+        detail: &str,
+        send: impl Fn(Daemon, Q) -> F,
+    ) -> Result<(Permit, R)>
     where
         F: Future<Output = Result<Response<R>>>,
     {
@@ -75,24 +100,38 @@ impl Api {
         Ok((permit, reply))
     }
 
-    async fn upload_stream<Q: FileAction + 'static, R, F>(&self, request: Request<Streaming<Q>>, send: impl FnOnce(Daemon, futures::stream::BoxStream<'static, Q>) -> F) -> Result<Response<R>>
+    async fn upload_stream<Q: FileAction + 'static, R, F>(
+        &self,
+        request: Request<Streaming<Q>>,
+        send: impl FnOnce(Daemon, ReceiverStream<Q>) -> F,
+    ) -> Result<Response<R>>
     where
         F: Future<Output = Result<Response<R>>>,
     {
         let (caller, mut rest) = unwrap(request)?;
         let first = streams::first(&mut rest).await?;
         let (permit, changed) = self.permit_file(caller, &first, "").await?;
-        // Cutting the stream short makes the daemon keep the old file.
-        let progress = Arc::new(Mutex::new((first.payload() as u64, None)));
-        let (call, seen) = (permit.call.clone(), progress.clone());
-        let metered = tokio_stream::StreamExt::map_while(rest, move |part| {
-            let bytes_written = part.as_ref().map_or(0, |part| part.payload() as u64);
-            seen.lock().0 += bytes_written;
-            part.and_then(|part| call.spend(Used { bytes_written, ..Used::default() }).map(|()| part)).map_err(|status| seen.lock().1 = Some(status)).ok()
-        });
-        let outcome = permit.forward_once(|daemon| send(daemon, futures::stream::iter([first]).chain(metered).boxed())).await;
-        let (bytes, cut) = progress.lock().clone();
-        conclude(&permit, changed, bytes, outcome.map_err(|status| cut.unwrap_or(status))).map(Response::new)
+        let ((sender, parts), mut bytes) = (mpsc::channel(2), first.payload() as u64);
+        // If this fails, the stream ends without `done`, and the daemon keeps the old file.
+        let meter = async {
+            let mut next = Some(first);
+            while let Some(part) = next
+                && sender.send(part).await.is_ok()
+            {
+                next = rest.message().await?;
+                let bytes_written = next.as_ref().map_or(0, |part| part.payload() as u64);
+                bytes += bytes_written;
+                permit.call.spend(Used { bytes_written, ..Used::default() })?;
+            }
+            drop(sender);
+            tokio::time::sleep(PATIENCE).await;
+            Err(Reason::OutcomeUnknown.because("The sandbox did not answer in time."))
+        };
+        let outcome = tokio::select! {
+            outcome = permit.forward_once(|daemon| send(daemon, ReceiverStream::new(parts))) => outcome,
+            failure = meter => failure,
+        };
+        conclude(&permit, changed, bytes, outcome).map(Response::new)
     }
 }
 
@@ -100,7 +139,12 @@ impl Api {
 fn conclude<R>(permit: &Permit, changed_files: Vec<String>, bytes_sent: u64, outcome: Result<R>) -> Result<R> {
     match &outcome {
         Ok(_) if changed_files.is_empty() => {}
-        Ok(_) => permit.call.gateway.spool.note(Record { changed_files, bytes_sent, event: "done".into(), ..permit.result_record() }),
+        Ok(_) => permit.call.gateway.spool.note(Record {
+            changed_files,
+            bytes_sent,
+            event: "done".into(),
+            ..permit.result_record()
+        }),
         Err(status) => permit.record_failure(status),
     }
     outcome

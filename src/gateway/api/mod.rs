@@ -73,7 +73,10 @@ impl Api {
 
 /// The caller that the front has authenticated, and the message.
 fn unwrap<T>(mut request: Request<T>) -> tonic::Result<(Caller, T)> {
-    let caller = request.extensions_mut().remove().ok_or_else(|| Reason::Unauthenticated.because("The call was not authenticated."))?;
+    let caller = request
+        .extensions_mut()
+        .remove()
+        .ok_or_else(|| Reason::Unauthenticated.because("The call was not authenticated."))?;
     Ok((caller, request.into_inner()))
 }
 
@@ -94,7 +97,11 @@ fn parse_all<T: FromStr<Err: Display>>(field: &str, texts: &[String]) -> tonic::
 }
 
 fn at_most(field: &str, size: usize, limit: usize, unit: &str) -> tonic::Result<()> {
-    if size <= limit { Ok(()) } else { Err(Reason::TooLarge.because(format!("{field}: must be at most {limit} {unit}."))) }
+    if size <= limit {
+        Ok(())
+    } else {
+        Err(Reason::TooLarge.because(format!("{field}: must be at most {limit} {unit}.")))
+    }
 }
 
 fn wire_time(time: Timestamp) -> prost_types::Timestamp {
@@ -111,7 +118,12 @@ fn wire_verdict(verdict: Verdict) -> i32 {
 }
 
 /// The items whose keys come after `token`, as many as fit, and the token of the next page.
-fn page<T, M: prost::Message>(items: impl IntoIterator<Item = (String, T)>, token: &str, size: usize, message: impl Fn(T) -> M) -> (Vec<M>, String) {
+fn page<T, M: prost::Message>(
+    items: impl IntoIterator<Item = (String, T)>,
+    token: &str,
+    size: usize,
+    message: impl Fn(T) -> M,
+) -> (Vec<M>, String) {
     let mut rest: Vec<_> = items.into_iter().filter(|(key, _)| **key > *token).collect();
     rest.sort_unstable_by(|a, b| a.0.cmp(&b.0));
     let (mut page, mut bytes, mut last) = (Vec::new(), 0, String::new());

@@ -24,11 +24,18 @@ const MAX_ROUNDS: usize = 100;
 
 impl Api {
     /// Returns the session once commands can run, and whether this call made it.
-    pub(super) async fn open(&self, member: &Member, request: &OpenSessionRequest) -> tonic::Result<(Arc<SandboxSession>, bool)> {
+    pub(super) async fn open(
+        &self,
+        member: &Member,
+        request: &OpenSessionRequest,
+    ) -> tonic::Result<(Arc<SandboxSession>, bool)> {
         let (gateway, sessions) = (&self.0, &self.0.cluster.sessions);
         if member.scope().is_some() {
             let session = gateway.find_live_session(member, &request.thread)?;
-            self.check_agrees(&session, &spec_of(member, &OpenSessionRequest { thread: session.spec.thread.to_string(), ..request.clone() })?)?;
+            self.check_agrees(
+                &session,
+                &spec_of(member, &OpenSessionRequest { thread: session.spec.thread.to_string(), ..request.clone() })?,
+            )?;
             gateway.await_pod(session.id()).await?;
             return Ok((session, false));
         }
@@ -44,12 +51,15 @@ impl Api {
             match gateway.await_pod(session.id()).await {
                 Ok(_) => return Ok((gateway.cluster.session(session.id()).unwrap_or(session), created)),
                 // Another call gave it up, or it ended as we came.
-                Err(status) if !created && matches!(Reason::of(&status), Some(Reason::SessionNotFound | Reason::SessionExpired)) => {}
+                Err(status)
+                    if !created
+                        && matches!(Reason::of(&status), Some(Reason::SessionNotFound | Reason::SessionExpired)) => {}
                 Err(status) => {
                     // One that cannot start must not linger, and take a pod later when nobody wants it.
                     let is_ours = session.labels().contains_key(SandboxSession::OPENED_BY_API);
                     let never_started = gateway.cluster.session(session.id()).is_some_and(|now| {
-                        now.state().incarnation.is_none() && gateway.cluster.pod_of(&now).is_none_or(|pod| pod.inspection.is_none())
+                        now.state().incarnation.is_none()
+                            && gateway.cluster.pod_of(&now).is_none_or(|pod| pod.inspection.is_none())
                     });
                     if is_ours && never_started && Reason::of(&status) != Some(Reason::SessionNotReady) {
                         sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
@@ -67,7 +77,8 @@ impl Api {
     /// `None` if another call or an ended session was in the way, and the thread should be looked up again.
     async fn create(&self, member: &Member, spec: SandboxSessionSpec) -> tonic::Result<Option<Arc<SandboxSession>>> {
         let (gateway, cluster) = (&self.0, &self.0.cluster);
-        let key = Key::new(cluster.namespace_of(&member.account), &SandboxSession::name_for(&spec.tenant, &spec.thread));
+        let key =
+            Key::new(cluster.namespace_of(&member.account), &SandboxSession::name_for(&spec.tenant, &spec.thread));
         let mut session = SandboxSession::new(&key.1, spec);
         session.metadata.namespace = Some(key.0.clone());
         session.labels_mut().insert(SandboxSession::OPENED_BY_API.into(), "true".into());
@@ -90,25 +101,49 @@ impl Api {
     }
 
     /// A misspelt name would deny everything for the rest of the session.
-    pub(super) fn check_policies_exist<'a>(&self, namespace: &str, mut names: impl Iterator<Item = &'a str>) -> tonic::Result<()> {
+    pub(super) fn check_policies_exist<'a>(
+        &self,
+        namespace: &str,
+        mut names: impl Iterator<Item = &'a str>,
+    ) -> tonic::Result<()> {
         let missing = names.find(|name| self.0.policies.get(&Key::new(namespace, name)).is_none());
-        missing.map_or(Ok(()), |name| Err(invalid("restrict", format!("there is no CommandPolicy {name} in {namespace}"))))
+        missing
+            .map_or(Ok(()), |name| Err(invalid("restrict", format!("there is no CommandPolicy {name} in {namespace}"))))
     }
 
     fn check_agrees(&self, session: &SandboxSession, wanted: &SandboxSessionSpec) -> tonic::Result<()> {
         let (cluster, has) = (&self.0.cluster, &session.spec);
         let terms = cluster.terms(session).ok();
-        let asked = cluster.terms(&SandboxSession { spec: SandboxSessionSpec { template: has.template.clone(), ..wanted.clone() }, ..session.clone() }).ok();
-        let differs = |same: &dyn Fn(&crate::terms::Terms, &crate::terms::Terms) -> bool| !terms.as_ref().zip(asked.as_ref()).is_some_and(|(a, b)| same(a, b));
-        let template = terms.as_ref().map(|terms| terms.template.name_any()).or_else(|| session.state().template.clone());
+        let asked = cluster
+            .terms(&SandboxSession {
+                spec: SandboxSessionSpec { template: has.template.clone(), ..wanted.clone() },
+                ..session.clone()
+            })
+            .ok();
+        let differs = |same: &dyn Fn(&crate::terms::Terms, &crate::terms::Terms) -> bool| {
+            !terms.as_ref().zip(asked.as_ref()).is_some_and(|(a, b)| same(a, b))
+        };
+        let template =
+            terms.as_ref().map(|terms| terms.template.name_any()).or_else(|| session.state().template.clone());
         let conflicts = [
             ("template", wanted.template.as_ref().is_some_and(|name| template.as_deref() != Some(name))),
             // The TTL may have been raised since, which a backend that always opens alike need not know.
-            ("ttl", wanted.ttl.is_some_and(|ttl| session.created_at().checked_add(ttl.get()).is_ok_and(|end| end > cluster.expiry(session)))),
+            (
+                "ttl",
+                wanted.ttl.is_some_and(|ttl| {
+                    session.created_at().checked_add(ttl.get()).is_ok_and(|end| end > cluster.expiry(session))
+                }),
+            ),
             ("idle_timeout", wanted.idle_timeout.is_some() && differs(&|a, b| a.idle_timeout == b.idle_timeout)),
             ("resources", wanted.resources != Resources::default() && differs(&|a, b| a.size == b.size)),
             ("env", !wanted.env.is_empty() && wanted.env != has.env),
-            ("egress", wanted.egress.is_some() && wanted.egress != has.egress && (asked.as_ref().is_some_and(|asked| asked.refused.is_some()) || differs(&|a, b| a.grants == b.grants))),
+            (
+                "egress",
+                wanted.egress.is_some()
+                    && wanted.egress != has.egress
+                    && (asked.as_ref().is_some_and(|asked| asked.refused.is_some())
+                        || differs(&|a, b| a.grants == b.grants)),
+            ),
             ("restrict", wanted.restrict.iter().any(|name| !has.restrict.contains(name))),
             ("snapshot", wanted.snapshot.is_some() && wanted.snapshot != has.snapshot),
         ];
@@ -147,7 +182,11 @@ pub fn env_of(env: &BTreeMap<String, String>) -> tonic::Result<Env> {
     let variable = |(name, value): (&String, &String)| {
         let field = format!("env[{:?}]", crate::text::clip(name, 64));
         at_most(&field, value.len(), MAX_VALUE, "bytes")?;
-        if value.contains('\0') { Err(invalid(&field, "must not hold a NUL")) } else { Ok((parse(&format!("the name of {field}"), name)?, value.clone())) }
+        if value.contains('\0') {
+            Err(invalid(&field, "must not hold a NUL"))
+        } else {
+            Ok((parse(&format!("the name of {field}"), name)?, value.clone()))
+        }
     };
     env.iter().map(variable).collect()
 }
@@ -156,14 +195,33 @@ pub fn egress_of(egress: &v1::Egress) -> tonic::Result<Vec<EgressRule>> {
     at_most("egress", egress.rules.len(), 64, "rules")?;
     let rule = |(index, rule): (usize, &v1::EgressRule)| {
         let field = |name: &str| format!("egress[{index}].{name}");
-        if [!rule.cidrs.is_empty(), rule.pods.is_some(), !rule.hosts.is_empty()].iter().filter(|&&given| given).count() != 1 {
+        if [!rule.cidrs.is_empty(), rule.pods.is_some(), !rule.hosts.is_empty()].iter().filter(|&&given| given).count()
+            != 1
+        {
             return Err(invalid(&format!("egress[{index}]"), "give exactly one of cidrs, pods and hosts"));
         }
-        let lengths = [rule.cidrs.len(), rule.hosts.len(), rule.ports.len(), rule.names.len(), rule.methods.len(), rule.paths.len()];
+        let lengths = [
+            rule.cidrs.len(),
+            rule.hosts.len(),
+            rule.ports.len(),
+            rule.names.len(),
+            rule.methods.len(),
+            rule.paths.len(),
+        ];
         at_most(&format!("egress[{index}]"), lengths.iter().sum(), 512, "entries")?;
         rule.paths.iter().try_for_each(|path| at_most(&field("paths"), path.len(), 512, "bytes each"))?;
-        let port = |&port: &u32| u16::try_from(port).ok().filter(|&port| port > 0).ok_or_else(|| invalid(&field("ports"), "must be from 1 to 65535"));
-        let pods = |pods: &v1::egress_rule::Pods| Ok::<_, tonic::Status>(PodPeer { namespace: parse(&field("pods.namespace"), &pods.namespace)?, labels: pods.labels.clone() });
+        let port = |&port: &u32| {
+            u16::try_from(port)
+                .ok()
+                .filter(|&port| port > 0)
+                .ok_or_else(|| invalid(&field("ports"), "must be from 1 to 65535"))
+        };
+        let pods = |pods: &v1::egress_rule::Pods| {
+            Ok::<_, tonic::Status>(PodPeer {
+                namespace: parse(&field("pods.namespace"), &pods.namespace)?,
+                labels: pods.labels.clone(),
+            })
+        };
         Ok(EgressRule {
             cidrs: parse_all(&field("cidrs"), &rule.cidrs)?,
             pods: rule.pods.as_ref().map(pods).transpose()?,

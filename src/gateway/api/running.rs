@@ -66,8 +66,10 @@ impl Running {
         };
         self.farewell = None;
         let (permit, pod) = (&self.permit, self.permit.pod());
-        let seconds = |claimed: f64| Duration::try_from_secs_f64(claimed).unwrap_or_default().min(self.limit).as_secs_f64();
-        (result.duration_seconds, result.cpu_seconds) = (seconds(result.duration_seconds), seconds(result.cpu_seconds / 1024.0) * 1024.0);
+        let seconds =
+            |claimed: f64| Duration::try_from_secs_f64(claimed).unwrap_or_default().min(self.limit).as_secs_f64();
+        (result.duration_seconds, result.cpu_seconds) =
+            (seconds(result.duration_seconds), seconds(result.cpu_seconds / 1024.0) * 1024.0);
         result.process_id.clone_from(&permit.record.call);
         result.edited_command.clone_from(&permit.record.edited_command);
         if matches!(permit.record.kind, Kind::Command | Kind::Tool) && !result.replayed {
@@ -75,8 +77,10 @@ impl Running {
         }
         if let Some(claim) = &pod.claim {
             result.incarnation.clone_from(&claim.incarnation);
-            let restart = || format!("Every process of the sandbox was lost: {}. Its files are intact.", pod.describe_restart());
-            let news = if pod.restarts > 0 { Some(restart()) } else { claim.loss.clone().or_else(|| claim.notice.clone()) };
+            let restart =
+                || format!("Every process of the sandbox was lost: {}. Its files are intact.", pod.describe_restart());
+            let news =
+                if pod.restarts > 0 { Some(restart()) } else { claim.loss.clone().or_else(|| claim.notice.clone()) };
             result.notices.extend(news.filter(|_| report.first_since_start));
         }
         if report.first_delivery || result.replayed {
@@ -85,13 +89,19 @@ impl Running {
         result.blocked_hosts.clear();
         if result.exit_code != 0 {
             let within = Duration::from_secs_f64(result.duration_seconds) + Duration::from_millis(50);
-            result.blocked_hosts = permit.call.gateway.blocked_hosts(&permit.call.session, Some(within), Duration::from_millis(200)).await;
+            result.blocked_hosts =
+                permit.call.gateway.blocked_hosts(&permit.call.session, Some(within), Duration::from_millis(200)).await;
         }
         Ok(result)
     }
 
     fn record(&self, result: &ExecResponse, counts: bool) {
-        let causes = [(result.timed_out, "timeout"), (result.cancelled, "cancelled"), (result.out_of_memory, "memory"), (result.out_of_disk, "disk")];
+        let causes = [
+            (result.timed_out, "timeout"),
+            (result.cancelled, "cancelled"),
+            (result.out_of_memory, "memory"),
+            (result.out_of_disk, "disk"),
+        ];
         let stopped_by = causes.into_iter().find_map(|(holds, cause)| holds.then_some(cause));
         let changed = result.changes.iter().flat_map(|changes| &changes.files).take(MAX_RECORDED_FILES);
         self.permit.call.gateway.spool.note(Record {
@@ -115,18 +125,34 @@ impl Running {
     /// Tells the metrics and the brakes, and returns the measures in which the command stands out.
     fn count(&self, result: &ExecResponse, stopped_by: Option<&str>) -> Vec<String> {
         let call = &self.permit.call;
-        metrics::COMMANDS.with_label_values(&[stopped_by.unwrap_or(if result.exit_code == 0 { "ok" } else { "failed" })]).inc();
+        metrics::COMMANDS
+            .with_label_values(&[stopped_by.unwrap_or(if result.exit_code == 0 { "ok" } else { "failed" })])
+            .inc();
         metrics::COMMAND_DURATION.observe(result.duration_seconds);
-        call.gateway.brakes.add_run_time(&call.member, &call.session, &call.limits.brakes, Duration::from_secs_f64(result.duration_seconds));
+        call.gateway.brakes.add_run_time(
+            &call.member,
+            &call.session,
+            &call.limits.brakes,
+            Duration::from_secs_f64(result.duration_seconds),
+        );
         if result.timed_out {
             call.note_trouble(Trouble::Timeout);
         } else if result.exit_code != 0 && !result.cancelled {
             call.note_trouble(Trouble::Failure);
         }
         #[expect(clippy::cast_precision_loss, reason = "they are statistics")]
-        let sample = [result.duration_seconds, result.cpu_seconds, result.peak_memory_bytes as f64, result.stdout_bytes.saturating_add(result.stderr_bytes) as f64];
+        let sample = [
+            result.duration_seconds,
+            result.cpu_seconds,
+            result.peak_memory_bytes as f64,
+            result.stdout_bytes.saturating_add(result.stderr_bytes) as f64,
+        ];
         let flagged = call.gateway.brakes.anomalies.observe(&call.member.tenant, &clip(&result.rule, 128), sample);
-        flagged.into_iter().inspect(|measure| metrics::ANOMALIES.with_label_values(&[measure]).inc()).map(str::to_owned).collect()
+        flagged
+            .into_iter()
+            .inspect(|measure| metrics::ANOMALIES.with_label_values(&[measure]).inc())
+            .map(str::to_owned)
+            .collect()
     }
 
     /// The daemon's events as the caller gets them. They end with the first result.
@@ -140,7 +166,9 @@ impl Running {
                 Err(_) => Err(Reason::OutcomeUnknown.because("The sandbox did not answer in time.")),
             };
             let report = running.check(report)?;
-            if let Some(Event::Started(_) | Event::Stdout(_) | Event::Stderr(_)) = report.event.as_ref().and_then(|event| event.event.as_ref()) {
+            if let Some(Event::Started(_) | Event::Stdout(_) | Event::Stderr(_)) =
+                report.event.as_ref().and_then(|event| event.event.as_ref())
+            {
                 return Ok(report.event.map(|event| (event, Some((running, reports)))));
             }
             Ok(Some((ProcessEvent { event: Some(Event::Result(running.settle(report).await?)) }, None)))

@@ -31,7 +31,10 @@ const SUSPEND_PATIENCE: Duration = Duration::from_mins(30);
 
 #[tonic::async_trait]
 impl SessionService for Api {
-    async fn open_session(&self, request: Request<v1::OpenSessionRequest>) -> Result<Response<v1::OpenSessionResponse>> {
+    async fn open_session(
+        &self,
+        request: Request<v1::OpenSessionRequest>,
+    ) -> Result<Response<v1::OpenSessionResponse>> {
         let ((caller, request), began) = (unwrap(request)?, Instant::now());
         let opened = self.open(&self.0.admit(caller, &request.tenant, &[Role::Agent])?, &request).await;
         let outcome = opened.as_ref().map_or("failed", |&(_, created)| if created { "created" } else { "existing" });
@@ -46,15 +49,22 @@ impl SessionService for Api {
         Ok(self.describe(&*self.0.find_session(&member, &request.thread)?).into())
     }
 
-    async fn list_sessions(&self, request: Request<v1::ListSessionsRequest>) -> Result<Response<v1::ListSessionsResponse>> {
+    async fn list_sessions(
+        &self,
+        request: Request<v1::ListSessionsRequest>,
+    ) -> Result<Response<v1::ListSessionsResponse>> {
         let (caller, request) = unwrap(request)?;
         let member = self.0.admit(caller, &request.tenant, &[Role::Agent, Role::Approver, Role::Auditor])?;
         let mut own = self.0.cluster.sessions.find(&SandboxSession::of_tenant(&member.tenant));
         own.retain(|session| {
-            session.home() == self.0.cluster.namespace_of(&member.account) && member.scope().is_none_or(|scope| scope.session_uid == session.id())
+            session.home() == self.0.cluster.namespace_of(&member.account)
+                && member.scope().is_none_or(|scope| scope.session_uid == session.id())
         });
         let size = if request.page_size == 0 { 100 } else { request.page_size.min(1000) as usize };
-        let (sessions, next_page_token) = page(own.iter().map(|session| (session.name_any(), session)), &request.page_token, size, |session| self.describe(session));
+        let (sessions, next_page_token) =
+            page(own.iter().map(|session| (session.name_any(), session)), &request.page_token, size, |session| {
+                self.describe(session)
+            });
         Ok(v1::ListSessionsResponse { sessions, next_page_token }.into())
     }
 
@@ -66,18 +76,31 @@ impl SessionService for Api {
             return Ok(self.describe(&session).into());
         }
         let outcome = || {
-            let Some(now) = self.0.cluster.session(session.id()) else { return Some(Err(Reason::SessionNotFound.because("The session was closed."))) };
-            let is_reported = now.state().observed_generation >= session.metadata.generation && now.state().suspending.is_none();
+            let Some(now) = self.0.cluster.session(session.id()) else {
+                return Some(Err(Reason::SessionNotFound.because("The session was closed.")));
+            };
+            let is_reported =
+                now.state().observed_generation >= session.metadata.generation && now.state().suspending.is_none();
             let failure = Condition::problem(&now.state().conditions, SAVED).filter(|_| is_reported);
             // A call may resume it at once.
             let is_done = matches!(now.state().phase, Phase::Suspended | Phase::Expired) || !now.spec.suspended;
             if is_done { Some(Ok(self.describe(&now))) } else { failure.map(|problem| Err(problem.into())) }
         };
         let waited = timeout(SUSPEND_PATIENCE, self.0.cluster.kubernetes.until(outcome)).await;
-        let described = waited.unwrap_or_else(|_| Err(Reason::SessionNotReady.because("The session is not suspended yet. Is the operator running?")));
+        let described = waited.unwrap_or_else(|_| {
+            Err(Reason::SessionNotReady.because("The session is not suspended yet. Is the operator running?"))
+        });
         if described.is_err() {
             // Or it would be suspended by surprise, whenever saving next works.
-            let _ = self.0.cluster.sessions.patch(&Key::of(&session.metadata), &json!({"metadata": {"uid": session.id()}, "spec": {"suspended": null}})).await;
+            let _ = self
+                .0
+                .cluster
+                .sessions
+                .patch(
+                    &Key::of(&session.metadata),
+                    &json!({"metadata": {"uid": session.id()}, "spec": {"suspended": null}}),
+                )
+                .await;
         }
         described.map(Response::new)
     }
@@ -103,39 +126,76 @@ impl SessionService for Api {
         self.issue(&self.0.admit_backend(caller, &request.tenant)?, request).map(Response::new)
     }
 
-    async fn set_credential(&self, request: Request<v1::SetCredentialRequest>) -> Result<Response<v1::SetCredentialResponse>> {
+    async fn set_credential(
+        &self,
+        request: Request<v1::SetCredentialRequest>,
+    ) -> Result<Response<v1::SetCredentialResponse>> {
         let (caller, request) = unwrap(request)?;
         let (cluster, member) = (&self.0.cluster, self.0.admit_backend(caller, &request.tenant)?);
-        let (session, slot, value) = (self.0.find_live_session(&member, &request.thread)?, parse::<Id>("slot", &request.slot)?, request.value.trim());
+        let (session, slot, value) = (
+            self.0.find_live_session(&member, &request.thread)?,
+            parse::<Id>("slot", &request.slot)?,
+            request.value.trim(),
+        );
         let template = cluster.terms(&session)?.template;
-        let mut slots = template.spec.egress.iter().chain(&template.spec.egress_on_request).filter_map(|rule| rule.credential.as_ref()?.slot.as_ref());
+        let mut slots = template
+            .spec
+            .egress
+            .iter()
+            .chain(&template.spec.egress_on_request)
+            .filter_map(|rule| rule.credential.as_ref()?.slot.as_ref());
         if !slots.any(|known| *known == slot) {
-            return Err(invalid("slot", format!("no egress rule of template {} has the slot {slot}", template.name_any())));
+            return Err(invalid(
+                "slot",
+                format!("no egress rule of template {} has the slot {slot}", template.name_any()),
+            ));
         }
         at_most("value", value.len(), 16 << 10, "bytes")?;
         if value.contains(char::is_control) {
             return Err(invalid("value", "must not hold control characters"));
         }
-        self.0.spool.record(member.sign(Record::lifecycle(&session, "credential", &format!("Slot {slot} was {}.", if value.is_empty() { "cleared" } else { "set" }))))?;
+        self.0.spool.record(member.sign(Record::lifecycle(
+            &session,
+            "credential",
+            &format!("Slot {slot} was {}.", if value.is_empty() { "cleared" } else { "set" }),
+        )))?;
         // Each slot is applied by a manager of its own, so the others stay as they are without our reading them.
         let data = (!value.is_empty()).then(|| json!({&*slot: k8s_openapi::ByteString(value.into())}));
         let metadata = json!({"name": session.child_name(), "ownerReferences": owned_by(&*session)});
-        let secret = Patch::Apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data.unwrap_or(json!({}))}));
+        let secret = Patch::Apply(
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data.unwrap_or(json!({}))}),
+        );
         let secrets = kube::Api::<Secret>::namespaced(cluster.kubernetes.client().clone(), session.home());
-        cluster.kubernetes.call(secrets.patch(&session.child_name(), &PatchParams::apply(&format!("thimble-{slot}")).force(), &secret)).await?;
+        cluster
+            .kubernetes
+            .call(secrets.patch(
+                &session.child_name(),
+                &PatchParams::apply(&format!("thimble-{slot}")).force(),
+                &secret,
+            ))
+            .await?;
         Ok(v1::SetCredentialResponse {}.into())
     }
 
-    async fn list_blocked_hosts(&self, request: Request<v1::SessionRef>) -> Result<Response<v1::ListBlockedHostsResponse>> {
+    async fn list_blocked_hosts(
+        &self,
+        request: Request<v1::SessionRef>,
+    ) -> Result<Response<v1::ListBlockedHostsResponse>> {
         let (caller, request) = unwrap(request)?;
         let session = self.enter(caller, &request, None)?.session;
-        Ok(v1::ListBlockedHostsResponse { hosts: self.0.blocked_hosts(&session, None, Duration::from_secs(3)).await }.into())
+        Ok(v1::ListBlockedHostsResponse { hosts: self.0.blocked_hosts(&session, None, Duration::from_secs(3)).await }
+            .into())
     }
 }
 
 impl Api {
-    async fn update(&self, member: &Member, request: &v1::UpdateSessionRequest) -> Result<std::sync::Arc<SandboxSession>> {
-        let (ttl, restrict) = (parse_given::<Span>("ttl", &request.ttl)?, parse_all::<ObjectName>("restrict", &request.restrict)?);
+    async fn update(
+        &self,
+        member: &Member,
+        request: &v1::UpdateSessionRequest,
+    ) -> Result<std::sync::Arc<SandboxSession>> {
+        let (ttl, restrict) =
+            (parse_given::<Span>("ttl", &request.ttl)?, parse_all::<ObjectName>("restrict", &request.restrict)?);
         let (cluster, egress) = (&self.0.cluster, request.egress.as_ref().map(egress_of).transpose()?);
         loop {
             let session = self.0.find_live_session(member, &request.thread)?;
@@ -143,7 +203,8 @@ impl Api {
             // Only what changes is checked, so a session can be tightened whatever else is wrong with it.
             if ttl.is_some() || egress.as_ref().is_some_and(|rules| !rules.is_empty()) {
                 let mut probe = (*session).clone();
-                (probe.spec.ttl, probe.spec.egress, probe.spec.resources) = (ttl, egress.clone(), crate::resources::Resources::default());
+                (probe.spec.ttl, probe.spec.egress, probe.spec.resources) =
+                    (ttl, egress.clone(), crate::resources::Resources::default());
                 cluster.terms(&probe)?.refused.map_or(Ok(()), Err)?;
             }
             let mut spec = session.spec.clone();
@@ -152,15 +213,23 @@ impl Api {
                     spec.restrict.push(name.clone());
                 }
             }
-            (spec.ttl, spec.egress, spec.suspended) = (ttl.or(spec.ttl), egress.clone().or(spec.egress), spec.suspended || request.suspend);
+            (spec.ttl, spec.egress, spec.suspended) =
+                (ttl.or(spec.ttl), egress.clone().or(spec.egress), spec.suspended || request.suspend);
             let key = Key::of(&session.metadata);
-            match cluster.sessions.patch(&key, &json!({"metadata": {"resourceVersion": session.resource_version()}, "spec": spec})).await {
+            match cluster
+                .sessions
+                .patch(&key, &json!({"metadata": {"resourceVersion": session.resource_version()}, "spec": spec}))
+                .await
+            {
                 Ok(updated) => {
-                    let change = json!({"ttl": ttl, "restrict": restrict, "egress": egress, "suspend": request.suspend});
+                    let change =
+                        json!({"ttl": ttl, "restrict": restrict, "egress": egress, "suspend": request.suspend});
                     self.0.spool.note(member.sign(Record::lifecycle(&updated, "updated", &change.to_string())));
                     return Ok(updated);
                 }
-                Err(error) if error.is_conflict() || error.is_not_found() => drop(cluster.sessions.refresh(&key).await?),
+                Err(error) if error.is_conflict() || error.is_not_found() => {
+                    drop(cluster.sessions.refresh(&key).await?)
+                }
                 Err(error) => return Err(error.into()),
             }
         }
@@ -170,14 +239,25 @@ impl Api {
     fn describe(&self, session: &SandboxSession) -> v1::Session {
         let (cluster, status) = (&self.0.cluster, session.state());
         let (terms, pod, expires_at) = (cluster.terms(session).ok(), cluster.pod_of(session), cluster.expiry(session));
-        let works = pod.as_ref().is_some_and(|pod| pod.is_usable() && session.final_save().is_none_or(|saved| saved.pod_uid != pod.uid));
-        let problem = if cluster.is_live(session) { session.problem().filter(|_| !works) } else { Some(SandboxSession::expired(expires_at)) };
-        let phase = problem.as_ref().map_or(if works { Phase::Ready } else { Phase::Pending }, |problem| problem.cause.phase());
+        let works = pod
+            .as_ref()
+            .is_some_and(|pod| pod.is_usable() && session.final_save().is_none_or(|saved| saved.pod_uid != pod.uid));
+        let problem = if cluster.is_live(session) {
+            session.problem().filter(|_| !works)
+        } else {
+            Some(SandboxSession::expired(expires_at))
+        };
+        let phase =
+            problem.as_ref().map_or(if works { Phase::Ready } else { Phase::Pending }, |problem| problem.cause.phase());
         v1::Session {
             tenant: session.spec.tenant.to_string(),
             thread: session.spec.thread.to_string(),
             name: session.name_any(),
-            template: terms.as_ref().map(|terms| terms.template.name_any()).or_else(|| status.template.clone()).unwrap_or_default(),
+            template: terms
+                .as_ref()
+                .map(|terms| terms.template.name_any())
+                .or_else(|| status.template.clone())
+                .unwrap_or_default(),
             phase: format!("{phase:?}"),
             reason: problem.as_ref().map(|problem| format!("{:?}", problem.cause)).unwrap_or_default(),
             message: problem.map(|problem| problem.message).unwrap_or_default(),
@@ -186,7 +266,10 @@ impl Api {
             expires_at: Some(wire_time(expires_at)),
             policy: terms.map(|terms| terms.template.spec.policy.clone()).unwrap_or_default(),
             restrict: session.spec.restrict.iter().map(ToString::to_string).collect(),
-            loss: pod.and_then(|pod| pod.claim.as_ref()?.loss.clone()).or_else(|| status.loss.clone()).unwrap_or_default(),
+            loss: pod
+                .and_then(|pod| pod.claim.as_ref()?.loss.clone())
+                .or_else(|| status.loss.clone())
+                .unwrap_or_default(),
         }
     }
 }

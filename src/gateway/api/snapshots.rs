@@ -26,27 +26,47 @@ impl SnapshotService for Api {
         let (caller, request) = unwrap(request)?;
         at_most("description", request.description.len(), 1024, "bytes")?;
         let (call, id) = (self.enter_as_backend(caller, &request)?, archives::new_id());
-        let (record, path) = (Record::lifecycle(&call.session, "snapshot", &id), archives::snapshots(&call.member.tenant).join(id.as_str()));
+        let (record, path) = (
+            Record::lifecycle(&call.session, "snapshot", &id),
+            archives::snapshots(&call.member.tenant).join(id.as_str()),
+        );
         let permit = call.permit_unjudged(Some(record)).await?;
         let daemon = permit.connect().await?;
         let claim = permit.pod().claim.clone().unwrap_or_default();
-        let saved = self.0.save_archive(&daemon, &claim, &path, (&permit.call.session.spec.thread, &request.description), true).await;
+        let saved = self
+            .0
+            .save_archive(&daemon, &claim, &path, (&permit.call.session.spec.thread, &request.description), true)
+            .await;
         Ok(describe(id, saved.inspect_err(|status| permit.record_failure(status))?).into())
     }
 
-    async fn list_snapshots(&self, request: Request<v1::ListSnapshotsRequest>) -> Result<Response<v1::ListSnapshotsResponse>> {
+    async fn list_snapshots(
+        &self,
+        request: Request<v1::ListSnapshotsRequest>,
+    ) -> Result<Response<v1::ListSnapshotsResponse>> {
         let (caller, request) = unwrap(request)?;
         let folder = archives::snapshots(&self.0.admit_backend(caller, &request.tenant)?.tenant);
-        let ids = self.0.store.folders(&folder).await.map_err(unavailable)?.into_iter().filter(|id| *id > request.page_token);
-        let read = async |id: String| Ok::<_, tonic::Status>(self.0.manifest(&folder.clone().join(id.as_str())).await?.map(|manifest| describe(id, manifest)));
+        let ids =
+            self.0.store.folders(&folder).await.map_err(unavailable)?.into_iter().filter(|id| *id > request.page_token);
+        let read = async |id: String| {
+            Ok::<_, tonic::Status>(
+                self.0.manifest(&folder.clone().join(id.as_str())).await?.map(|manifest| describe(id, manifest)),
+            )
+        };
         let is_wanted = |snapshot: &v1::Snapshot| request.thread.is_empty() || snapshot.thread == request.thread;
-        let wanted = stream::iter(ids).map(read).buffered(16).try_filter_map(|snapshot| std::future::ready(Ok(snapshot.filter(is_wanted))));
+        let wanted = stream::iter(ids)
+            .map(read)
+            .buffered(16)
+            .try_filter_map(|snapshot| std::future::ready(Ok(snapshot.filter(is_wanted))));
         let snapshots: Vec<_> = wanted.take(PAGE).boxed().try_collect().await?;
         let next_page_token = snapshots.get(PAGE - 1).map(|last| last.id.clone()).unwrap_or_default();
         Ok(v1::ListSnapshotsResponse { snapshots, next_page_token }.into())
     }
 
-    async fn restore_snapshot(&self, request: Request<v1::RestoreSnapshotRequest>) -> Result<Response<v1::RestoreSnapshotResponse>> {
+    async fn restore_snapshot(
+        &self,
+        request: Request<v1::RestoreSnapshotRequest>,
+    ) -> Result<Response<v1::RestoreSnapshotResponse>> {
         let (caller, request) = unwrap(request)?;
         let call = self.enter_as_backend(caller, &request)?;
         let (path, manifest) = self.0.snapshot_manifest(&call.member.tenant, &request.id).await?;
@@ -54,19 +74,32 @@ impl SnapshotService for Api {
         let (permit, gateway) = (call.permit_unjudged(Some(record)).await?, self.0.clone());
         // A caller that goes away must not leave half of the files.
         let restore = tokio::spawn(async move {
-            gateway.restore_archive(permit.connect().await?, &path, &manifest, false).await.inspect_err(|status| permit.record_failure(status))
+            gateway
+                .restore_archive(permit.connect().await?, &path, &manifest, false)
+                .await
+                .inspect_err(|status| permit.record_failure(status))
         });
         restore.await.map_err(|error| Reason::Interrupted.because(error.to_string()))??;
         Ok(v1::RestoreSnapshotResponse {}.into())
     }
 
-    async fn delete_snapshot(&self, request: Request<v1::DeleteSnapshotRequest>) -> Result<Response<v1::DeleteSnapshotResponse>> {
+    async fn delete_snapshot(
+        &self,
+        request: Request<v1::DeleteSnapshotRequest>,
+    ) -> Result<Response<v1::DeleteSnapshotResponse>> {
         let (caller, request) = unwrap(request)?;
         let member = self.0.admit_backend(caller, &request.tenant)?;
         let (path, manifest) = self.0.snapshot_manifest(&member.tenant, &request.id).await?;
-        let record = Record { thread: manifest.thread, event: "snapshot deleted".into(), message: request.id, ..Record::new(Kind::Lifecycle, &member.tenant) };
+        let record = Record {
+            thread: manifest.thread,
+            event: "snapshot deleted".into(),
+            message: request.id,
+            ..Record::new(Kind::Lifecycle, &member.tenant)
+        };
         self.0.spool.record(member.sign(record))?;
-        object_store::ObjectStoreExt::delete(&*self.0.store.0, &path.clone().join(MANIFEST)).await.map_err(unavailable)?;
+        object_store::ObjectStoreExt::delete(&*self.0.store.0, &path.clone().join(MANIFEST))
+            .await
+            .map_err(unavailable)?;
         self.0.store.delete_all(&path).await.map_err(unavailable)?;
         Ok(v1::DeleteSnapshotResponse {}.into())
     }
@@ -74,10 +107,17 @@ impl SnapshotService for Api {
 
 #[tonic::async_trait]
 impl TenantService for Api {
-    async fn purge_tenant(&self, request: Request<v1::PurgeTenantRequest>) -> Result<Response<v1::PurgeTenantResponse>> {
+    async fn purge_tenant(
+        &self,
+        request: Request<v1::PurgeTenantRequest>,
+    ) -> Result<Response<v1::PurgeTenantResponse>> {
         let (caller, request) = unwrap(request)?;
         let (cluster, member) = (&self.0.cluster, self.0.admit(caller, &request.tenant, &[Role::Admin])?);
-        self.0.spool.record(member.sign(Record { event: "purge".into(), message: member.tenant.to_string(), ..Record::new(Kind::Lifecycle, NO_TENANT) }))?;
+        self.0.spool.record(member.sign(Record {
+            event: "purge".into(),
+            message: member.tenant.to_string(),
+            ..Record::new(Kind::Lifecycle, NO_TENANT)
+        }))?;
         let sessions = cluster.sessions.find(&SandboxSession::of_tenant(&member.tenant));
         for session in &sessions {
             cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
@@ -93,5 +133,11 @@ impl TenantService for Api {
 }
 
 fn describe(id: String, manifest: Manifest) -> v1::Snapshot {
-    v1::Snapshot { id, thread: manifest.thread, description: manifest.description, created_at: Some(wire_time(manifest.created_at)), bytes: manifest.bytes.iter().sum() }
+    v1::Snapshot {
+        id,
+        thread: manifest.thread,
+        description: manifest.description,
+        created_at: Some(wire_time(manifest.created_at)),
+        bytes: manifest.bytes.iter().sum(),
+    }
 }

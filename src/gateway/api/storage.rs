@@ -43,12 +43,21 @@ impl StorageService for Api {
         require(&request, Part::Operator)?;
         let request = request.into_inner();
         let (session, pod) = self.session_and_pod(&request.session_uid).await?;
-        let claim = pod.claim.as_ref().filter(|_| pod.uid == request.pod_uid).ok_or_else(|| invalid("pod_uid", "is not the session's pod"))?;
-        let (daemon, mut reply) = (self.0.daemon_for_storage(&pod).await?, SaveResponse { saved: true, ..SaveResponse::default() });
+        let claim = pod
+            .claim
+            .as_ref()
+            .filter(|_| pod.uid == request.pod_uid)
+            .ok_or_else(|| invalid("pod_uid", "is not the session's pod"))?;
+        let (daemon, mut reply) =
+            (self.0.daemon_for_storage(&pod).await?, SaveResponse { saved: true, ..SaveResponse::default() });
         if let Some(freeze) = request.freeze {
             let frozen = timeout(Duration::from_mins(1), daemon.clone().processes().freeze(freeze)).await;
-            let frozen = frozen.map_err(|_| "it does not answer".to_owned()).and_then(|answer| answer.map_err(|status| visible(&clip(status.message(), 500))));
-            let frozen = frozen.map_err(|why| Reason::Interrupted.because(format!("The sandbox could not be stopped: {why}")))?.into_inner();
+            let frozen = frozen
+                .map_err(|_| "it does not answer".to_owned())
+                .and_then(|answer| answer.map_err(|status| visible(&clip(status.message(), 500))));
+            let frozen = frozen
+                .map_err(|why| Reason::Interrupted.because(format!("The sandbox could not be stopped: {why}")))?
+                .into_inner();
             (reply.saved, reply.stopped_processes) = (frozen.frozen, frozen.stopped_processes);
         }
         if reply.saved && !claim.durable {
@@ -70,7 +79,13 @@ impl Api {
     /// Our caches may be a moment behind the operator's.
     async fn session_and_pod(&self, uid: &str) -> Result<(Arc<SandboxSession>, Arc<Sandbox>)> {
         let cluster = &self.0.cluster;
-        let find = || cluster.session(uid).and_then(|session| Some((session.clone(), cluster.pod_of(&session).filter(|pod| pod.daemon().is_some())?)));
-        timeout(Duration::from_secs(3), cluster.kubernetes.until(find)).await.map_err(|_| Reason::SessionNotReady.because("The session has no pod that works."))
+        let find = || {
+            cluster.session(uid).and_then(|session| {
+                Some((session.clone(), cluster.pod_of(&session).filter(|pod| pod.daemon().is_some())?))
+            })
+        };
+        timeout(Duration::from_secs(3), cluster.kubernetes.until(find))
+            .await
+            .map_err(|_| Reason::SessionNotReady.because("The session has no pod that works."))
     }
 }

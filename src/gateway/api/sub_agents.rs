@@ -19,7 +19,8 @@ const MAX_TTL: Duration = Duration::from_hours(24);
 impl Api {
     pub(super) fn issue(&self, member: &Member, request: IssueTokenRequest) -> tonic::Result<IssueTokenResponse> {
         let call = self.0.enter(member.clone(), &request.thread, None, None)?;
-        let (agent, ttl) = (parse::<Id>("agent", &request.agent)?, parse_given("ttl", &request.ttl)?.map_or(DEFAULT_TTL, Span::get));
+        let (agent, ttl) =
+            (parse::<Id>("agent", &request.agent)?, parse_given("ttl", &request.ttl)?.map_or(DEFAULT_TTL, Span::get));
         if ttl > MAX_TTL {
             return Err(invalid("ttl", "must be at most 1d"));
         }
@@ -31,11 +32,16 @@ impl Api {
         if let Some(unknown) = request.tools.iter().find(|name| !known.iter().any(|tool| tool.name == **name)) {
             return Err(invalid("tools", format!("the session's policy has no tool {unknown:?}")));
         }
-        if request.operations.iter().any(|&operation| Operation::try_from(operation).unwrap_or_default() == Operation::Unspecified) {
+        if request
+            .operations
+            .iter()
+            .any(|&operation| Operation::try_from(operation).unwrap_or_default() == Operation::Unspecified)
+        {
             return Err(invalid("operations", "holds one that is not known"));
         }
         let limits = request.limits.unwrap_or_default();
-        Duration::try_from_secs_f64(limits.timeout_seconds).map_err(|_| invalid("limits.timeout_seconds", "must not be negative"))?;
+        Duration::try_from_secs_f64(limits.timeout_seconds)
+            .map_err(|_| invalid("limits.timeout_seconds", "must not be negative"))?;
         let only_tools = request.operations.is_empty() && !request.tools.is_empty();
         let scope = Scope {
             tenant: member.tenant.to_string(),
@@ -57,7 +63,11 @@ impl Api {
                 bytes_written: limits.bytes_written,
             },
         };
-        let message = format!("For sub-agent {agent}, until {:.0}, restricted by [{}].", scope.expires_at, scope.restrict.join(", "));
+        let message = format!(
+            "For sub-agent {agent}, until {:.0}, restricted by [{}].",
+            scope.expires_at,
+            scope.restrict.join(", ")
+        );
         self.0.spool.record(call.sign(Record::lifecycle(&call.session, "token", &message)))?;
         Ok(IssueTokenResponse { token: self.0.sign_scope(&scope), expires_at: Some(wire_time(scope.expires_at)) })
     }

@@ -41,7 +41,12 @@ impl Member {
     }
 
     pub fn sign(&self, record: Record) -> Record {
-        Record { caller: self.name.clone(), agent: self.agent().to_owned(), trace_id: self.caller.trace_id.clone(), ..record }
+        Record {
+            caller: self.name.clone(),
+            agent: self.agent().to_owned(),
+            trace_id: self.caller.trace_id.clone(),
+            ..record
+        }
     }
 }
 
@@ -65,15 +70,25 @@ impl Principal {
                     && oidc.subject.as_ref().is_none_or(|subject| claims["sub"] == **subject)
                     && oidc.tenant_claim.as_ref().is_none_or(|claim| texts(&claims[claim]).any(|id| id == tenant))
             }),
-            Self::SubAgent(scope) => scope.tenant == tenant && jiff::Timestamp::now() < scope.expires_at && access.role == Role::Agent && hash_of(access) == scope.access_hash,
+            Self::SubAgent(scope) => {
+                scope.tenant == tenant
+                    && jiff::Timestamp::now() < scope.expires_at
+                    && access.role == Role::Agent
+                    && hash_of(access) == scope.access_hash
+            }
         }
     }
 
     fn name(&self, access: Option<&Access>) -> String {
         match self {
             Self::ServiceAccount(user) => user.clone(),
-            Self::ApiKey(hash) => format!("key:{}", access.and_then(|access| access.api_key.as_ref()).map_or(&hash[..12], |key| &key.name)),
-            Self::Oidc { issuer, claims, .. } => format!("oidc:{issuer}:{}", claims["sub"].as_str().unwrap_or_default()),
+            Self::ApiKey(hash) => format!(
+                "key:{}",
+                access.and_then(|access| access.api_key.as_ref()).map_or(&hash[..12], |key| &key.name)
+            ),
+            Self::Oidc { issuer, claims, .. } => {
+                format!("oidc:{issuer}:{}", claims["sub"].as_str().unwrap_or_default())
+            }
             Self::SubAgent(scope) => scope.issued_by.clone(),
         }
     }
@@ -84,22 +99,33 @@ impl Gateway {
     pub fn authorize(&self, caller: Caller, named: &str, roles: &[Role]) -> tonic::Result<Member> {
         let principal = caller.principal.clone();
         let refuse = |tenant: &str, access, status| {
-            let record = Record { caller: principal.name(access), trace_id: caller.trace_id.clone(), ..Record::new(Kind::Authentication, tenant) };
+            let record = Record {
+                caller: principal.name(access),
+                trace_id: caller.trace_id.clone(),
+                ..Record::new(Kind::Authentication, tenant)
+            };
             self.turn_away(record, status)
         };
         // It reads the same whether or not the tenant exists.
-        let stranger = || refuse(NO_TENANT, None, Reason::TenantNotFound.because("This credential serves no such tenant."));
+        let stranger =
+            || refuse(NO_TENANT, None, Reason::TenantNotFound.because("This credential serves no such tenant."));
         let id = if named.is_empty() { self.only_tenant(&principal)?.ok_or_else(stranger)? } else { named.to_owned() };
         let tenant: Id = id.parse().map_err(|error| Reason::InvalidArgument.because(format!("tenant: {error}.")))?;
         let account = match self.cluster.tenant(&tenant) {
             Ok(account) => account,
-            Err(problem) if problem.cause == Cause::TenantAmbiguous && self.is_listed_for(&principal, &tenant) => return Err(problem.into()),
+            Err(problem) if problem.cause == Cause::TenantAmbiguous && self.is_listed_for(&principal, &tenant) => {
+                return Err(problem.into());
+            }
             Err(_) => return Err(stranger()),
         };
-        let mut held = account.spec.access.iter().enumerate().filter(|(_, access)| principal.fits(access, &tenant)).peekable();
+        let mut held =
+            account.spec.access.iter().enumerate().filter(|(_, access)| principal.fits(access, &tenant)).peekable();
         let any = held.peek().ok_or_else(stranger)?.1;
         let Some((entry, access)) = held.find(|(_, access)| roles.contains(&access.role)) else {
-            let message = format!("This call needs the role {} for tenant {tenant}.", json!(roles.first()).as_str().unwrap_or_default());
+            let message = format!(
+                "This call needs the role {} for tenant {tenant}.",
+                json!(roles.first()).as_str().unwrap_or_default()
+            );
             return Err(refuse(&tenant, Some(any), Reason::RoleRequired.because(message)));
         };
         Ok(Member { name: principal.name(Some(access)), caller, tenant, account: account.clone(), entry })
@@ -115,7 +141,9 @@ impl Gateway {
     }
 
     fn is_listed_for(&self, principal: &Principal, tenant: &str) -> bool {
-        self.accounts_of(principal).iter().any(|account| account.lists(tenant) && account.spec.access.iter().any(|access| principal.fits(access, tenant)))
+        self.accounts_of(principal).iter().any(|account| {
+            account.lists(tenant) && account.spec.access.iter().any(|access| principal.fits(access, tenant))
+        })
     }
 
     fn only_tenant(&self, principal: &Principal) -> tonic::Result<Option<String>> {
@@ -126,13 +154,16 @@ impl Gateway {
         for account in self.accounts_of(principal) {
             for access in &account.spec.access {
                 let ids = match (principal, access.oidc.as_ref().and_then(|oidc| oidc.tenant_claim.as_ref())) {
-                    (Principal::Oidc { claims, .. }, Some(claim)) => texts(&claims[claim]).filter(|id| account.lists(id)).map(str::to_owned).collect(),
+                    (Principal::Oidc { claims, .. }, Some(claim)) => {
+                        texts(&claims[claim]).filter(|id| account.lists(id)).map(str::to_owned).collect()
+                    }
                     _ => account.ids(),
                 };
                 served.extend(ids.into_iter().filter(|id| principal.fits(access, id)));
             }
             if served.len() > 1 || served.iter().any(|id| id.ends_with('*')) {
-                return Err(Reason::TenantRequired.because("tenant: this credential serves several tenants, so the call must name one."));
+                return Err(Reason::TenantRequired
+                    .because("tenant: this credential serves several tenants, so the call must name one."));
             }
         }
         Ok(served.pop_first())

@@ -93,7 +93,13 @@ impl Verifier {
             return Some(Err(unauthenticated("it has expired")));
         }
         let (age, (retried, is_outage)) = (answer.given.elapsed(), answer.retried);
-        let lifetime = if answer.principal.is_err() { FRESH } else if is_outage { OUTAGE } else { STALE };
+        let lifetime = if answer.principal.is_err() {
+            FRESH
+        } else if is_outage {
+            OUTAGE
+        } else {
+            STALE
+        };
         if age > lifetime {
             return None;
         }
@@ -116,7 +122,8 @@ impl Verifier {
     }
 
     async fn check(&self, hash: String, token: &str) -> tonic::Result<Arc<Principal>> {
-        let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(token).map_err(|_| unauthenticated("it is not a known API key or a token"))?;
+        let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(token)
+            .map_err(|_| unauthenticated("it is not a known API key or a token"))?;
         let expires_at = claims["exp"].as_i64().ok_or_else(|| unauthenticated("it has no expiry"))?;
         if Timestamp::now().as_second() >= expires_at {
             return Err(unauthenticated("it has expired"));
@@ -151,15 +158,30 @@ impl Verifier {
         let (algorithm, key_id) = header(token)?;
         match self.cluster_keys.find(key_id.as_deref()).await.filter(|keys| !keys.is_empty()) {
             Some(keys) => validate(token, algorithm, &keys, AUDIENCE)?,
-            None => self.doubtful_reviews.check().map_err(|_| Reason::RateLimited.retry_after("Too many unknown tokens.", Duration::from_secs(1)))?,
+            None => self
+                .doubtful_reviews
+                .check()
+                .map_err(|_| Reason::RateLimited.retry_after("Too many unknown tokens.", Duration::from_secs(1)))?,
         }
         metrics::IDENTITY_LOOKUPS.with_label_values(&["review"]).inc();
         let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: Some(vec![AUDIENCE.into()]) };
-        let (api, review) = (Api::<TokenReview>::all(self.kubernetes.client().clone()), TokenReview { spec, ..TokenReview::default() });
-        let answer = tokio::time::timeout(Duration::from_secs(3), self.kubernetes.call(api.create(&PostParams::default(), &review))).await;
-        let status = answer.map_err(|_| Reason::ClusterUnavailable.because("Kubernetes cannot check the token now. Try again."))??.status.unwrap_or_default();
-        let is_accepted = status.authenticated == Some(true) && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE);
-        let user = status.user.and_then(|user| user.username).filter(|user| is_accepted && user.starts_with("system:serviceaccount:"));
+        let (api, review) =
+            (Api::<TokenReview>::all(self.kubernetes.client().clone()), TokenReview { spec, ..TokenReview::default() });
+        let answer = tokio::time::timeout(
+            Duration::from_secs(3),
+            self.kubernetes.call(api.create(&PostParams::default(), &review)),
+        )
+        .await;
+        let status = answer
+            .map_err(|_| Reason::ClusterUnavailable.because("Kubernetes cannot check the token now. Try again."))??
+            .status
+            .unwrap_or_default();
+        let is_accepted = status.authenticated == Some(true)
+            && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE);
+        let user = status
+            .user
+            .and_then(|user| user.username)
+            .filter(|user| is_accepted && user.starts_with("system:serviceaccount:"));
         user.map(Principal::ServiceAccount).ok_or_else(|| unauthenticated("Kubernetes does not accept it"))
     }
 }
@@ -168,13 +190,19 @@ async fn fetch_keys(http: reqwest::Client, issuer: String) -> anyhow::Result<Val
     let get = async |url: &str| anyhow::Ok(http.get(url).send().await?.error_for_status()?.json::<Value>().await?);
     let discovery = get(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))).await?;
     ensure!(discovery["issuer"] == issuer, "{issuer} calls itself {}", discovery["issuer"]);
-    get(discovery["jwks_uri"].as_str().filter(|url| url.starts_with("https://")).context("the issuer has no https jwks_uri")?).await
+    get(discovery["jwks_uri"]
+        .as_str()
+        .filter(|url| url.starts_with("https://"))
+        .context("the issuer has no https jwks_uri")?)
+    .await
 }
 
 async fn check_oidc(issuer: &IssuerSettings, keys: &KeySet, token: &str, claims: Value) -> tonic::Result<Principal> {
     let (algorithm, key_id) = header(token)?;
     let keys = keys.find(key_id.as_deref()).await;
-    let keys = keys.ok_or_else(|| Reason::ClusterUnavailable.because(format!("The issuer {} cannot be reached. Try again.", issuer.name)))?;
+    let keys = keys.ok_or_else(|| {
+        Reason::ClusterUnavailable.because(format!("The issuer {} cannot be reached. Try again.", issuer.name))
+    })?;
     if keys.is_empty() {
         return Err(unauthenticated("its issuer has no such key"));
     }
@@ -197,7 +225,9 @@ fn validate(token: &str, algorithm: Algorithm, keys: &[DecodingKey], audience: &
     (validation.validate_nbf, validation.leeway) = (true, 30);
     let mut why = "its signature is wrong".to_owned();
     for key in keys {
-        match jsonwebtoken::decode::<serde::de::IgnoredAny>(token, key, &validation).map_err(jsonwebtoken::errors::Error::into_kind) {
+        match jsonwebtoken::decode::<serde::de::IgnoredAny>(token, key, &validation)
+            .map_err(jsonwebtoken::errors::Error::into_kind)
+        {
             Ok(_) => return Ok(()),
             Err(ErrorKind::InvalidAudience) => why = format!("its audience is not {audience}"),
             Err(ErrorKind::ImmatureSignature) => why = "it is not valid yet".into(),

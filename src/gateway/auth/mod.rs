@@ -7,17 +7,17 @@ mod scoped;
 
 use std::{num::NonZeroU32, sync::Arc};
 
+use aws_lc_rs::hmac;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use http::HeaderMap;
-use aws_lc_rs::hmac;
 use serde_json::Value;
 use thimble_proto::Reason;
 
+use self::jwt::Verifier;
 pub use self::{
     access::Member,
     scoped::{Scope, ScopeLimits},
 };
-use self::jwt::Verifier;
 use super::Gateway;
 use crate::{
     audit::{Kind, NO_TENANT, Record},
@@ -34,7 +34,11 @@ pub enum Principal {
     ServiceAccount(String),
     /// By its SHA-256.
     ApiKey(String),
-    Oidc { issuer: String, groups: Vec<String>, claims: Value },
+    Oidc {
+        issuer: String,
+        groups: Vec<String>,
+        claims: Value,
+    },
     SubAgent(Scope),
 }
 
@@ -60,7 +64,11 @@ pub struct Authenticator {
 
 impl Authenticator {
     pub fn new(kubernetes: Kubernetes, token_key: &[u8], issuers: &str) -> anyhow::Result<Self> {
-        Ok(Self { token_key: hmac::Key::new(hmac::HMAC_SHA256, token_key), verifier: Verifier::new(kubernetes, issuers)?, failure_records: limiter(10, 200) })
+        Ok(Self {
+            token_key: hmac::Key::new(hmac::HMAC_SHA256, token_key),
+            verifier: Verifier::new(kubernetes, issuers)?,
+            failure_records: limiter(10, 200),
+        })
     }
 }
 
@@ -77,14 +85,17 @@ impl Gateway {
     pub async fn authenticate(&self, headers: &HeaderMap, trace_id: String) -> tonic::Result<Caller> {
         match self.identify(headers).await {
             Ok(principal) => Ok(Caller { principal, trace_id }),
-            Err(status) => Err(self.turn_away(Record { trace_id, ..Record::new(Kind::Authentication, NO_TENANT) }, status)),
+            Err(status) => {
+                Err(self.turn_away(Record { trace_id, ..Record::new(Kind::Authentication, NO_TENANT) }, status))
+            }
         }
     }
 
     async fn identify(&self, headers: &HeaderMap) -> tonic::Result<Arc<Principal>> {
         let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let token = header.filter(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN);
-        let token = token.ok_or_else(|| unauthenticated("the call has no `authorization: Bearer TOKEN` header"))?.1.trim();
+        let token =
+            token.ok_or_else(|| unauthenticated("the call has no `authorization: Bearer TOKEN` header"))?.1.trim();
         if let Some(scope) = Scope::read(token, &self.authenticator.token_key) {
             return Ok(Arc::new(Principal::SubAgent(scope?)));
         }

@@ -1,8 +1,8 @@
 //! Sub-agents' tokens: signed, so that any replica can check them with no lookup.
 
+use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
-use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 use thimble_proto::v1::issue_token_request::Operation;
 

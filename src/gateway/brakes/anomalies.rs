@@ -29,7 +29,11 @@ impl Anomalies {
             let variance = history.iter().map(|past| (past[index] - mean).powi(2)).sum::<f64>() / count;
             sample[index] - mean > (3.0 * variance.sqrt()).max(NOISE[index])
         };
-        let flagged = (0..MEASURES.len()).filter(|_| history.len() >= MIN_SAMPLES).filter(is_unusual).map(|index| MEASURES[index]).collect();
+        let flagged = (0..MEASURES.len())
+            .filter(|_| history.len() >= MIN_SAMPLES)
+            .filter(is_unusual)
+            .map(|index| MEASURES[index])
+            .collect();
         if history.len() == WINDOW {
             history.pop_front();
         }
@@ -52,6 +56,8 @@ mod tests {
             anomalies.observe("t", rule, [duration, 1.0, 1e6, 11.0])
         };
         assert_eq!(after_history("test", 13.1), ["duration"]);
-        assert!([after_history("test", 12.9), after_history("test", 0.0), after_history("build", 99.0)].concat().is_empty());
+        assert!(
+            [after_history("test", 12.9), after_history("test", 0.0), after_history("build", 99.0)].concat().is_empty()
+        );
     }
 }

@@ -18,12 +18,12 @@ use parking_lot::Mutex;
 use thimble_policy::{Rate, Span};
 use thimble_proto::Reason;
 
+use self::{anomalies::Anomalies, throttle::Throttle, usage::Ledger};
 pub use self::{
     anomalies::MEASURES,
     throttle::Slot,
     usage::{Trouble, Used},
 };
-use self::{anomalies::Anomalies, throttle::Throttle, usage::Ledger};
 use super::{
     Gateway,
     auth::{Member, ScopeLimits},
@@ -71,7 +71,9 @@ impl Brakes {
     }
 
     pub fn pass_tenant(&self, member: &Member) -> tonic::Result<()> {
-        self.with_tenant(member, |throttle| throttle.pass(member.account.spec.limits.rate.unwrap_or(TENANT_RATE), "This tenant"))
+        self.with_tenant(member, |throttle| {
+            throttle.pass(member.account.spec.limits.rate.unwrap_or(TENANT_RATE), "This tenant")
+        })
     }
 
     pub fn meter(&self, session: &SandboxSession) -> Arc<Meter> {
@@ -83,7 +85,12 @@ impl Brakes {
     }
 
     /// Lets one piece of work begin. It counts against the caps until the slots are dropped.
-    pub fn admit(&self, member: &Member, session: &SandboxSession, limits: &thimble_policy::Brakes) -> tonic::Result<Vec<Slot>> {
+    pub fn admit(
+        &self,
+        member: &Member,
+        session: &SandboxSession,
+        limits: &thimble_policy::Brakes,
+    ) -> tonic::Result<Vec<Slot>> {
         let (meter, agent) = (self.meter(session), member.agent());
         if let Some(wait) = meter.ledger.lock().pause(session, agent) {
             let message = "Work is paused after too many denials, timeouts or failures. Do not repeat what failed: change \
@@ -94,13 +101,18 @@ impl Brakes {
         let mut throttles = meter.throttles.lock();
         if let Some(own) = member.scope().map(|scope| scope.limits) {
             if throttles.len() >= MAX_AGENTS && !throttles.contains_key(agent) {
-                return Err(refuse(Reason::BudgetSpent, &format!("A session may have {MAX_AGENTS} sub-agent names."), None));
+                return Err(refuse(
+                    Reason::BudgetSpent,
+                    &format!("A session may have {MAX_AGENTS} sub-agent names."),
+                    None,
+                ));
             }
             let throttle = throttles.entry(agent.to_owned()).or_default();
             if let Some(calls) = NonZeroU32::new(own.calls_per_minute) {
                 throttle.pass(Rate { calls, per: Span::from_secs(60) }, "This sub-agent")?;
             }
-            slots.extend((own.concurrency > 0).then(|| throttle.occupy(own.concurrency, "This sub-agent")).transpose()?);
+            slots
+                .extend((own.concurrency > 0).then(|| throttle.occupy(own.concurrency, "This sub-agent")).transpose()?);
         }
         let throttle = throttles.entry(String::new()).or_default();
         throttle.pass(limits.rate, "This session")?;
@@ -111,7 +123,13 @@ impl Brakes {
         Ok(slots)
     }
 
-    pub fn pass_tool(&self, session: &SandboxSession, tool: &str, rate: Option<Rate>, concurrency: Option<NonZeroU32>) -> tonic::Result<Option<Slot>> {
+    pub fn pass_tool(
+        &self,
+        session: &SandboxSession,
+        tool: &str,
+        rate: Option<Rate>,
+        concurrency: Option<NonZeroU32>,
+    ) -> tonic::Result<Option<Slot>> {
         let (meter, name) = (self.meter(session), format!("The tool {tool}"));
         let mut throttles = meter.throttles.lock();
         let throttle = throttles.entry(name.clone()).or_default();
@@ -120,43 +138,90 @@ impl Brakes {
     }
 
     /// Takes from the budgets of the session and of the sub-agent, unless one of them has too little left.
-    pub fn spend(&self, member: &Member, session: &SandboxSession, limits: &thimble_policy::Brakes, amount: Used) -> tonic::Result<()> {
-        let whole = Used { commands: limits.commands, run_millis: millis(limits.run_time), bytes_written: limits.bytes_written };
+    pub fn spend(
+        &self,
+        member: &Member,
+        session: &SandboxSession,
+        limits: &thimble_policy::Brakes,
+        amount: Used,
+    ) -> tonic::Result<()> {
+        let whole = Used {
+            commands: limits.commands,
+            run_millis: millis(limits.run_time),
+            bytes_written: limits.bytes_written,
+        };
         let budgets = [Some(("", whole)), member.scope().map(|scope| (member.agent(), own_budget(scope.limits)))];
         let meter = self.meter(session);
         let mut ledger = meter.ledger.lock();
         for (name, budget) in budgets.into_iter().flatten() {
             if let Some(what) = ledger.used(session, name).lacks(amount, budget) {
                 let whose = if name.is_empty() { "session" } else { "sub-agent" };
-                return Err(refuse(Reason::BudgetSpent, &format!("This {whose} has used up its budget of {what}. Stop, and report where the work stands."), None));
+                return Err(refuse(
+                    Reason::BudgetSpent,
+                    &format!("This {whose} has used up its budget of {what}. Stop, and report where the work stands."),
+                    None,
+                ));
             }
         }
-        if budgets.into_iter().flatten().fold(false, |is_urgent, (name, budget)| ledger.add(name, amount, budget) || is_urgent) {
+        if budgets
+            .into_iter()
+            .flatten()
+            .fold(false, |is_urgent, (name, budget)| ledger.add(name, amount, budget) || is_urgent)
+        {
             self.urgent.notify_one();
         }
         Ok(())
     }
 
     /// Counts time that has already passed.
-    pub fn add_run_time(&self, member: &Member, session: &SandboxSession, limits: &thimble_policy::Brakes, time: Duration) {
+    pub fn add_run_time(
+        &self,
+        member: &Member,
+        session: &SandboxSession,
+        limits: &thimble_policy::Brakes,
+        time: Duration,
+    ) {
         let _ = self.spend(member, session, limits, Used { run_millis: millis(time).max(1), ..Used::default() });
     }
 
     /// Says whether this tripped the breaker.
-    pub fn note_trouble(&self, member: &Member, session: &SandboxSession, limits: &thimble_policy::Brakes, trouble: Trouble) -> bool {
-        let tripped = self.meter(session).ledger.lock().note_trouble(member.agent(), trouble, limits, Instant::now(), Timestamp::now());
+    pub fn note_trouble(
+        &self,
+        member: &Member,
+        session: &SandboxSession,
+        limits: &thimble_policy::Brakes,
+        trouble: Trouble,
+    ) -> bool {
+        let tripped = self.meter(session).ledger.lock().note_trouble(
+            member.agent(),
+            trouble,
+            limits,
+            Instant::now(),
+            Timestamp::now(),
+        );
         if tripped {
             self.urgent.notify_one();
         }
         tripped
     }
 
-    pub async fn reset_breaker(&self, cluster: &Cluster, session: &SandboxSession, agent: &str) -> Result<(), ApiError> {
+    pub async fn reset_breaker(
+        &self,
+        cluster: &Cluster,
+        session: &SandboxSession,
+        agent: &str,
+    ) -> Result<(), ApiError> {
         self.meter(session).save(cluster, session.id(), Some(agent)).await
     }
 
     pub async fn save(&self, cluster: &Cluster, all: bool) {
-        let due: Vec<_> = self.sessions.lock().iter().filter(|(_, meter)| meter.ledger.lock().is_due(all)).map(|(uid, meter)| (uid.clone(), meter.clone())).collect();
+        let due: Vec<_> = self
+            .sessions
+            .lock()
+            .iter()
+            .filter(|(_, meter)| meter.ledger.lock().is_due(all))
+            .map(|(uid, meter)| (uid.clone(), meter.clone()))
+            .collect();
         let save = async |(uid, meter): (String, Arc<Meter>)| {
             if cluster.session(&uid).is_none() {
                 self.forget(&uid);
@@ -182,5 +247,9 @@ fn millis(time: Duration) -> u64 {
 
 fn own_budget(limits: ScopeLimits) -> Used {
     let unless_zero = |limit: u64| if limit == 0 { u64::MAX } else { limit };
-    Used { commands: unless_zero(limits.commands), run_millis: unless_zero(limits.run_seconds.saturating_mul(1000)), bytes_written: unless_zero(limits.bytes_written) }
+    Used {
+        commands: unless_zero(limits.commands),
+        run_millis: unless_zero(limits.run_seconds.saturating_mul(1000)),
+        bytes_written: unless_zero(limits.bytes_written),
+    }
 }

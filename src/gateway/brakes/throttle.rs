@@ -22,7 +22,8 @@ impl Throttle {
     pub fn pass(&mut self, rate: Rate, who: &str) -> tonic::Result<()> {
         self.limiter.take_if(|(known, _)| *known != rate);
         let (_, limiter) = self.limiter.get_or_insert_with(|| {
-            let quota = Quota::with_period(rate.per.get() / rate.calls.get()).unwrap_or(Quota::per_second(std::num::NonZeroU32::MAX));
+            let quota = Quota::with_period(rate.per.get() / rate.calls.get())
+                .unwrap_or(Quota::per_second(std::num::NonZeroU32::MAX));
             (rate, RateLimiter::direct(quota.allow_burst(rate.calls)))
         });
         limiter.check().map_err(|until| {

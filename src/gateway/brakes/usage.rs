@@ -60,7 +60,11 @@ pub struct Ledger {
 
 impl Used {
     fn combine(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
-        Self { commands: how(self.commands, other.commands), run_millis: how(self.run_millis, other.run_millis), bytes_written: how(self.bytes_written, other.bytes_written) }
+        Self {
+            commands: how(self.commands, other.commands),
+            run_millis: how(self.run_millis, other.run_millis),
+            bytes_written: how(self.bytes_written, other.bytes_written),
+        }
     }
 
     /// The budget that has no room for `more`. Run time is known only afterwards, so it stops the next command.
@@ -71,18 +75,24 @@ impl Used {
         } else if more.commands > 0 && self.run_millis >= budget.run_millis {
             Some(format!("{:?} of run time", Duration::from_millis(budget.run_millis)))
         } else {
-            (more.bytes_written > 0 && after.bytes_written > budget.bytes_written).then(|| format!("{} bytes written", budget.bytes_written))
+            (more.bytes_written > 0 && after.bytes_written > budget.bytes_written)
+                .then(|| format!("{} bytes written", budget.bytes_written))
         }
     }
 }
 
 fn read(session: &SandboxSession) -> Entries {
-    session.annotations().get(SandboxSession::USAGE).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    session
+        .annotations()
+        .get(SandboxSession::USAGE)
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default()
 }
 
 impl Ledger {
     fn catch_up(&mut self, session: &SandboxSession) {
-        let version = session.metadata.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0);
+        let version =
+            session.metadata.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0);
         if version > self.saved.0 && !self.is_saving {
             self.saved = (version, read(session));
         }
@@ -122,7 +132,14 @@ impl Ledger {
         until.duration_since(Timestamp::now()).try_into().ok()
     }
 
-    pub fn note_trouble(&mut self, agent: &str, trouble: Trouble, limits: &thimble_policy::Brakes, at: Instant, now: Timestamp) -> bool {
+    pub fn note_trouble(
+        &mut self,
+        agent: &str,
+        trouble: Trouble,
+        limits: &thimble_policy::Brakes,
+        at: Instant,
+        now: Timestamp,
+    ) -> bool {
         let threshold = match trouble {
             Trouble::Denial => Some(limits.denials),
             Trouble::Timeout => Some(limits.timeouts),
@@ -173,13 +190,19 @@ async fn write(cluster: &Cluster, session_uid: &str, unsaved: &Entries, resume: 
         let mut entries = read(&session);
         for (name, more) in unsaved {
             let entry = entries.entry(name.clone()).or_default();
-            *entry = Entry { used: entry.used.combine(more.used, u64::saturating_add), paused_until: entry.paused_until.max(more.paused_until) };
+            *entry = Entry {
+                used: entry.used.combine(more.used, u64::saturating_add),
+                paused_until: entry.paused_until.max(more.paused_until),
+            };
         }
         if let Some(entry) = resume.and_then(|agent| entries.get_mut(agent)) {
             entry.paused_until = None;
         }
         let annotations = json!({SandboxSession::USAGE: json!(entries).to_string()});
-        let (key, patch) = (Key::of(&session.metadata), json!({"metadata": {"resourceVersion": session.resource_version(), "annotations": annotations}}));
+        let (key, patch) = (
+            Key::of(&session.metadata),
+            json!({"metadata": {"resourceVersion": session.resource_version(), "annotations": annotations}}),
+        );
         match cluster.sessions.patch(&key, &patch).await {
             Err(error) if error.is_conflict() => drop(cluster.sessions.refresh(&key).await?),
             Err(error) if !error.is_not_found() => return Err(error),

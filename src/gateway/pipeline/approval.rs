@@ -29,30 +29,47 @@ const REJECTION_STANDS: Duration = Duration::from_mins(1);
 
 impl Call {
     /// Returns the call as it stands after the wait, and the decision to act on.
-    pub(super) async fn obtain_approval(self, action: &Action<'_>, decision: Decision, record: &mut Record) -> tonic::Result<(Self, Decision)> {
+    pub(super) async fn obtain_approval(
+        self,
+        action: &Action<'_>,
+        decision: Decision,
+        record: &mut Record,
+    ) -> tonic::Result<(Self, Decision)> {
         let (mut call, mut decision) = (self, decision);
         let deadline = Instant::now() + Duration::from_secs(call.options.approval_wait_seconds.into());
-        let fingerprint = short_hash([call.session.id(), call.member.agent(), record.kind.as_str(), &(action.fingerprint)()]);
+        let fingerprint =
+            short_hash([call.session.id(), call.member.agent(), record.kind.as_str(), &(action.fingerprint)()]);
         while decision.verdict == Verdict::Ask {
             let all = call.gateway.approvals.find(&SandboxApproval::of_session(call.session.id()));
             let latest = call.latest(&all, &fingerprint).await?;
-            let (now, status) = (Timestamp::now(), latest.as_deref().map(SandboxApproval::decision).unwrap_or_default());
+            let (now, status) =
+                (Timestamp::now(), latest.as_deref().map(SandboxApproval::decision).unwrap_or_default());
             let state = latest.as_ref().map(|approval| approval.state(now));
             // The daemon runs a request id once, but only within one incarnation.
-            let user = if record.request_id.is_empty() { String::new() } else { short_hash([&record.call, &call.incarnation()]) };
+            let user = if record.request_id.is_empty() {
+                String::new()
+            } else {
+                short_hash([&record.call, &call.incarnation()])
+            };
             let used = match (latest, state) {
-                (Some(approval), Some(ApprovalState::Used)) if !user.is_empty() && status.used_by == user => Some(approval),
+                (Some(approval), Some(ApprovalState::Used)) if !user.is_empty() && status.used_by == user => {
+                    Some(approval)
+                }
                 (Some(approval), Some(ApprovalState::Approved)) => {
                     // First, so that a sandbox which cannot be reached does not cost the approval.
                     call.await_pod().await?;
-                    call.mark(&approval, json!({"state": ApprovalState::Used, "deliveredAt": now, "usedBy": user})).await?
+                    call.mark(&approval, json!({"state": ApprovalState::Used, "deliveredAt": now, "usedBy": user}))
+                        .await?
                 }
-                (Some(approval), Some(ApprovalState::Rejected)) if status.delivered_at.is_none_or(|at| now < at + REJECTION_STANDS) => {
+                (Some(approval), Some(ApprovalState::Rejected))
+                    if status.delivered_at.is_none_or(|at| now < at + REJECTION_STANDS) =>
+                {
                     if status.delivered_at.is_none() {
                         call.mark(&approval, json!({"deliveredAt": now})).await?;
                     }
                     let message = format!("An approver rejected this. Do not try to get around it. {}", status.message);
-                    let status = Reason::ApprovalRejected.with(message.trim(), &[("approval", &approval.name_any()), ("message", &status.message)]);
+                    let status = Reason::ApprovalRejected
+                        .with(message.trim(), &[("approval", &approval.name_any()), ("message", &status.message)]);
                     return Err(call.refuse(Record { approval: approval.name_any(), ..record.clone() }, status, true));
                 }
                 _ if let Some(standing) = standing_approval(&all, &decision) => {
@@ -70,7 +87,11 @@ impl Call {
                 }
             };
             // Access and policies may have changed during the wait, and a deny still wins.
-            let member = call.gateway.authorize(call.member.caller.clone(), &call.member.tenant, &[crate::resources::Role::Agent])?;
+            let member = call.gateway.authorize(
+                call.member.caller.clone(),
+                &call.member.tenant,
+                &[crate::resources::Role::Agent],
+            )?;
             let again = call.gateway.enter(member, &call.session.spec.thread, Some(call.options.clone()), None)?;
             if again.session.id() != call.session.id() {
                 return Err(Reason::IncarnationChanged.because("The session was replaced while the call waited."));
@@ -90,48 +111,104 @@ impl Call {
     }
 
     /// The newest approval for a request. One that is not used up is read afresh, as it may just have been decided.
-    async fn latest(&self, all: &[Arc<SandboxApproval>], fingerprint: &str) -> tonic::Result<Option<Arc<SandboxApproval>>> {
-        match all.iter().filter(|approval| approval.spec.fingerprint == fingerprint).max_by_key(|approval| sequence(approval)) {
-            Some(known) if known.decision().state == ApprovalState::Pending => Ok(self.gateway.approvals.refresh(&Key::of(&known.metadata)).await?),
+    async fn latest(
+        &self,
+        all: &[Arc<SandboxApproval>],
+        fingerprint: &str,
+    ) -> tonic::Result<Option<Arc<SandboxApproval>>> {
+        match all
+            .iter()
+            .filter(|approval| approval.spec.fingerprint == fingerprint)
+            .max_by_key(|approval| sequence(approval))
+        {
+            Some(known) if known.decision().state == ApprovalState::Pending => {
+                Ok(self.gateway.approvals.refresh(&Key::of(&known.metadata)).await?)
+            }
             known => Ok(known.cloned()),
         }
     }
 
     /// `None` if another call changed it first.
-    async fn mark(&self, approval: &SandboxApproval, status: serde_json::Value) -> tonic::Result<Option<Arc<SandboxApproval>>> {
+    async fn mark(
+        &self,
+        approval: &SandboxApproval,
+        status: serde_json::Value,
+    ) -> tonic::Result<Option<Arc<SandboxApproval>>> {
         let (approvals, key) = (&self.gateway.approvals, Key::of(&approval.metadata));
-        match approvals.patch_status(&key, &json!({"metadata": {"resourceVersion": approval.resource_version()}, "status": status})).await {
-            Err(error) if error.is_conflict() || error.is_not_found() => Ok(approvals.refresh(&key).await.map(|_| None)?),
+        match approvals
+            .patch_status(
+                &key,
+                &json!({"metadata": {"resourceVersion": approval.resource_version()}, "status": status}),
+            )
+            .await
+        {
+            Err(error) if error.is_conflict() || error.is_not_found() => {
+                Ok(approvals.refresh(&key).await.map(|_| None)?)
+            }
             outcome => Ok(Some(outcome?)),
         }
     }
 
-    async fn await_decision(&self, approval: &SandboxApproval, deadline: Instant, record: &Record) -> tonic::Result<()> {
+    async fn await_decision(
+        &self,
+        approval: &SandboxApproval,
+        deadline: Instant,
+        record: &Record,
+    ) -> tonic::Result<()> {
         let (gateway, key, id) = (&self.gateway, Key::of(&approval.metadata), approval.name_any());
-        let is_settled = || gateway.approvals.get(&key).is_none_or(|now| now.state(Timestamp::now()) != ApprovalState::Pending).then_some(());
-        let waited = gateway.draining.run_until_cancelled(timeout_at(deadline, gateway.cluster.kubernetes.until(is_settled))).await;
-        let has_expired = gateway.approvals.get(&key).is_some_and(|now| now.state(Timestamp::now()) == ApprovalState::Expired);
+        let is_settled = || {
+            gateway
+                .approvals
+                .get(&key)
+                .is_none_or(|now| now.state(Timestamp::now()) != ApprovalState::Pending)
+                .then_some(())
+        };
+        let waited = gateway
+            .draining
+            .run_until_cancelled(timeout_at(deadline, gateway.cluster.kubernetes.until(is_settled)))
+            .await;
+        let has_expired =
+            gateway.approvals.get(&key).is_some_and(|now| now.state(Timestamp::now()) == ApprovalState::Expired);
         let record = Record { approval: id.clone(), ..record.clone() };
         if has_expired {
-            let status = Reason::ApprovalClosed.with("Nobody decided in time. Repeat the call to ask again.", &[("approval", &id)]);
+            let status = Reason::ApprovalClosed
+                .with("Nobody decided in time. Repeat the call to ask again.", &[("approval", &id)]);
             return Err(self.refuse(record, status, false));
         }
         if matches!(waited, Some(Ok(()))) {
             return Ok(());
         }
         let spec = &approval.spec;
-        let message = format!("Nothing was done: this needs a person's approval (id {id}). {} Repeat the same call once it is decided.", spec.reason);
-        let metadata = [("approval", &*id), ("policy", &spec.policy), ("rule", &spec.rule), ("alternative", &spec.alternative)];
+        let message = format!(
+            "Nothing was done: this needs a person's approval (id {id}). {} Repeat the same call once it is decided.",
+            spec.reason
+        );
+        let metadata =
+            [("approval", &*id), ("policy", &spec.policy), ("rule", &spec.rule), ("alternative", &spec.alternative)];
         Err(self.refuse(record, Reason::ApprovalRequired.with(message, &metadata), false))
     }
 
-    async fn ask(&self, action: &Action<'_>, decision: &Decision, record: &Record, fingerprint: &str, number: u64, all: &[Arc<SandboxApproval>]) -> tonic::Result<()> {
+    async fn ask(
+        &self,
+        action: &Action<'_>,
+        decision: &Decision,
+        record: &Record,
+        fingerprint: &str,
+        number: u64,
+        all: &[Arc<SandboxApproval>],
+    ) -> tonic::Result<()> {
         let (now, gateway) = (Timestamp::now(), &self.gateway);
         if all.iter().filter(|approval| approval.state(now) == ApprovalState::Pending).count() >= MAX_PENDING {
-            return Err(Reason::TooManyAtOnce.because(format!("{MAX_PENDING} approvals of this session are waiting. Wait for them to be decided.")));
+            return Err(Reason::TooManyAtOnce.because(format!(
+                "{MAX_PENDING} approvals of this session are waiting. Wait for them to be decided."
+            )));
         }
-        if decision.normalized.len() + action.stdin.len() + action.env.values().map(String::len).sum::<usize>() > MAX_SHOWN {
-            let message = format!("This needs approval, and an approver can be shown only {MAX_SHOWN} bytes of command, env and stdin. Write the data to a file first.");
+        if decision.normalized.len() + action.stdin.len() + action.env.values().map(String::len).sum::<usize>()
+            > MAX_SHOWN
+        {
+            let message = format!(
+                "This needs approval, and an approver can be shown only {MAX_SHOWN} bytes of command, env and stdin. Write the data to a file first."
+            );
             return Err(Reason::TooLarge.because(message));
         }
         let few = |items: &mut dyn Iterator<Item = &String>| items.take(100).map(|item| clip(item, 1024)).collect();
@@ -181,11 +258,17 @@ fn sequence(approval: &SandboxApproval) -> u64 {
 
 /// An approval for the session that, with others like it, covers every rule that asks.
 fn standing_approval<'a>(all: &'a [Arc<SandboxApproval>], decision: &Decision) -> Option<&'a Arc<SandboxApproval>> {
-    let covering = |rule: &String| all.iter().find(|approval| approval.status.as_ref().is_some_and(|status| status.for_session) && approval.spec.asking_rules.contains(rule));
+    let covering = |rule: &String| {
+        all.iter().find(|approval| {
+            approval.status.as_ref().is_some_and(|status| status.for_session)
+                && approval.spec.asking_rules.contains(rule)
+        })
+    };
     decision.asking_rules()?.iter().map(covering).collect::<Option<Vec<_>>>()?.pop()
 }
 
 fn credit(record: &mut Record, approval: &SandboxApproval) {
     let decision = approval.decision();
-    (record.approval, record.approver, record.on_behalf_of) = (approval.name_any(), decision.decided_by, decision.on_behalf_of);
+    (record.approval, record.approver, record.on_behalf_of) =
+        (approval.name_any(), decision.decided_by, decision.on_behalf_of);
 }

@@ -81,7 +81,11 @@ impl Links {
                 Some(link.clone())
             }
             _ => {
-                let link = Arc::new(Link { daemon: daemon.clone(), channel: self.dialer.inspected(daemon), prepared: OnceCell::new() });
+                let link = Arc::new(Link {
+                    daemon: daemon.clone(),
+                    channel: self.dialer.inspected(daemon),
+                    prepared: OnceCell::new(),
+                });
                 open.insert(pod.uid.clone(), (link.clone(), used));
                 Some(link)
             }
@@ -93,7 +97,10 @@ impl Links {
         match (old, new) {
             (Some(old), None) => drop(self.open.lock().remove(&old.uid)),
             (_, Some(pod)) if pod.claim.is_some() => {
-                self.open.lock().entry(pod.uid.clone()).and_modify(|(_, used)| _ = used.get_or_insert_with(Instant::now));
+                self.open
+                    .lock()
+                    .entry(pod.uid.clone())
+                    .and_modify(|(_, used)| _ = used.get_or_insert_with(Instant::now));
             }
             (_, Some(pod)) if pod.is_usable() && !old.is_some_and(Sandbox::is_usable) => {
                 if let Some(link) = self.to(pod) {
@@ -112,7 +119,11 @@ impl Links {
 impl Gateway {
     /// The pod's daemon, once it has the files that it is to start with. `context` need not say what the claim does.
     pub(super) async fn daemon(&self, pod: &Sandbox, context: Context) -> tonic::Result<Daemon> {
-        let (link, claim) = self.links.to(pod).zip(pod.claim.as_ref()).ok_or_else(|| Reason::SessionNotReady.because("The sandbox is restarting."))?;
+        let (link, claim) = self
+            .links
+            .to(pod)
+            .zip(pod.claim.as_ref())
+            .ok_or_else(|| Reason::SessionNotReady.because("The sandbox is restarting."))?;
         let context = Context {
             session_uid: claim.session_uid.clone(),
             memory_bytes: claim.size.memory.whole(),
@@ -120,7 +131,10 @@ impl Gateway {
             processes: claim.size.processes,
             ..context
         };
-        let daemon = Daemon(InterceptedService::new(link.channel.clone(), ContextHeader(BinaryMetadataValue::from_bytes(&context.encode_to_vec()))));
+        let daemon = Daemon(InterceptedService::new(
+            link.channel.clone(),
+            ContextHeader(BinaryMetadataValue::from_bytes(&context.encode_to_vec())),
+        ));
         if let Some(origin) = &claim.origin {
             // Boxed, or every command would carry room for a restore.
             link.prepared.get_or_try_init(|| Box::pin(self.restore_origin(daemon.clone(), claim, origin))).await?;
@@ -130,7 +144,8 @@ impl Gateway {
 
     /// For saving and restoring on the operator's word. Its file rules deny everything.
     pub async fn daemon_for_storage(&self, pod: &Sandbox) -> tonic::Result<Daemon> {
-        let policies = thimble_policy::Policies::new(Arc::new(thimble_policy::Policy::refusing("storage", "")), Vec::new());
+        let policies =
+            thimble_policy::Policies::new(Arc::new(thimble_policy::Policy::refusing("storage", "")), Vec::new());
         self.daemon(pod, Context { file_rules: policies.file_rules().to_json(), ..Context::default() }).await
     }
 }

@@ -84,11 +84,16 @@ impl Gateway {
     /// The thread's session, live or not. A sub-agent need not name its thread.
     pub fn find_session(&self, member: &Member, thread: &str) -> tonic::Result<Arc<SandboxSession>> {
         let session = match member.scope() {
-            Some(scope) => self.cluster.session(&scope.session_uid).filter(|_| thread.is_empty() || thread == scope.thread),
+            Some(scope) => {
+                self.cluster.session(&scope.session_uid).filter(|_| thread.is_empty() || thread == scope.thread)
+            }
             None => self.cluster.session_of_thread(&member.tenant, &parse_thread(thread)?),
         };
         // Whoever may write sessions in one namespace has no say over the tenants of another.
-        let session = session.filter(|session| session.home() == self.cluster.namespace_of(&member.account) && session.metadata.deletion_timestamp.is_none());
+        let session = session.filter(|session| {
+            session.home() == self.cluster.namespace_of(&member.account)
+                && session.metadata.deletion_timestamp.is_none()
+        });
         session.ok_or_else(|| Reason::SessionNotFound.because("This thread has no session. Open it first."))
     }
 
@@ -104,14 +109,29 @@ impl Gateway {
     }
 
     /// `operation` is what a sub-agent's token must allow.
-    pub fn enter(self: &Arc<Self>, member: Member, thread: &str, options: Option<CallOptions>, operation: Option<Operation>) -> tonic::Result<Call> {
+    pub fn enter(
+        self: &Arc<Self>,
+        member: Member,
+        thread: &str,
+        options: Option<CallOptions>,
+        operation: Option<Operation>,
+    ) -> tonic::Result<Call> {
         let (session, options) = (self.find_live_session(&member, thread)?, options.unwrap_or_default());
         if options.intent.len() > MAX_INTENT {
             return Err(Reason::TooLarge.because(format!("options.intent: must be at most {MAX_INTENT} bytes.")));
         }
-        let (terms, extra) = (self.cluster.terms(&session).map(Arc::new), member.scope().map_or(&[][..], |scope| &scope.restrict));
+        let (terms, extra) =
+            (self.cluster.terms(&session).map(Arc::new), member.scope().map_or(&[][..], |scope| &scope.restrict));
         let policies = self.policies_of(&session, terms.as_deref().map_err(|problem| problem.message.as_str()), extra);
-        let call = Call { gateway: self.clone(), limits: policies.limits(), terms: terms.ok(), member, session, policies, options };
+        let call = Call {
+            gateway: self.clone(),
+            limits: policies.limits(),
+            terms: terms.ok(),
+            member,
+            session,
+            policies,
+            options,
+        };
         operation.map(|operation| call.require(operation)).transpose()?;
         Ok(call)
     }
@@ -120,11 +140,26 @@ impl Gateway {
     pub fn policies_of(&self, session: &SandboxSession, terms: Result<&Terms, &str>, extra: &[String]) -> Policies {
         let named = |name: &str| {
             let key = Key::new(session.home(), name);
-            let found = self.policies.get(&key).map(|found| found.policy.clone()).or_else(|| self.policies.unreadable(&key).map(Err));
-            let why = |found: Option<String>| found.map_or(format!("there is no CommandPolicy {name} in {}", key.0), |error| format!("it is invalid: {error}"));
-            found.transpose().map_err(Some).and_then(|policy| policy.ok_or(None)).unwrap_or_else(|error| Arc::new(Policy::refusing(name, &why(error))))
+            let found = self
+                .policies
+                .get(&key)
+                .map(|found| found.policy.clone())
+                .or_else(|| self.policies.unreadable(&key).map(Err));
+            let why = |found: Option<String>| {
+                found.map_or(format!("there is no CommandPolicy {name} in {}", key.0), |error| {
+                    format!("it is invalid: {error}")
+                })
+            };
+            found
+                .transpose()
+                .map_err(Some)
+                .and_then(|policy| policy.ok_or(None))
+                .unwrap_or_else(|error| Arc::new(Policy::refusing(name, &why(error))))
         };
-        let base = terms.map_or_else(|why| Arc::new(Policy::refusing("of this session", why)), |terms| named(&terms.template.spec.policy));
+        let base = terms.map_or_else(
+            |why| Arc::new(Policy::refusing("of this session", why)),
+            |terms| named(&terms.template.spec.policy),
+        );
         let restrictions = session.spec.restrict.iter().map(|name| &**name).chain(extra.iter().map(String::as_str));
         Policies::new(base, restrictions.map(named).collect())
     }
@@ -138,15 +173,26 @@ impl Call {
     /// Adds who is calling, on what and why.
     pub fn sign(&self, record: Record) -> Record {
         let (spec, intent) = (&self.session.spec, self.options.intent.clone());
-        self.member.sign(Record { tenant: spec.tenant.to_string(), thread: spec.thread.to_string(), session: self.session.name_any(), intent, ..record })
+        self.member.sign(Record {
+            tenant: spec.tenant.to_string(),
+            thread: spec.thread.to_string(),
+            session: self.session.name_any(),
+            intent,
+            ..record
+        })
     }
 
     pub fn require(&self, operation: Operation) -> tonic::Result<()> {
-        if self.member.scope().is_none_or(|scope| scope.allows(operation)) { Ok(()) } else { Err(self.out_of_scope(operation.as_str_name())) }
+        if self.member.scope().is_none_or(|scope| scope.allows(operation)) {
+            Ok(())
+        } else {
+            Err(self.out_of_scope(operation.as_str_name()))
+        }
     }
 
     pub fn out_of_scope(&self, what: &str) -> tonic::Status {
-        let record = Record { verdict: Some(Verdict::Deny), command: what.to_owned(), ..Record::new(Kind::Authentication, "") };
+        let record =
+            Record { verdict: Some(Verdict::Deny), command: what.to_owned(), ..Record::new(Kind::Authentication, "") };
         self.refuse(record, Reason::OutOfScope.because(format!("This sub-agent's token does not allow {what}.")), true)
     }
 
@@ -156,8 +202,11 @@ impl Call {
         let mut slots = gateway.brakes.admit(&self.member, &self.session, &self.limits.brakes)?;
         let decision = (action.judge)(&self.policies, None)?;
         let (verdict, kind) = (decision.verdict, action.record.kind.as_str());
-        metrics::DECISIONS.with_label_values(&[metrics::tenant_label(&self.member.tenant), kind, &verdict.to_string()]).inc();
-        let mut record = Record { command: decision.normalized.clone(), ..self.judged(action.record.clone(), &decision) };
+        metrics::DECISIONS
+            .with_label_values(&[metrics::tenant_label(&self.member.tenant), kind, &verdict.to_string()])
+            .inc();
+        let mut record =
+            Record { command: decision.normalized.clone(), ..self.judged(action.record.clone(), &decision) };
         let (call, decision) = match verdict {
             Verdict::Ask => self.obtain_approval(&action, decision, &mut record).await?,
             Verdict::Allow | Verdict::Deny => (self, decision),
@@ -216,7 +265,12 @@ impl Call {
 
     fn deny(&self, record: Record, decision: &Decision) -> tonic::Status {
         let alternative = decision.alternative.as_deref().unwrap_or_default();
-        let metadata = [("policy", &*decision.policy), ("rule", &record.rule), ("policy_version", &record.policy_version), ("alternative", alternative)];
+        let metadata = [
+            ("policy", &*decision.policy),
+            ("rule", &record.rule),
+            ("policy_version", &record.policy_version),
+            ("alternative", alternative),
+        ];
         let status = Reason::PolicyDenied.with(&decision.reason, &metadata);
         self.refuse(record, status, true)
     }

@@ -29,9 +29,31 @@ const INQUEST: Duration = Duration::from_secs(4);
 const DAEMON_REASONS: [Reason; 25] = {
     use Reason::*;
     [
-        InvalidArgument, RequestIdReused, TooLarge, PolicyDenied, FilePermission, ProcessNotFound, FileNotFound, FileExists, NoShell,
-        NoConfinement, NoInput, PortClosed, NotAFile, NotADirectory, DirectoryNotEmpty, HashMismatch, NoMatch, AmbiguousMatch,
-        PatchFailed, TooManyAtOnce, BudgetSpent, DiskFull, OutcomeUnknown, Interrupted, SandboxFault,
+        InvalidArgument,
+        RequestIdReused,
+        TooLarge,
+        PolicyDenied,
+        FilePermission,
+        ProcessNotFound,
+        FileNotFound,
+        FileExists,
+        NoShell,
+        NoConfinement,
+        NoInput,
+        PortClosed,
+        NotAFile,
+        NotADirectory,
+        DirectoryNotEmpty,
+        HashMismatch,
+        NoMatch,
+        AmbiguousMatch,
+        PatchFailed,
+        TooManyAtOnce,
+        BudgetSpent,
+        DiskFull,
+        OutcomeUnknown,
+        Interrupted,
+        SandboxFault,
     ]
 };
 
@@ -78,14 +100,20 @@ impl Permit {
                     Ok(Ok(response)) => return Ok(response.into_inner()),
                     Ok(Err(status)) if is_transient(&status) => status,
                     Ok(Err(status)) => return Err(self.explain(status).await),
-                    Err(_) => return Err(Reason::OutcomeUnknown.because("The sandbox did not answer in time. Check what was done before repeating the call.")),
+                    Err(_) => {
+                        return Err(Reason::OutcomeUnknown.because(
+                            "The sandbox did not answer in time. Check what was done before repeating the call.",
+                        ));
+                    }
                 },
                 Err(status) if is_transient(&status) => status,
                 Err(status) => return Err(status),
             };
             if began.elapsed() > PATIENCE {
                 tracing::warn!(pod = pod.name, error = crate::text::with_causes(&status), "a daemon cannot be reached");
-                return Err(Reason::SessionNotReady.because("Nothing was done: the sandbox cannot be reached. Try again."));
+                return Err(
+                    Reason::SessionNotReady.because("Nothing was done: the sandbox cannot be reached. Try again.")
+                );
             }
             sleep((began.elapsed() / 4).clamp(Duration::from_millis(10), Duration::from_millis(250))).await;
             let next = self.call.await_pod().await?;
@@ -99,7 +127,10 @@ impl Permit {
 
     /// A daemon that has just been seen to take work.
     pub async fn connect(&self) -> tonic::Result<Daemon> {
-        self.forward(PATIENCE, |daemon| async move { daemon.clone().processes().touch(Empty {}).await.map(|_| tonic::Response::new(daemon)) }).await
+        self.forward(PATIENCE, |daemon| async move {
+            daemon.clone().processes().touch(Empty {}).await.map(|_| tonic::Response::new(daemon))
+        })
+        .await
     }
 
     /// For a call whose request is a stream, and so can be made only once.
@@ -127,28 +158,45 @@ impl Permit {
         if let Some(reason) = Reason::of(&status).filter(|reason| DAEMON_REASONS.contains(reason)) {
             return reason.because(visible(&crate::text::clip(status.message(), 2000)));
         }
-        if std::error::Error::source(&status).is_none() && !matches!(status.code(), tonic::Code::Unknown | tonic::Code::Cancelled | tonic::Code::Unavailable) {
-            return Reason::SandboxFault.because(format!("The sandbox sent a reply that makes no sense ({:?}).", status.code()));
+        if std::error::Error::source(&status).is_none()
+            && !matches!(status.code(), tonic::Code::Unknown | tonic::Code::Cancelled | tonic::Code::Unavailable)
+        {
+            return Reason::SandboxFault
+                .because(format!("The sandbox sent a reply that makes no sense ({:?}).", status.code()));
         }
         let (cluster, pod) = (&self.call.gateway.cluster, self.pod());
         let verdict = || match cluster.pods.get(&pod.key()).filter(|now| now.uid == pod.uid && !now.is_leaving()) {
             None => Some("its pod was lost or closed".to_owned()),
-            Some(now) => (now.restarts > pod.restarts || !now.running).then(|| format!("{}; files are intact, and all processes are gone", now.describe_restart())),
+            Some(now) => (now.restarts > pod.restarts || !now.running)
+                .then(|| format!("{}; files are intact, and all processes are gone", now.describe_restart())),
         };
-        let cause = timeout(INQUEST, cluster.kubernetes.until(verdict)).await.unwrap_or_else(|_| "the connection to it broke".into());
-        Reason::OutcomeUnknown.because(format!("The sandbox went away during the call: {cause}. Check what was done before repeating it."))
+        let cause = timeout(INQUEST, cluster.kubernetes.until(verdict))
+            .await
+            .unwrap_or_else(|_| "the connection to it broke".into());
+        Reason::OutcomeUnknown.because(format!(
+            "The sandbox went away during the call: {cause}. Check what was done before repeating it."
+        ))
     }
 
     /// The start of the record of how the call ended.
     pub fn result_record(&self) -> Record {
         let decision = &self.record;
-        let record = Record { pod: self.pod().name.clone(), call: decision.call.clone(), request_id: decision.request_id.clone(), ..Record::new(Kind::Result, "") };
+        let record = Record {
+            pod: self.pod().name.clone(),
+            call: decision.call.clone(),
+            request_id: decision.request_id.clone(),
+            ..Record::new(Kind::Result, "")
+        };
         self.call.sign(record)
     }
 
     pub fn record_failure(&self, status: &Status) {
         let reason = Reason::of(status);
-        let record = Record { error: reason.map(Reason::as_str).unwrap_or_default().into(), message: status.message().into(), ..self.result_record() };
+        let record = Record {
+            error: reason.map(Reason::as_str).unwrap_or_default().into(),
+            message: status.message().into(),
+            ..self.result_record()
+        };
         self.call.gateway.spool.note(record);
         // The daemon found that a link leads where the policy does not allow.
         if reason == Some(Reason::PolicyDenied) {

@@ -37,7 +37,9 @@ impl Gateway {
                 Err(_) if began.elapsed() < PATIENCE => {}
                 Err(_) => {
                     let problem = self.cluster.session(session_uid).and_then(|session| session.problem());
-                    let why = problem.map_or("The operator has not given it a pod; is it running?".into(), |problem| problem.message);
+                    let why = problem.map_or("The operator has not given it a pod; is it running?".into(), |problem| {
+                        problem.message
+                    });
                     return Err(Reason::SessionNotReady.because(format!("The session is not ready yet. {why}")));
                 }
             }
@@ -89,8 +91,10 @@ impl Call {
     pub(super) fn check_incarnation(&self, pod: &Sandbox, expected: &str) -> tonic::Result<()> {
         let Some(claim) = pod.claim.as_ref().filter(|claim| claim.incarnation != expected) else { return Ok(()) };
         let cause = claim.loss.as_ref().or(self.session.state().loss.as_ref());
-        let cause = cause.map_or("The thread's earlier session was closed or expired, and this one began afresh.", String::as_str);
-        let message = format!("Nothing was done, because files were lost. {cause} Check what is there, and then go on.");
+        let cause = cause
+            .map_or("The thread's earlier session was closed or expired, and this one began afresh.", String::as_str);
+        let message =
+            format!("Nothing was done, because files were lost. {cause} Check what is there, and then go on.");
         Err(Reason::IncarnationChanged.with(message, &[("incarnation", &claim.incarnation)]))
     }
 

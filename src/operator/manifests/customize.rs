@@ -10,8 +10,15 @@ use crate::{
     terms::Size,
 };
 
-const SCHEDULING: [&str; 7] =
-    ["nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "priorityClassName", "schedulerName", "resourceClaims"];
+const SCHEDULING: [&str; 7] = [
+    "nodeSelector",
+    "affinity",
+    "tolerations",
+    "topologySpreadConstraints",
+    "priorityClassName",
+    "schedulerName",
+    "resourceClaims",
+];
 const SIDECAR: [&str; 13] = [
     "name",
     "image",
@@ -49,7 +56,9 @@ pub fn customize(pod: &mut Value, template: &SandboxTemplateSpec, settings: &Pod
         match field.as_str() {
             _ if SCHEDULING.contains(&field.as_str()) => spec[field] = value.clone(),
             "hostUsers" => spec[field] = value.clone(),
-            "imagePullSecrets" => append(&mut spec[field], items(value, &at)?.into_iter().map(|(item, _)| item.clone())),
+            "imagePullSecrets" => {
+                append(&mut spec[field], items(value, &at)?.into_iter().map(|(item, _)| item.clone()))
+            }
             "volumes" => {
                 for (volume, at) in items(value, &at)? {
                     append(&mut spec[field], [read_only_volume(volume, &at)?]);
@@ -70,7 +79,10 @@ pub fn customize(pod: &mut Value, template: &SandboxTemplateSpec, settings: &Pod
         }
     }
     if template.root {
-        let is_sandboxed = template.runtime_class_name.as_ref().is_some_and(|class| settings.sandboxed_runtime_classes.contains(&class.to_string()));
+        let is_sandboxed = template
+            .runtime_class_name
+            .as_ref()
+            .is_some_and(|class| settings.sandboxed_runtime_classes.contains(&class.to_string()));
         if !is_sandboxed && spec["hostUsers"] != false {
             return Err("root needs podTemplate.spec.hostUsers: false, or a runtimeClassName among the chart's \
                         sandboxes.sandboxedRuntimeClasses, or it would be root on the node."
@@ -98,7 +110,10 @@ fn read_only_volume(given: &Value, at: &str) -> Result<Value, String> {
     }
     let mut volume = given.clone();
     for kind in ["persistentVolumeClaim", "nfs"] {
-        volume.get_mut(kind).and_then(Value::as_object_mut).and_then(|source| source.insert("readOnly".into(), json!(true)));
+        volume
+            .get_mut(kind)
+            .and_then(Value::as_object_mut)
+            .and_then(|source| source.insert("readOnly".into(), json!(true)));
     }
     Ok(volume)
 }
@@ -136,7 +151,11 @@ fn sidecar(given: &Value, at: &str) -> Result<(Value, Size), String> {
             return Err(not_allowed(&format!("{at}.{probe}'s host")));
         }
     }
-    only(&given["securityContext"], &["runAsUser", "runAsGroup", "readOnlyRootFilesystem"], &format!("{at}.securityContext"))?;
+    only(
+        &given["securityContext"],
+        &["runAsUser", "runAsGroup", "readOnlyRootFilesystem"],
+        &format!("{at}.securityContext"),
+    )?;
     if given["securityContext"]["runAsUser"] == 0 {
         return Err(format!("{at}: a sidecar may not run as root."));
     }
@@ -144,8 +163,14 @@ fn sidecar(given: &Value, at: &str) -> Result<(Value, Size), String> {
         let amount = &given["resources"]["limits"][name];
         amount.as_str().map_or_else(|| amount.to_string(), str::to_owned).parse::<Quantity>()
     };
-    let required = |name| limit(name).map_err(|error| format!("{at}.resources.limits.{name} {error}: it counts against quotas."));
-    let size = Size { cpu: required("cpu")?, memory: required("memory")?, disk: limit("ephemeral-storage").unwrap_or_default(), processes: 0 };
+    let required =
+        |name| limit(name).map_err(|error| format!("{at}.resources.limits.{name} {error}: it counts against quotas."));
+    let size = Size {
+        cpu: required("cpu")?,
+        memory: required("memory")?,
+        disk: limit("ephemeral-storage").unwrap_or_default(),
+        processes: 0,
+    };
     let mut container = given.clone();
     container["securityContext"] = restricted();
     for (key, value) in given["securityContext"].as_object().into_iter().flatten() {
@@ -172,8 +197,12 @@ fn own_name(object: &Value, at: &str) -> Result<(), String> {
 
 fn only(object: &Value, allowed: &[&str], at: &str) -> Result<(), String> {
     let empty = Map::new();
-    let fields = if object.is_null() { &empty } else { object.as_object().ok_or_else(|| format!("{at} must be an object."))? };
-    fields.keys().find(|key| !allowed.contains(&key.as_str())).map_or(Ok(()), |key| Err(not_allowed(&format!("{at}.{key}"))))
+    let fields =
+        if object.is_null() { &empty } else { object.as_object().ok_or_else(|| format!("{at} must be an object."))? };
+    fields
+        .keys()
+        .find(|key| !allowed.contains(&key.as_str()))
+        .map_or(Ok(()), |key| Err(not_allowed(&format!("{at}.{key}"))))
 }
 
 fn not_allowed(at: &str) -> String {
@@ -222,7 +251,8 @@ mod tests {
 
     #[test]
     fn root_needs_a_user_namespace_or_a_sandboxed_runtime() {
-        let user = |spec| pod(spec).ok().map(|pod| pod["spec"]["containers"][1]["securityContext"]["runAsUser"].clone());
+        let user =
+            |spec| pod(spec).ok().map(|pod| pod["spec"]["containers"][1]["securityContext"]["runAsUser"].clone());
         assert_eq!([user("root: true"), user("root: true, runtimeClassName: runc")], [None, None]);
         assert_eq!(user("root: true, runtimeClassName: gvisor"), Some(json!(0)));
         assert_eq!(user("root: true, podTemplate: {spec: {hostUsers: false}}"), Some(json!(0)));
@@ -230,9 +260,10 @@ mod tests {
 
     #[test]
     fn shared_data_is_read_only_and_devices_are_passed_on() {
-        let pod = pod("podTemplate: {spec: {volumes: [{name: data, persistentVolumeClaim: {claimName: c, readOnly: false}}],
+        let pod =
+            pod("podTemplate: {spec: {volumes: [{name: data, persistentVolumeClaim: {claimName: c, readOnly: false}}],
                        containers: [{name: sandbox, resources: {limits: {example.com/gpu: 1}}}]}}")
-        .unwrap();
+            .unwrap();
         assert_eq!(pod["spec"]["volumes"][3]["persistentVolumeClaim"], json!({"claimName": "c", "readOnly": true}));
         assert_eq!(pod["spec"]["containers"][1]["resources"]["limits"]["example.com/gpu"], 1);
     }

@@ -31,7 +31,11 @@ impl Cached for Policy {
 
     fn read(policy: NetworkPolicy) -> Result<Self, String> {
         let session = policy.labels().get(label::SESSION).cloned();
-        Ok(Self { uid: policy.uid().unwrap_or_default(), session, spec_hash: short_hash([json!(policy.spec).to_string()]) })
+        Ok(Self {
+            uid: policy.uid().unwrap_or_default(),
+            session,
+            spec_hash: short_hash([json!(policy.spec).to_string()]),
+        })
     }
 }
 

@@ -50,7 +50,14 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
-    pub fn new(template: &SandboxTemplate, image: &str, size: Size, settings: &PodSettings, fences: &Fences, dns: IpAddr) -> Result<Self, Problem> {
+    pub fn new(
+        template: &SandboxTemplate,
+        image: &str,
+        size: Size,
+        settings: &PodSettings,
+        fences: &Fences,
+        dns: IpAddr,
+    ) -> Result<Self, Problem> {
         let build = || {
             Size::of(&template.spec).check_minimum()?;
             check_template_rules(&template.spec, fences)?;
@@ -60,7 +67,9 @@ impl Blueprint {
             pod["metadata"]["labels"][label::REVISION] = json!(revision);
             Ok(Self { pod, revision, cost: size + sidecars })
         };
-        build().map_err(|message: String| Cause::TemplateInvalid.because(format!("Template {}: {message}", template.name_any())))
+        build().map_err(|message: String| {
+            Cause::TemplateInvalid.because(format!("Template {}: {message}", template.name_any()))
+        })
     }
 
     pub fn warm_pod(&self, template: &SandboxTemplate, term: &str) -> Value {
@@ -81,7 +90,12 @@ impl Blueprint {
             }
         }
         pod["metadata"]["ownerReferences"] = json!(owned_by(session));
-        for volume in pod["spec"]["volumes"].as_array_mut().into_iter().flatten().filter(|volume| volume["name"] == "thimble-volume") {
+        for volume in pod["spec"]["volumes"]
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .filter(|volume| volume["name"] == "thimble-volume")
+        {
             volume["persistentVolumeClaim"]["claimName"] = json!(session.child_name());
         }
         pod
@@ -132,7 +146,9 @@ pub fn restricted() -> Value {
 
 fn hardened(template: &SandboxTemplate, image: &str, size: Size, settings: &PodSettings, dns: IpAddr) -> Value {
     let spec = &template.spec;
-    let request = |given: Option<Quantity>, limit: Quantity, parts, step| given.map_or(limit.share(parts, step), |given| given.min(limit));
+    let request = |given: Option<Quantity>, limit: Quantity, parts, step| {
+        given.map_or(limit.share(parts, step), |given| given.min(limit))
+    };
     let mebibyte = Quantity::mebibytes(1);
     let durable = spec.workspace.volume_claim.is_some();
     let files = if durable { "thimble-volume" } else { "thimble-data" };
@@ -156,7 +172,8 @@ fn hardened(template: &SandboxTemplate, image: &str, size: Size, settings: &PodS
         json!({"name": "thimble-trust", "mountPath": TRUST_DIR, "readOnly": true}),
     ];
     if !spec.root {
-        mounts.push(json!({"name": "thimble-passwd", "subPath": "passwd", "mountPath": "/etc/passwd", "readOnly": true}));
+        mounts
+            .push(json!({"name": "thimble-passwd", "subPath": "passwd", "mountPath": "/etc/passwd", "readOnly": true}));
     }
     json!({
         "apiVersion": "v1",
@@ -235,14 +252,24 @@ pub mod tests {
             sandboxed_runtime_classes: vec!["gvisor".into()],
         };
         let template = template(spec);
-        let blueprint = Blueprint::new(&template, "i", Size::of(&template.spec), &settings, &Fences::default(), [10, 0, 0, 1].into());
+        let blueprint = Blueprint::new(
+            &template,
+            "i",
+            Size::of(&template.spec),
+            &settings,
+            &Fences::default(),
+            [10, 0, 0, 1].into(),
+        );
         blueprint.map(|blueprint| blueprint.warm_pod(&template, "term")).map_err(|problem| problem.message)
     }
 
     #[test]
     fn only_what_changes_the_pod_changes_the_revision() {
         let revision = |spec| pod(spec).unwrap()["metadata"]["labels"][label::REVISION].clone();
-        assert_eq!(revision(""), revision("env: {A: b}, ttl: 1h, egress: [{hosts: [a.test]}], resources: {processes: 9}"));
+        assert_eq!(
+            revision(""),
+            revision("env: {A: b}, ttl: 1h, egress: [{hosts: [a.test]}], resources: {processes: 9}")
+        );
         assert_ne!(revision(""), revision("resources: {cpu: 2}"));
     }
 

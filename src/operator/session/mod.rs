@@ -49,7 +49,10 @@ struct Pass<'a> {
 pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
     let cluster = &operator.cluster;
     let is_unreadable = report_unreadable(&cluster.sessions, &key).await?;
-    let Some(session) = cluster.sessions.get(&key).filter(|session| session.metadata.deletion_timestamp.is_none()) else { return Ok(None) };
+    let Some(session) = cluster.sessions.get(&key).filter(|session| session.metadata.deletion_timestamp.is_none())
+    else {
+        return Ok(None);
+    };
     let (pod, now, expires_at) = (cluster.pod_of(&session), Timestamp::now(), cluster.expiry(&session));
     let step = plan::plan(&session, pod.as_deref(), expires_at, now);
     let mut pass = Pass {
@@ -76,7 +79,9 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
             operator.delete_pod(pod).await?;
             Some(problem)
         }
-        (Step::Wait(problem), pod) => Some(pod.as_ref().and_then(|pod| operator.findings.problem(pod)).unwrap_or(problem)),
+        (Step::Wait(problem), pod) => {
+            Some(pod.as_ref().and_then(|pod| operator.findings.problem(pod)).unwrap_or(problem))
+        }
         (Step::Serve | Step::Evacuate | Step::Release(_), None) => None,
     };
     let refusal = pass.grant_egress(problem.as_ref()).await?;
@@ -122,7 +127,10 @@ impl Pass<'_> {
             self.delete_child::<Secret>().await?;
             self.delete_child::<PersistentVolumeClaim>().await?;
             for approval in operator.approvals.find(&crate::resources::SandboxApproval::of_session(session.id())) {
-                operator.approvals.delete(&Key::of(&approval.metadata), &approval.uid().unwrap_or_default(), None).await?;
+                operator
+                    .approvals
+                    .delete(&Key::of(&approval.metadata), &approval.uid().unwrap_or_default(), None)
+                    .await?;
             }
         }
         self.look_again_in = Duration::MAX;
@@ -137,7 +145,10 @@ impl Pass<'_> {
 
     async fn delete_child<K>(&self) -> Result<(), ApiError>
     where
-        K: Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope> + Clone + serde::de::DeserializeOwned + std::fmt::Debug,
+        K: Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>
+            + Clone
+            + serde::de::DeserializeOwned
+            + std::fmt::Debug,
     {
         let kubernetes = &self.operator.cluster.kubernetes;
         let api = Api::<K>::namespaced(kubernetes.client().clone(), self.session.home());
@@ -159,7 +170,11 @@ impl Pass<'_> {
             let image = session.state().image.as_ref().unwrap_or(&terms.template.spec.image);
             let blueprint = operator.blueprint(&terms.template, image, terms.size)?;
             let claim = plan::claim(&session, terms, blueprint.cost, random_id(), fate.as_deref());
-            Ok((operator.ledger.admit(&operator.cluster, &session, terms, claim, &blueprint.revision)?, blueprint, terms))
+            Ok((
+                operator.ledger.admit(&operator.cluster, &session, terms, claim, &blueprint.revision)?,
+                blueprint,
+                terms,
+            ))
         };
         let (reservation, blueprint, terms) = match admit() {
             Ok(admitted) => admitted,
@@ -171,7 +186,9 @@ impl Pass<'_> {
                 metadata["resourceVersion"] = json!(pod.version);
                 match operator.cluster.pods.patch(&pod.key(), &json!({"metadata": metadata})).await {
                     // The pod changed, perhaps by an earlier attempt at this very write.
-                    Err(error) if error.is_conflict() || error.is_not_found() => operator.cluster.pods.refresh(&pod.key()).await.map(|_| false),
+                    Err(error) if error.is_conflict() || error.is_not_found() => {
+                        operator.cluster.pods.refresh(&pod.key()).await.map(|_| false)
+                    }
                     outcome => outcome.map(|_| true),
                 }
             }
@@ -183,10 +200,16 @@ impl Pass<'_> {
         }
         operator.ledger.release(session.id());
         match written {
-            Ok(true) => metrics::CLAIMS.with_label_values(&[if reservation.warm.is_some_and(|pod| pod.is_usable()) { "warm" } else { "cold" }]).inc(),
+            Ok(true) => metrics::CLAIMS
+                .with_label_values(&[if reservation.warm.is_some_and(|pod| pod.is_usable()) { "warm" } else { "cold" }])
+                .inc(),
             Ok(false) => self.look_within(Duration::from_millis(1)),
             Err(error) => {
-                operator.ledger.take_waiting(&reservation.claim.account).into_iter().for_each(|key| operator.queues.sessions.now(key));
+                operator
+                    .ledger
+                    .take_waiting(&reservation.claim.account)
+                    .into_iter()
+                    .for_each(|key| operator.queues.sessions.now(key));
                 self.look_within(RETRY_REJECTED);
                 return Ok(Err(rejection(&error)));
             }
@@ -195,7 +218,12 @@ impl Pass<'_> {
     }
 
     /// Says whether it made the pod now.
-    async fn make_pod(&self, terms: &Terms, blueprint: &Blueprint, claim: &crate::cluster::sandbox::Claim) -> Result<bool, ApiError> {
+    async fn make_pod(
+        &self,
+        terms: &Terms,
+        blueprint: &Blueprint,
+        claim: &crate::cluster::sandbox::Claim,
+    ) -> Result<bool, ApiError> {
         let (cluster, session) = (&self.operator.cluster, &self.session);
         if let Some(volume) = &terms.template.spec.workspace.volume_claim {
             let request = kube::core::Request::new(PersistentVolumeClaim::url_path(&(), Some(session.home())));
@@ -207,9 +235,11 @@ impl Pass<'_> {
         }
         let pod = blueprint.session_pod(session, claim, &self.operator.term);
         match cluster.pods.create(session.home(), &pod).await {
-            Err(error) if error.is_conflict() => {
-                cluster.pods.refresh(&Key::new(session.home(), pod["metadata"]["name"].as_str().unwrap_or_default())).await.map(|_| false)
-            }
+            Err(error) if error.is_conflict() => cluster
+                .pods
+                .refresh(&Key::new(session.home(), pod["metadata"]["name"].as_str().unwrap_or_default()))
+                .await
+                .map(|_| false),
             outcome => outcome.map(|_| true),
         }
     }
@@ -219,21 +249,27 @@ impl Pass<'_> {
         let is_over = problem.is_some_and(|problem| problem.cause == Cause::Expired) || self.status.pod_name.is_none();
         let grants = self.terms.as_ref().ok().filter(|_| !is_over).map_or(&[][..], |terms| &terms.grants);
         let wanted = manifests::session_policy(&self.session, grants, &self.operator.cluster.fences);
-        let (policies, key) = (&self.operator.network_policies, Key::new(self.session.home(), &self.session.child_name()));
+        let (policies, key) =
+            (&self.operator.network_policies, Key::new(self.session.home(), &self.session.child_name()));
         match policies.ensure(&key, wanted).await {
             // Earlier rules must not stay in force for it.
-            Err(error) if error.code() == Some(422) => policies.ensure(&key, None).await.map(|()| Some(Cause::Invalid.because(format!("egress: {error}")))),
+            Err(error) if error.code() == Some(422) => {
+                policies.ensure(&key, None).await.map(|()| Some(Cause::Invalid.because(format!("egress: {error}"))))
+            }
             outcome => outcome.map(|()| None),
         }
     }
 
     async fn report(&mut self, problem: Option<&Problem>, objection: Option<Problem>) -> Result<(), ApiError> {
         let (session, now) = (self.session.clone(), Timestamp::now());
-        let refusal = objection.or_else(|| self.terms.as_ref().map_or_else(|problem| Some(problem.clone()), |terms| terms.refused.clone()));
+        let refusal = objection.or_else(|| {
+            self.terms.as_ref().map_or_else(|problem| Some(problem.clone()), |terms| terms.refused.clone())
+        });
         let unsaved = self.upkeep(|upkeep| upkeep.save_problem.clone());
         let (old, generation) = (session.state(), session.metadata.generation);
         let conditions = [(READY, problem), (ACCEPTED, refusal.as_ref()), (SAVED, unsaved.as_ref())];
-        self.status.conditions = conditions.map(|(kind, problem)| Condition::new(kind, problem, generation, &old.conditions, now)).into();
+        self.status.conditions =
+            conditions.map(|(kind, problem)| Condition::new(kind, problem, generation, &old.conditions, now)).into();
         self.status.phase = problem.map_or(Phase::Ready, |problem| problem.cause.phase());
         self.status.observed_generation = generation;
         if self.status == *old {
@@ -257,14 +293,24 @@ impl Pass<'_> {
 
     fn announce(&self, problem: Option<&Problem>) {
         let reason = problem.map_or(READY.to_owned(), |problem| format!("{:?}", problem.cause));
-        let note = problem.map_or_else(|| format!("Commands can run in pod {}.", self.status.pod_name.as_deref().unwrap_or_default()), |problem| problem.message.clone());
+        let note = problem.map_or_else(
+            || format!("Commands can run in pod {}.", self.status.pod_name.as_deref().unwrap_or_default()),
+            |problem| problem.message.clone(),
+        );
         if let Some(since) = self.upkeep(|upkeep| upkeep.needed_since.take_if(|_| problem.is_none())) {
             metrics::TIME_TO_READY.observe(since.elapsed().as_secs_f64());
         }
         self.operator.audit_lifecycle(&self.session, &reason.to_lowercase(), &note);
-        let is_normal = problem.is_none_or(|problem| matches!(problem.cause, Cause::Starting | Cause::Suspended | Cause::Expired));
+        let is_normal =
+            problem.is_none_or(|problem| matches!(problem.cause, Cause::Starting | Cause::Suspended | Cause::Expired));
         let type_ = if is_normal { EventType::Normal } else { EventType::Warning };
-        let event = Event { type_, reason, note: Some(crate::text::clip(&note, 1000)), action: "Reconcile".into(), secondary: None };
+        let event = Event {
+            type_,
+            reason,
+            note: Some(crate::text::clip(&note, 1000)),
+            action: "Reconcile".into(),
+            secondary: None,
+        };
         let (events, about) = (self.operator.events.clone(), self.session.object_ref(&()));
         tokio::spawn(async move {
             // Not while the caller is waiting for its first command.

@@ -44,16 +44,27 @@ pub fn plan(session: &SandboxSession, pod: Option<&Sandbox>, expires_at: Timesta
     } else if pod.is_usable() {
         Step::Serve
     } else {
-        Step::Wait(pod.trouble.clone().unwrap_or_else(|| Cause::Starting.because(format!("Pod {} is starting.", pod.name))))
+        Step::Wait(
+            pod.trouble.clone().unwrap_or_else(|| Cause::Starting.because(format!("Pod {} is starting.", pod.name))),
+        )
     }
 }
 
 pub fn needs_evacuation(session: &SandboxSession, pod: &Sandbox) -> bool {
-    pod.deleted_at.is_some() && !pod.ended && pod.daemon().is_some() && session.final_save().is_none_or(|saved| saved.pod_uid != pod.uid)
+    pod.deleted_at.is_some()
+        && !pod.ended
+        && pod.daemon().is_some()
+        && session.final_save().is_none_or(|saved| saved.pod_uid != pod.uid)
 }
 
 /// What the session's next pod starts from, and what its agent must be told. `fate` is why the last pod ended.
-pub fn claim(session: &SandboxSession, terms: &Terms, cost: Size, fresh_incarnation: String, fate: Option<&str>) -> Claim {
+pub fn claim(
+    session: &SandboxSession,
+    terms: &Terms,
+    cost: Size,
+    fresh_incarnation: String,
+    fate: Option<&str>,
+) -> Claim {
     let (status, durable) = (session.state(), terms.template.spec.workspace.volume_claim.is_some());
     let had_files = status.incarnation.is_some();
     let archive = status.saved.as_ref().filter(|saved| !saved.archive.is_empty());
@@ -61,8 +72,13 @@ pub fn claim(session: &SandboxSession, terms: &Terms, cost: Size, fresh_incarnat
     let fate = fate.unwrap_or("it was deleted, or its node went away");
     let is_whole = on_volume || session.final_save().is_some_and(|saved| !saved.archive.is_empty());
     let loss = (had_files && !is_whole).then(|| {
-        let restored = archive.map_or("No checkpoint had been saved".into(), |saved| format!("Files were restored as of {:.0}", saved.at));
-        format!("The sandbox's pod was lost ({}). {restored}; later changes, /tmp and all processes are gone.", fate.trim_end_matches('.'))
+        let restored = archive.map_or("No checkpoint had been saved".into(), |saved| {
+            format!("Files were restored as of {:.0}", saved.at)
+        });
+        format!(
+            "The sandbox's pod was lost ({}). {restored}; later changes, /tmp and all processes are gone.",
+            fate.trim_end_matches('.')
+        )
     });
     let notice = match session.final_save() {
         _ if loss.is_some() || !had_files => None,
@@ -71,7 +87,9 @@ pub fn claim(session: &SandboxSession, terms: &Terms, cost: Size, fresh_incarnat
             if saved.cause == SaveCause::Eviction { "moved to another pod" } else { "suspended and resumed" },
             saved.stopped_processes,
         )),
-        None => Some(format!("The sandbox's pod was lost ({fate}). Its workspace and home are intact; /tmp and all processes are gone.")),
+        None => Some(format!(
+            "The sandbox's pod was lost ({fate}). Its workspace and home are intact; /tmp and all processes are gone."
+        )),
     };
     let snapshot = session.spec.snapshot.as_ref().map(|id| Origin::Snapshot(id.to_string()));
     Claim {
@@ -99,7 +117,9 @@ mod tests {
     };
 
     fn saved(cause: &str, pod: &str) -> String {
-        format!("incarnation: old, podUid: p, saved: {{archive: a, at: '2027-01-01T01:00:00Z', podUid: {pod}, cause: {cause}, stoppedProcesses: 0}}")
+        format!(
+            "incarnation: old, podUid: p, saved: {{archive: a, at: '2027-01-01T01:00:00Z', podUid: {pod}, cause: {cause}, stoppedProcesses: 0}}"
+        )
     }
 
     #[test]

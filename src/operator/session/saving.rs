@@ -42,7 +42,8 @@ impl Pass<'_> {
         let is_new = old.phase != Phase::Ready || old.pod_uid.as_ref() != Some(&pod.uid);
         if is_new && needs_files {
             let mut storage = self.operator.storage.clone();
-            if let Err(message) = self.transfer(storage.prepare(SessionUid { uid: self.session.id().to_owned() })).await {
+            if let Err(message) = self.transfer(storage.prepare(SessionUid { uid: self.session.id().to_owned() })).await
+            {
                 self.look_within(RETRY);
                 return Ok(Some(Cause::RestoreFailed.because(message)));
             }
@@ -71,7 +72,9 @@ impl Pass<'_> {
     }
 
     fn is_backing_off(&mut self) -> bool {
-        let wait = self.upkeep(|upkeep| upkeep.retry).map_or(Duration::ZERO, |(at, _)| at.saturating_duration_since(Instant::now()));
+        let wait = self
+            .upkeep(|upkeep| upkeep.retry)
+            .map_or(Duration::ZERO, |(at, _)| at.saturating_duration_since(Instant::now()));
         if !wait.is_zero() {
             self.look_within(wait);
         }
@@ -80,21 +83,25 @@ impl Pass<'_> {
 
     /// The daemon sees the calls of every gateway, so it is asked rather than having them all write down activity.
     async fn save_that_is_due(&mut self, pod: &Sandbox) -> Option<SaveCause> {
-        let is_new_request = self.session.spec.suspended && self.session.state().observed_generation != self.session.metadata.generation;
+        let is_new_request =
+            self.session.spec.suspended && self.session.state().observed_generation != self.session.metadata.generation;
         if !is_new_request && self.is_backing_off() {
             return None;
         }
         if self.session.spec.suspended {
             return Some(SaveCause::Request);
         }
-        let (idle_timeout, interval) = self.terms.as_ref().ok().map(|terms| (terms.idle_timeout, terms.checkpoint_interval))?;
+        let (idle_timeout, interval) =
+            self.terms.as_ref().ok().map(|terms| (terms.idle_timeout, terms.checkpoint_interval))?;
         let now = Instant::now();
         let (mut used_until, mut checked_at) = self.upkeep(|upkeep| {
             if upkeep.pod_uid != pod.uid {
                 *upkeep = Upkeep { pod_uid: pod.uid.clone(), ..Upkeep::default() };
             }
             // Spread out, so that a new leader does not call on every pod at once.
-            *upkeep.clocks.get_or_insert((now, now.checked_sub(interval.mul_f64(rand::random_range(0.0..0.5))).unwrap_or(now)))
+            *upkeep
+                .clocks
+                .get_or_insert((now, now.checked_sub(interval.mul_f64(rand::random_range(0.0..0.5))).unwrap_or(now)))
         });
         let mut due = None;
         if self.status.suspending.is_some() || now >= (used_until + idle_timeout).min(checked_at + interval) {
@@ -103,7 +110,11 @@ impl Pass<'_> {
                 return None;
             };
             let idle_for = Duration::try_from_secs_f64(daemon.idle_seconds).unwrap_or_default();
-            used_until = if self.awaits_approval() { now } else { used_until.max(now.checked_sub(idle_for).unwrap_or(used_until)) };
+            used_until = if self.awaits_approval() {
+                now
+            } else {
+                used_until.max(now.checked_sub(idle_for).unwrap_or(used_until))
+            };
             if daemon.frozen || now >= used_until + idle_timeout {
                 return Some(SaveCause::Idle);
             }
@@ -113,7 +124,11 @@ impl Pass<'_> {
                 let is_due = now >= checked_at + interval || upkeep.save_problem.is_some();
                 checked_at = if is_due { now } else { checked_at };
                 upkeep.clocks = Some((used_until, checked_at));
-                let was = if is_due { std::mem::replace(&mut upkeep.saved_revision, daemon.revision.clone()) } else { daemon.revision.clone() };
+                let was = if is_due {
+                    std::mem::replace(&mut upkeep.saved_revision, daemon.revision.clone())
+                } else {
+                    daemon.revision.clone()
+                };
                 was != daemon.revision
             });
             // An empty revision means that nothing has touched the files since the pod got them.
@@ -139,7 +154,11 @@ impl Pass<'_> {
 
     /// Gives up at the TTL, which nothing may delay.
     async fn transfer<T>(&self, call: impl Future<Output = tonic::Result<tonic::Response<T>>>) -> Result<T, String> {
-        let left = self.status.expires_at.and_then(|end| end.duration_since(Timestamp::now()).try_into().ok()).unwrap_or(Duration::ZERO);
+        let left = self
+            .status
+            .expires_at
+            .and_then(|end| end.duration_since(Timestamp::now()).try_into().ok())
+            .unwrap_or(Duration::ZERO);
         let outcome = timeout(TRANSFER_TIMEOUT.min(left), call).await.map_err(|_| "The transfer timed out.")?;
         outcome.map(tonic::Response::into_inner).map_err(|status| status.message().to_owned())
     }
@@ -160,14 +179,17 @@ impl Pass<'_> {
                 storage.save(request).await
             })
             .await;
-        metrics::SAVES.with_label_values(&[format!("{cause:?}").as_str(), if outcome.is_ok() { "ok" } else { "error" }]).inc();
+        metrics::SAVES
+            .with_label_values(&[format!("{cause:?}").as_str(), if outcome.is_ok() { "ok" } else { "error" }])
+            .inc();
         match outcome {
             Ok(reply) => {
                 self.upkeep(|upkeep| (upkeep.save_problem, upkeep.retry) = (None, None));
                 self.status.suspending = None;
                 if reply.saved {
                     let stopped_processes = reply.stopped_processes.try_into().unwrap_or(i32::MAX);
-                    self.status.saved = Some(Saved { archive: reply.archive, at, pod_uid: pod.uid.clone(), cause, stopped_processes });
+                    self.status.saved =
+                        Some(Saved { archive: reply.archive, at, pod_uid: pod.uid.clone(), cause, stopped_processes });
                 }
             }
             Err(message) => {
@@ -183,7 +205,9 @@ impl Pass<'_> {
     }
 
     fn back_off(&mut self, problem: Option<Problem>) {
-        let is_urgent = self.status.suspending.is_some() || self.session.spec.suspended || self.operator.cluster.pod_of(&self.session).is_some_and(|pod| pod.is_leaving());
+        let is_urgent = self.status.suspending.is_some()
+            || self.session.spec.suspended
+            || self.operator.cluster.pod_of(&self.session).is_some_and(|pod| pod.is_leaving());
         let delay = self.upkeep(|upkeep| {
             let delay = upkeep.retry.filter(|_| !is_urgent).map_or(RETRY, |(_, last)| (last * 2).min(MAX_RETRY));
             upkeep.retry = Some((Instant::now() + delay, delay));

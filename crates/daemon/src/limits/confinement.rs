@@ -10,7 +10,9 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use landlock::{ABI, AccessFs, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr};
+use landlock::{
+    ABI, AccessFs, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr,
+};
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags};
 use thimble_policy::{FileRules, HOME, Operation, Verdict, WORKSPACE, WriteScope};
@@ -38,7 +40,8 @@ impl Confinement {
             return Ok(Some(rulesets.clone()));
         }
         let scopes = rules.write_scopes();
-        let rulesets = Arc::new(scopes.iter().map(|scope| ruleset(scope, rules)).collect::<io::Result<Vec<_>>>().map_err(fault)?);
+        let rulesets =
+            Arc::new(scopes.iter().map(|scope| ruleset(scope, rules)).collect::<io::Result<Vec<_>>>().map_err(fault)?);
         let is_fixed = |path: &PathBuf| path.starts_with("/dev") || FIXED.iter().any(|fixed| path == Path::new(fixed));
         if scopes.iter().all(|scope| scope.except.is_empty() && scope.allow.iter().all(is_fixed)) {
             *last = Some((rules.clone(), rulesets.clone()));
@@ -49,7 +52,10 @@ impl Confinement {
 
 /// The first version of Landlock forbids all moves between directories, and the second cannot stop truncation.
 fn empty_ruleset() -> Result<RulesetCreated, landlock::RulesetError> {
-    Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(AccessFs::from_write(ABI::V3))?.create()
+    Ruleset::default()
+        .set_compatibility(CompatLevel::HardRequirement)
+        .handle_access(AccessFs::from_write(ABI::V3))?
+        .create()
 }
 
 fn ruleset(scope: &WriteScope, rules: &FileRules) -> io::Result<OwnedFd> {
@@ -57,7 +63,10 @@ fn ruleset(scope: &WriteScope, rules: &FileRules) -> io::Result<OwnedFd> {
     let may_write = |path: &Path| rules.verdict(Operation::Write, path) != Verdict::Deny;
     for path in scope.allow.iter().filter(|path| path.symlink_metadata().is_err()) {
         let is_single_file = may_write(path) && !may_write(&path.join("x"));
-        let is_direct = path.ancestors().find(|known| known.exists()).is_some_and(|known| known.canonicalize().is_ok_and(|real| real == known));
+        let is_direct = path
+            .ancestors()
+            .find(|known| known.exists())
+            .is_some_and(|known| known.canonicalize().is_ok_and(|real| real == known));
         if !is_single_file && is_direct {
             let _ = fs::create_dir_all(path);
         }

@@ -42,7 +42,11 @@ pub fn watch(sandbox: &Arc<Sandbox>) -> io::Result<()> {
 }
 
 /// Calls `check` while there are children, the more often the less headroom it reports.
-fn repeat(name: &str, sandbox: &Arc<Sandbox>, mut check: impl FnMut(&Sandbox) -> u64 + Send + 'static) -> io::Result<()> {
+fn repeat(
+    name: &str,
+    sandbox: &Arc<Sandbox>,
+    mut check: impl FnMut(&Sandbox) -> u64 + Send + 'static,
+) -> io::Result<()> {
     let sandbox = sandbox.clone();
     let watcher = move || {
         let mut headroom = 0;
@@ -80,5 +84,7 @@ fn proc_file(pid: Pid, name: &str) -> Option<String> {
 
 /// The number after `name` in a file of the kernel's with one name and number to a line.
 fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().map(str::split_whitespace).find_map(|mut words| (words.next()? == name).then(|| words.next()?.parse().ok())?)
+    text.lines()
+        .map(str::split_whitespace)
+        .find_map(|mut words| (words.next()? == name).then(|| words.next()?.parse().ok())?)
 }

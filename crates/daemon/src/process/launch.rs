@@ -75,11 +75,16 @@ pub async fn start(call: Call, request: RunRequest) -> tonic::Result<(Arc<Proces
 fn check_redirections(call: &Call, request: &RunRequest) -> tonic::Result<()> {
     for redirection in request.redirections.iter().filter(|redirection| !redirection.path.starts_with("/dev/")) {
         let path = Path::new(&redirection.path);
-        let real = path.ancestors().find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
+        let real =
+            path.ancestors().find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
         let access = if redirection.write { Access::Write } else { Access::Read };
         let dangles = path.is_symlink() && !path.exists();
-        if dangles || real.is_some_and(|real| real != Path::new("/dev/null") && !call.allows(access, real.components().as_path())) {
-            let message = format!("{:?} is a link to a place that the policy's file rules do not allow.", redirection.path);
+        if dangles
+            || real
+                .is_some_and(|real| real != Path::new("/dev/null") && !call.allows(access, real.components().as_path()))
+        {
+            let message =
+                format!("{:?} is a link to a place that the policy's file rules do not allow.", redirection.path);
             return Err(Reason::PolicyDenied.because(message));
         }
     }

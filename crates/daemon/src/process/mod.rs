@@ -104,7 +104,9 @@ impl Process {
         let action = control.action.ok_or_else(|| Reason::InvalidArgument.because("control: give one action."))?;
         match action {
             Action::Stdin(_) if policy_version != self.policy_version => {
-                return Err(Reason::PolicyDenied.because("The policy has changed since the process started, so it takes no more input. Start it again."));
+                return Err(Reason::PolicyDenied.because(
+                    "The policy has changed since the process started, so it takes no more input. Start it again.",
+                ));
             }
             Action::Stdin(data) => self.write(&data).await?,
             // A terminal has no end, only a key that means one.
@@ -112,7 +114,10 @@ impl Process {
             Action::CloseStdin(_) => *self.stdin.lock().await = None,
             Action::Resize(size) => {
                 let terminal = self.terminal.lock().clone();
-                terminal.ok_or_else(|| Reason::NoInput.because("The process has no terminal."))?.resize(size).map_err(fault)?;
+                terminal
+                    .ok_or_else(|| Reason::NoInput.because("The process has no terminal."))?
+                    .resize(size)
+                    .map_err(fault)?;
             }
             Action::Signal(signal) if !(1..=64).contains(&signal) => {
                 return Err(Reason::InvalidArgument.because("signal: give a number from 1 to 64."));
@@ -134,7 +139,8 @@ impl Process {
     }
 
     async fn write(&self, data: &[u8]) -> tonic::Result<()> {
-        let closed = || Reason::NoInput.because("The process's stdin is closed. Start it with open_stdin to write later.");
+        let closed =
+            || Reason::NoInput.because("The process's stdin is closed. Start it with open_stdin to write later.");
         let stdin = self.stdin.lock().await;
         tokio::select! {
             biased;

@@ -48,7 +48,8 @@ impl Pipe {
 
     pub fn resize(&self, size: TerminalSize) -> io::Result<()> {
         let cells = |count, default| u16::try_from(count).ok().filter(|&count| count > 0).unwrap_or(default);
-        let size = Winsize { ws_row: cells(size.rows, 24), ws_col: cells(size.columns, 80), ws_xpixel: 0, ws_ypixel: 0 };
+        let size =
+            Winsize { ws_row: cells(size.rows, 24), ws_col: cells(size.columns, 80), ws_xpixel: 0, ws_ypixel: 0 };
         Ok(tcsetwinsize(&self.0, size)?)
     }
 

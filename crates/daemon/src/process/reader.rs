@@ -58,8 +58,10 @@ impl Reader {
             (result.stdout, result.stdout_truncated) = stdout.map(|(data, cut)| (data.into(), cut))?;
             (result.stderr, result.stderr_truncated) = stderr.map(|(data, cut)| (data.into(), cut))?;
         }
-        let first_delivery = self.process.state.send_if_modified(|state| !std::mem::replace(&mut state.delivered, true));
-        let (notices, first_since_start) = if self.quiet { Default::default() } else { self.sandbox.processes.take_news() };
+        let first_delivery =
+            self.process.state.send_if_modified(|state| !std::mem::replace(&mut state.delivered, true));
+        let (notices, first_since_start) =
+            if self.quiet { Default::default() } else { self.sandbox.processes.take_news() };
         result.notices.extend(notices);
         result.replayed = self.replayed;
         Ok(Report { first_delivery, first_since_start, ..report(Event::Result(result)) })

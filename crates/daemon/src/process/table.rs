@@ -12,9 +12,12 @@ use std::{
     time::SystemTime,
 };
 
-use parking_lot::Mutex;
 use aws_lc_rs::digest;
-use thimble_proto::{Reason, internal::{Context, RunRequest}};
+use parking_lot::Mutex;
+use thimble_proto::{
+    Reason,
+    internal::{Context, RunRequest},
+};
 use tokio::sync::watch;
 
 use super::{Process, Stop};
@@ -65,7 +68,9 @@ impl Table {
         }
         match inner.all().find(|process| process.id == request.process_id) {
             Some(process) if process.fingerprint == request.fingerprint => Ok(Some(process.clone())),
-            Some(_) => Err(Reason::RequestIdReused.because("request_id: another command has used this id. Use a new one.")),
+            Some(_) => {
+                Err(Reason::RequestIdReused.because("request_id: another command has used this id. Use a new one."))
+            }
             None => Err(Reason::OutcomeUnknown.because(
                 "A command with this request id was started, but its result is gone. It was not run again. \
                  Check its effects before repeating it with a new id.",
@@ -112,7 +117,9 @@ impl Table {
         let mut inner = self.inner.lock();
         inner.running.retain(|other| other.tag != process.tag);
         inner.finished.push_back((process.clone(), log_bytes));
-        while inner.finished.len() > MAX_RECORDS || inner.finished.iter().map(|kept| kept.1).sum::<u64>() > MAX_LOG_BYTES {
+        while inner.finished.len() > MAX_RECORDS
+            || inner.finished.iter().map(|kept| kept.1).sum::<u64>() > MAX_LOG_BYTES
+        {
             inner.finished.pop_front();
         }
     }
@@ -125,7 +132,8 @@ impl Table {
 
     pub fn find(&self, agent: &str, id: &str) -> tonic::Result<Arc<Process>> {
         self.inner.lock().all().find(|process| process.id == id && sees(agent, process)).cloned().ok_or_else(|| {
-            Reason::ProcessNotFound.because("No such process. It may be long finished, or lost to a restart or suspension.")
+            Reason::ProcessNotFound
+                .because("No such process. It may be long finished, or lost to a restart or suspension.")
         })
     }
 

@@ -5,8 +5,8 @@ use std::{
     io::{self, Read, Write},
 };
 
-use flate2::read::ZlibDecoder;
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
+use flate2::read::ZlibDecoder;
 
 use crate::{limits, stream::finish};
 

@@ -1,0 +1,18 @@
+{{- if has .Release.Namespace .Values.sandboxes.namespaces }}
+{{- fail "sandboxes.namespaces must not include Thimble's own namespace, which holds its keys." }}
+{{- end }}
+{{- if and (gt (int .Values.gateway.replicas) 1) (not .Values.storage.s3.bucket) }}
+{{- fail "gateway.replicas above 1 needs storage.s3.bucket: replicas with a volume each would split the stored data." }}
+{{- end }}
+{{- if and .Values.storage.s3.bucket .Values.storage.volume.existingClaim }}
+{{- fail "Give storage.s3.bucket or storage.volume.existingClaim, not both: there is one store." }}
+{{- end }}
+{{- if and .Values.tls.existingSecret .Values.tls.certManagerIssuer }}
+{{- fail "Give tls.existingSecret or tls.certManagerIssuer, not both." }}
+{{- end }}
+{{- if and .Values.approvals.webhook.url (not .Values.approvals.webhook.secretName) }}
+{{- fail "approvals.webhook.url needs approvals.webhook.secretName: announcements are signed." }}
+{{- end }}
+{{- if and .Values.demoTenant.enabled (not .Values.defaultTemplate.enabled) }}
+{{- fail "demoTenant.enabled needs defaultTemplate.enabled." }}
+{{- end }}

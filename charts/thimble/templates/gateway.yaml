@@ -1,0 +1,79 @@
+{{- $storage := .Values.storage }}
+{{- $s3 := $storage.s3 }}
+{{- $part := dict "root" . "name" "gateway" "ports" (dict "api" 8443 "internal" 8444) "mounts" (list (dict "name" "data" "mountPath" "/data")) "flags" (dict
+  "data-dir" "/data"
+  "s3-bucket" $s3.bucket
+  "s3-prefix" $s3.prefix
+  "serving-secret" (include "thimble.servingSecret" .)
+  "oidc-issuers" (toJson .Values.oidc.issuers)
+  "audit-retention" $storage.retention.audit
+  "snapshot-retention" $storage.retention.snapshots
+  "spool-limit" $storage.spoolLimit
+  "otlp-endpoint" .Values.tracing.otlpEndpoint
+  "handover" (and $s3.bucket "3s")
+) }}
+{{- if $s3.bucket }}
+{{- $env := list }}
+{{- range $name, $value := dict "AWS_REGION" $s3.region "AWS_ENDPOINT" $s3.endpoint "AWS_ALLOW_HTTP" (and (hasPrefix "http://" $s3.endpoint) "true") }}
+{{- if $value }}{{ $env = append $env (dict "name" $name "value" $value) }}{{ end }}
+{{- end }}
+{{- $_ := set $part "env" $env }}
+{{- $_ := set $part "envFrom" (and $s3.secretName (list (dict "secretRef" (dict "name" $s3.secretName)))) }}
+{{- $_ := set $part "volumes" (list (dict "name" "data" "emptyDir" dict)) }}
+{{- else }}
+{{- $_ := set $part "volumes" (list (dict "name" "data" "persistentVolumeClaim" (dict "claimName" ($storage.volume.existingClaim | default "thimble-data")))) }}
+{{- $_ := set $part "strategy" (dict "type" "Recreate") }}
+{{- end }}
+{{- include "thimble.part" $part }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "thimble.metadata" (list . "thimble-gateway") | nindent 2 }}
+  {{- with .Values.gateway.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ .Values.gateway.service.type }}
+  selector: {{- include "thimble.selector" "gateway" | nindent 4 }}
+  ports:
+    - name: api
+      port: {{ .Values.gateway.service.port }}
+      targetPort: api
+      appProtocol: https
+      {{- with .Values.gateway.service.nodePort }}
+      nodePort: {{ . }}
+      {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "thimble.metadata" (list . "thimble-gateway-internal") | nindent 2 }}
+spec:
+  selector: {{- include "thimble.selector" "gateway" | nindent 4 }}
+  ports: [{name: internal, port: 8444}]
+{{- if not (or $s3.bucket $storage.volume.existingClaim) }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- include "thimble.metadata" (list . "thimble-data") | nindent 2 }}
+  annotations: {{- include "thimble.keep" . | nindent 4 }}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $storage.volume.storageClassName }}
+  storageClassName: {{ . | quote }}
+  {{- end }}
+  resources: {requests: {storage: {{ $storage.volume.size }}}}
+{{- end }}
+{{- with .Values.tls.certManagerIssuer }}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  {{- include "thimble.metadata" (list $ "thimble-gateway") | nindent 2 }}
+spec:
+  secretName: {{ include "thimble.servingSecret" $ }}
+  issuerRef: {{ toJson . }}
+  dnsNames: {{ $.Values.tls.extraNames | default (list (printf "thimble-gateway.%s.svc" $.Release.Namespace)) | toJson }}
+{{- end }}

@@ -1,0 +1,25 @@
+"""What the end-to-end tests share. They run in the node's network, against the installed chart."""
+
+from harness.api import Api, Box, Refused, refused
+from harness.cluster import HACK, ROOT, SANDBOXES, SYSTEM, apply, eventually, get, kubectl, run, unique
+from harness.tenant import BUSYBOX, PYTHON, Tenant
+
+__all__ = [
+    "BUSYBOX",
+    "HACK",
+    "PYTHON",
+    "ROOT",
+    "SANDBOXES",
+    "SYSTEM",
+    "Api",
+    "Box",
+    "Refused",
+    "Tenant",
+    "apply",
+    "eventually",
+    "get",
+    "kubectl",
+    "refused",
+    "run",
+    "unique",
+]

@@ -1,0 +1,104 @@
+"""A tenant of a test's own, so that tests can run side by side."""
+
+import hashlib
+import os
+import secrets
+from collections import defaultdict
+
+import grpc
+
+from harness.api import Api, Box, Refused
+from harness.cluster import SANDBOXES, apply, eventually, get, kubectl, run, unique
+
+PYTHON = "testbed.local/python:1"
+BUSYBOX = "testbed.local/busybox:1"
+ROLES = ("agent", "approver", "auditor", "admin")
+
+
+def resource(kind, name, spec):
+    metadata = {"name": name} if kind == "SandboxTenant" else {"name": name, "namespace": SANDBOXES}
+    return {"apiVersion": "thimble.dev/v1alpha1", "kind": kind, "metadata": metadata, "spec": spec}
+
+
+class Tenant:
+    """Has an API key for each role, and one template, which is also named `id`.
+
+    `policy` is a name or a spec. `template` and `spec` add to the specs of the template and the tenant.
+    """
+
+    def __init__(self, policy="open", template=None, **spec):
+        self.id = unique("t")
+        self.keys = {role: f"thimble_{secrets.token_urlsafe(32)}" for role in ROLES}
+        self.agent, self.approver, self.auditor, self.admin = (Api(self.keys[role]) for role in ROLES)
+        self.owned = defaultdict(set)
+        self.template = {"image": PYTHON, "warm": 0, "policy": policy if isinstance(policy, str) else self.id}
+        self.template |= template or {}
+        keys = [
+            {"role": role, "apiKey": {"name": role, "sha256": hashlib.sha256(key.encode()).hexdigest()}}
+            for role, key in self.keys.items()
+        ]
+        self.spec = {"templates": [self.id], **spec, "access": keys + spec.get("access", [])}
+        policies = [] if isinstance(policy, str) else [resource("CommandPolicy", self.id, policy)]
+        self.apply(
+            *policies,
+            resource("SandboxTemplate", self.id, self.template),
+            resource("SandboxTenant", self.id, self.spec),
+        )
+        eventually(self._is_known)
+
+    def _is_known(self):
+        try:
+            self.agent.ListSessions()
+        except grpc.RpcError as error:
+            return Refused.of(error).reason == "TENANT_REQUIRED"
+        return True
+
+    def apply(self, *objects, **options):
+        """Applies objects in the sandbox namespace, which are deleted with the tenant."""
+        for item in objects:
+            self.owned[item["kind"]].add(item["metadata"]["name"])
+        return apply(*objects, **options)
+
+    def set_policy(self, spec, name=None):
+        self.apply(resource("CommandPolicy", name or self.id, spec))
+        return name or self.id
+
+    def set_template(self, **changes):
+        self.template |= changes
+        self.apply(resource("SandboxTemplate", self.id, self.template))
+
+    def set_spec(self, **changes):
+        self.spec |= changes
+        self.apply(resource("SandboxTenant", self.id, self.spec))
+
+    def apply_session(self, name=None, **spec):
+        name = name or unique("s")
+        self.apply(resource("SandboxSession", name, {"tenant": self.id, "thread": name, **spec}))
+        return name
+
+    def open(self, thread=None, **fields):
+        thread = thread or unique("thread")
+        return Box(self.agent, thread, self.agent.OpenSession(thread=thread, **fields).session)
+
+    def pods(self):
+        """The pods of its template that are not being deleted."""
+        pods = get("pods", selector=f"thimble.dev/template={self.id}")
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+    def pod_of(self, session_name):
+        (pod,) = (pod for pod in self.pods() if pod["metadata"]["labels"].get("thimble.dev/session") == session_name)
+        return pod
+
+    def await_warm(self):
+        warm = self.template["warm"]
+        kubectl("wait", f"sandboxtemplate/{self.id}", f"--for=jsonpath={{.status.warm}}={warm}", "--timeout=120s")
+
+    def cli(self, *args, role="agent", **options):
+        return run("thimble", *args, env=os.environ | {"THIMBLE_TOKEN": self.keys[role]}, **options)
+
+    def delete(self):
+        for api in (self.agent, self.approver, self.auditor, self.admin):
+            api.channel.close()
+        kubectl("delete", "sandboxsessions", f"--field-selector=spec.tenant={self.id}", "--wait=false")
+        names = [f"{kind}/{name}" for kind, names in self.owned.items() for name in names]
+        kubectl("delete", *names, "--ignore-not-found", "--wait=false")
