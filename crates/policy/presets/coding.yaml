@@ -32,8 +32,9 @@ spec:
          tr ..., paste ..., join ..., nl ..., tac ..., rev ..., fold ..., fmt ..., column ..., expand ..., od ...,
          hexdump ..., strings ..., base64 ..., md5sum ..., sha1sum ..., sha256sum ..., sha512sum ..., cksum ...,
          grep ..., egrep ..., fgrep ..., jq ..., sort ..., uniq ..., shuf ..., xxd ..., file ..., tree ..., find ...,
-         rg ..., fd ..., awk ..., gawk ..., zcat ..., zgrep ..., bc ..., cloc ..., tokei ..., nm ..., objdump ...,
-         readelf ..., lsof ..., unzip -l ..., tar -tf ..., tar -tzf ..., tar -tvf ..., tar tf ..., tar tzf ...]
+         rg ..., fd ..., awk ..., gawk ..., zcat ..., zgrep ..., more ..., less ..., bc ..., cloc ..., tokei ...,
+         nm ..., objdump ..., readelf ..., lsof ..., unzip -l ..., tar -tf ..., tar -tzf ..., tar -tvf ..., tar tf ...,
+         tar tzf ...]
       examples:
         match: ["grep -rn sudo /etc", "awk '{print $1}' a.txt"]
         noMatch: ["awk 'BEGIN { system(\"id\") }'", "rg --pre ./x y"]
@@ -83,7 +84,8 @@ spec:
          git format-patch ..., git init ..., git bisect ..., git reflog ..., git notes ..., git symbolic-ref ...,
          git hash-object ..., git fsck ..., git worktree add ..., git --version, git version, git remote,
          git remote -v, git config user.name, git config user.email, git config user.name *, git config user.email *,
-         git config --global user.name *, git config --global user.email *]
+         git config --global user.name *, git config --global user.email *, git config --global --add safe.directory *,
+         git remote add * *]
       leadingOptions: ["--no-pager", "-P", "--no-optional-locks", "-C *", "-c *"]
       examples:
         match: ["git --no-pager log -5", "git -c user.name=A commit -m x"]

@@ -72,12 +72,11 @@ impl Policies {
         let narrowed = |tool: &Tool| {
             let mut info = tool.info.clone();
             for restriction in &self.restrictions {
-                match restriction.tool(&info.name) {
-                    Some(namesake) => info.narrow(&namesake.info),
-                    None => {
-                        let sample = judge(&[restriction], &Request::new(Command::Argv(&tool.sample_argv())));
-                        info.verdict = info.verdict.max(sample.verdict);
-                    }
+                if let Some(namesake) = restriction.tool(&info.name) {
+                    info.narrow(&namesake.info);
+                } else {
+                    let sample = judge(&[restriction], &Request::new(Command::Argv(&tool.sample_argv())));
+                    info.verdict = info.verdict.max(sample.verdict);
                 }
             }
             info

@@ -7,7 +7,11 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Span, Verdict, WORKSPACE, paths};
+use crate::{
+    Span, Verdict, WORKSPACE, analysis,
+    arg::{Arg, Fill},
+    paths,
+};
 
 const MAX_VALUE_BYTES: usize = 64 << 10;
 const WORKSPACE_PATH: &str = "workspace-path";
@@ -134,7 +138,11 @@ impl Tool {
             timeout: spec.timeout,
             rate: spec.rate,
         };
-        Ok(Self { info, argv, validator })
+        let tool = Self { info, argv, validator };
+        if tool.pastes_into_code() {
+            return Err("a parameter would become code; pass it to the script as an argument of its own".to_owned());
+        }
+        Ok(tool)
     }
 
     pub fn argv(&self, arguments: &Value) -> Result<Vec<String>, ToolError> {
@@ -145,15 +153,35 @@ impl Tool {
             .map_err(|problem| ToolError::Invalid { name: self.info.name.clone(), problem })
     }
 
-    /// The argv with each parameter's first listed value or, failing that, its name.
+    /// The argv with a likely value for each parameter.
     pub fn sample_argv(&self) -> Vec<String> {
-        let sample = |segment: &Segment| match segment {
-            Segment::Text(text) => text.clone(),
+        self.shapes(|name| Arg::known(name)).into_iter().map(|word| word.text).collect()
+    }
+
+    /// The argv with `free_text` for each parameter that is not a number, a boolean or one of a list.
+    fn shapes(&self, free_text: impl Fn(&str) -> Arg) -> Vec<Arg> {
+        let shape = |segment: &Segment| match segment {
+            Segment::Text(text) => Arg::known(text),
             Segment::Parameter(name) => {
-                scalar(&self.info.parameters["properties"][name]["enum"][0]).unwrap_or_else(|_| name.clone())
+                let property = &self.info.parameters["properties"][name];
+                match (scalar(&property["enum"][0]), property["type"].as_str()) {
+                    (Ok(listed), _) => Arg::known(listed),
+                    (Err(_), Some("integer" | "number" | "boolean")) => Arg::known("1"),
+                    (Err(_), _) => free_text(name),
+                }
             }
         };
-        self.argv.iter().map(|word| word.iter().map(sample).collect()).collect()
+        let join = |mut whole: Arg, part: Arg| {
+            whole.append(&part);
+            whole
+        };
+        self.argv.iter().map(|word| word.iter().map(shape).fold(Arg::default(), join)).collect()
+    }
+
+    /// Whether free text would end up in a script, or name the program that a wrapper runs.
+    fn pastes_into_code(&self) -> bool {
+        let unknown = self.shapes(|_| Arg::with_gap("a", Fill::Anything, ".b"));
+        analysis::count_doubts(unknown) > analysis::count_doubts(self.shapes(|_| Arg::known("1")))
     }
 
     fn check(&self, arguments: &Value) -> Result<(), String> {

@@ -13,7 +13,7 @@ use crate::{
         builtins::{ANY, Builtin, Effect},
         interpreters::{HARMLESS_SHOPT_NAMES, SHELL_OPTIONS},
         listed,
-        reading::Reading,
+        reading::{Flag, Reading},
     },
 };
 
@@ -26,7 +26,7 @@ impl Walker {
         let mut is_followed = options.is_certain();
         match builtin.effect {
             Effect::Nothing | Effect::LikeProgram => is_followed = true,
-            Effect::NothingAsListed => {}
+
             Effect::Unfollowable => is_followed = false,
             Effect::ChangeDirectory | Effect::PopDirectory => {
                 self.invoke(invocation);
@@ -39,7 +39,7 @@ impl Walker {
                 self.declare(args, &options, operands, &mut state);
                 return Ok(state.into());
             }
-            Effect::Declare => {}
+            Effect::Declare | Effect::NothingAsListed => {}
             Effect::Unset => {
                 invocation.need = Need::Wrapper;
                 self.unset(operands, &mut state);
@@ -67,7 +67,7 @@ impl Walker {
                 is_followed = true;
                 args[1..].iter().try_for_each(|expression| self.evaluate_word(expression, &mut state))?;
             }
-            Effect::Eval => return self.eval(invocation, state),
+            Effect::Eval => return self.eval(invocation, &state),
             Effect::Trap => return self.trap(invocation, operands, state),
             Effect::Wrap => return self.maybe_wrapper(invocation, state),
             Effect::Source => {
@@ -132,10 +132,10 @@ impl Walker {
 }
 
 fn is_portable(builtin: &Builtin, options: &Reading, args: &[Arg]) -> bool {
-    let differs = |arg: &Arg| match builtin.effect {
-        Effect::LikeProgram => arg.text.contains('\\') || listed("-e -E -ne -en", &arg.text),
-        Effect::Test => arg.is("=="),
-        _ => false,
+    // Versions of `echo` differ on backslashes and options, and not every `test` knows `==`.
+    let differs = |arg: &Arg| {
+        (builtin.effect == Effect::LikeProgram && (arg.text.contains('\\') || listed("-e -E -ne -en", &arg.text)))
+            || (builtin.effect == Effect::Test && arg.is("=="))
     };
     let has =
         |portable: &str| portable == ANY || options.flags.iter().all(|f| f.name == "--" || listed(portable, &f.name));
@@ -150,7 +150,7 @@ fn destination(effect: Effect, options: &Reading, operands: &[Arg], args: &[Arg]
         _ if ["CDPATH", "OLDPWD", "DIRSTACK"].iter().any(|name| state.variables.contains_key(*name)) => {
             Directories::UNKNOWN
         }
-        _ if !options.flags.iter().all(|flag| flag.is_known()) => Directories::UNKNOWN,
+        _ if !options.flags.iter().all(Flag::is_known) => Directories::UNKNOWN,
         _ if effect == Effect::PopDirectory => anywhere_earlier(),
         [] if is_cd => to(&super::expand::scalar("HOME", state)),
         [] => anywhere_earlier(),

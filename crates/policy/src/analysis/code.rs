@@ -29,15 +29,26 @@ pub fn script_source(script: &Arg, cwd: &Directories, inline: Inline) -> Inline 
     let name = base_name(script.suffix());
     let in_devices =
         script.places(cwd).is_some_and(|places| places.iter().any(|place| is_device(&format!("{}/", place.path))));
+    // No stream has a name with an extension.
+    let may_be_stream = in_devices || (script.places(cwd).is_none() && !name.contains('.'));
     match script.fill() {
         None if script.is("-") || name == "stdin" || is_digits(name) || in_devices => inline,
         Some(Fill::Pipe) => inline,
-        None => Inline::No,
-        // No stream has a name with an extension.
-        Some(_) if script.may_be_flag() || in_devices || (script.places(cwd).is_none() && !name.contains('.')) => {
-            Inline::Maybe
-        }
-        Some(_) => Inline::No,
+        Some(_) if script.may_be_flag() || may_be_stream => Inline::Maybe,
+        Some(_) | None => Inline::No,
+    }
+}
+
+/// Whether the code that the command is given has, or may have, a part that is not known.
+pub fn has_unknown_code(invocation: &Invocation) -> bool {
+    let Invocation { args, reading, inline, .. } = invocation;
+    let code_flags = interpreters::find(invocation.family()).map_or("", |interpreter| interpreter.code);
+    let mut given =
+        reading.flags.iter().filter(|flag| listed(code_flags, &flag.name) || flag.abbreviates(flag.grammar.commands));
+    match inline {
+        Inline::No => false,
+        Inline::Maybe => true,
+        Inline::Code | Inline::Commands => given.any(|flag| flag.given(args).is_some_and(|code| code.gap.is_some())),
     }
 }
 
@@ -66,7 +77,7 @@ impl Walker {
         };
         for flag in invocation.reading.flags.iter().filter(|flag| flag.abbreviates(flag.grammar.commands)) {
             inline = Inline::Commands;
-            if let Some(command) = flag.value.as_ref().or(invocation.args.get(flag.index + 1)) {
+            if let Some(command) = flag.given(&invocation.args) {
                 self.glance_at_text(command.text.trim_start_matches("exec="), &state.inherited())?;
             }
         }

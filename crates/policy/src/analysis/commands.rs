@@ -144,21 +144,22 @@ impl Walker {
         let flags = &invocation.reading.flags;
         invocation.opens_unnamed_files |= flags.iter().any(|flag| flag.abbreviates(flag.grammar.indirect));
         let outputs = flags.iter().filter(|flag| flag.abbreviates(flag.grammar.outputs));
-        let mut outputs: Vec<_> =
-            outputs.filter_map(|flag| flag.value.as_ref().or(invocation.args.get(flag.index + 1)).cloned()).collect();
-        match invocation.family() {
-            "dd" => {
-                outputs.extend(invocation.operands().filter(|arg| arg.text.starts_with("of=")).map(|arg| arg.after(3)))
-            }
-            family if grammars::find(family, "").operands == Operands::Outputs => {
-                outputs.extend(invocation.operands().cloned());
-            }
-            family if grammars::find(family, "").operands == Operands::InputThenOutput => {
-                let later = invocation.operands().enumerate().filter(|(index, arg)| *index > 0 || arg.is_many());
-                outputs.extend(later.map(|(_, arg)| arg.clone()));
-            }
-            _ => {}
-        }
+        let mut outputs: Vec<_> = outputs.filter_map(|flag| flag.given(&invocation.args).cloned()).collect();
+        let kind = grammars::find(invocation.family(), "").operands;
+        let written = |(index, operand): (usize, &Arg)| match kind {
+            Operands::Outputs => Some(operand.clone()),
+            Operands::InputThenOutput => (index > 0 || operand.is_many()).then(|| operand.clone()),
+            Operands::Settings { output } => operand.text.starts_with(output).then(|| operand.after(output.len())),
+            Operands::Unknown
+            | Operands::Paths
+            | Operands::Texts
+            | Operands::Hosts
+            | Operands::TextThenPaths { .. }
+            | Operands::Goals
+            | Operands::GoalsAndVariables
+            | Operands::Expression => None,
+        };
+        outputs.extend(invocation.operands().enumerate().filter_map(written));
         outputs.iter().try_for_each(|output| self.open(Operation::Write, output, state))
     }
 }

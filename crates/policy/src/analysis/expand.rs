@@ -154,9 +154,9 @@ impl Walker {
                 Value::List(values) if word.pieces.len() == 1 => {
                     for value in &values {
                         if splits {
-                            fields.push_unquoted(value)
+                            fields.push_unquoted(value);
                         } else {
-                            fields.push(value)
+                            fields.push(value);
                         }
                         fields.end_field();
                     }

@@ -17,11 +17,15 @@ mod variables;
 mod walker;
 mod wrappers;
 
+use commands::Lookup;
 pub use facts::{Fact, Inline, Invocation, Need};
+use state::State;
 use walker::Walker;
 
 use crate::{
-    Command, Request, Run,
+    Command, Request, Run, Stdin, WORKSPACE,
+    arg::Arg,
+    paths::Directories,
     programs::builtins::{self as builtin_table, Effect},
     syntax::{self, MAX_COMMAND_BYTES, MAX_WORDS, Parsed, Piece, Printer, Problem, Script, Word, WordId},
 };
@@ -73,6 +77,24 @@ fn try_analyze(request: &Request<'_>) -> Result<Analysis, Problem> {
     };
     let normalized = printed.text;
     Ok(Analysis { facts: walker.facts, is_plain: plain.is_some() && !decorated, normalized, run })
+}
+
+/// How many times the command runs code that is not written out in it.
+pub fn count_doubts(mut args: Vec<Arg>) -> usize {
+    let mut walker = Walker::new(Stdin::None);
+    for arg in &mut args {
+        walker.last_id.0 += 1;
+        arg.origin = arg.gap.is_none().then_some(walker.last_id);
+    }
+    if walker.run(&args, Lookup::Programs, State::new(Directories::exactly(WORKSPACE))).is_err() {
+        return usize::MAX;
+    }
+    let is_doubtful = |fact: &&Fact| match fact {
+        Fact::Command(invocation) => invocation.need == Need::Rule && code::has_unknown_code(invocation),
+        Fact::Undecidable { .. } => true,
+        Fact::File { .. } | Fact::Variable { .. } | Fact::Terminal | Fact::StreamedStdin => false,
+    };
+    walker.facts.iter().filter(is_doubtful).count()
 }
 
 fn parse_argv(argv: &[String], last_id: &mut WordId) -> Result<Parsed, Problem> {

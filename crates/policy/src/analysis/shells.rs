@@ -177,11 +177,11 @@ impl Walker {
         Ok(state.clone())
     }
 
-    pub fn eval(&mut self, invocation: Invocation, state: State) -> Walk<Flow> {
+    pub fn eval(&mut self, invocation: Invocation, state: &State) -> Walk<Flow> {
         let code = invocation.args[1..].to_vec();
         let changes = self.changes;
         let code = if code.first().is_some_and(|first| first.is("--")) { &code[1..] } else { &code };
-        let mut after = self.own_script(invocation, code, &state)?.either(&state);
+        let mut after = self.own_script(invocation, code, state)?.either(state);
         // An error can end the code at any point, and the shell then goes on.
         if self.changes != changes {
             after.forget();

@@ -148,7 +148,9 @@ impl State {
     pub fn forget(&mut self) {
         self.move_to(Directories::UNKNOWN);
         self.earlier = Directories::UNKNOWN;
-        Rc::make_mut(&mut self.variables).values_mut().for_each(|variable| variable.content = Content::Unknown);
+        for variable in Rc::make_mut(&mut self.variables).values_mut() {
+            variable.content = Content::Unknown;
+        }
     }
 
     /// What a new shell starts with.
@@ -168,7 +170,9 @@ impl State {
 
     /// For a command that may not be given this shell's variables.
     pub fn unexport(&mut self) {
-        Rc::make_mut(&mut self.variables).values_mut().for_each(|variable| variable.exported = false);
+        for variable in Rc::make_mut(&mut self.variables).values_mut() {
+            variable.exported = false;
+        }
     }
 }
 

@@ -224,7 +224,7 @@ impl Walker {
                     let mut parent = Arg::with_gap(&found.text, Fill::Tree, "");
                     parent.text.push_str(if found.text == "." { "" } else { "/.." });
                     state.move_to(Directories::of(found.places(&state.cwd).and(parent.places(&state.cwd))));
-                    found.text = ".".to_owned();
+                    found.text.replace_range(.., ".");
                 }
                 walker.nested(|walker| walker.run_replacing(&args[command.clone()], "{}", &found, state))?;
             }

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::LazyLock};
 use super::{by_name, listed};
 
 #[derive(Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent columns of a table")]
 pub struct Grammar {
     pub names: &'static str,
     /// Options that take no value.
@@ -43,6 +44,10 @@ pub enum Operands {
     Outputs,
     /// A file to read, and then one to write.
     InputThenOutput,
+    /// `name=value`, where the one that starts with `output` names a file to write.
+    Settings {
+        output: &'static str,
+    },
     /// A pattern or a program, `unless` an option gives that, and then paths.
     TextThenPaths {
         unless: &'static str,
@@ -134,6 +139,7 @@ const GRAMMARS: &[Grammar] = &[
     Grammar { names: "cp mv ln", paths: "-S -t --suffix --target-directory", ..Grammar::FILES },
     Grammar { names: "chmod chown chgrp", paths: "--reference", ..Grammar::FILES },
     Grammar { names: "tee", operands: Operands::Outputs, ..Grammar::FILES },
+    Grammar { names: "dd", operands: Operands::Settings { output: "of=" }, ..Grammar::UNKNOWN },
     Grammar { names: "split", commands: "--filter", ..Grammar::UNKNOWN },
     Grammar { names: "zip", commands: "-TT --unzip-command", ..Grammar::UNKNOWN },
     Grammar { names: "man", commands: "-P -H --pager --html", ..Grammar::UNKNOWN },

@@ -57,6 +57,11 @@ impl Flag {
         self.grammar.knows(&self.name)
     }
 
+    /// The flag's value or, where the grammar does not say that it takes one, the next word.
+    pub fn given<'a>(&'a self, args: &'a [Arg]) -> Option<&'a Arg> {
+        self.value.as_ref().or(args.get(self.index + 1))
+    }
+
     /// The flag's value, if that could name a file.
     pub fn path(&self, args: &[Arg]) -> Option<Arg> {
         if listed(self.grammar.texts, &self.name) {

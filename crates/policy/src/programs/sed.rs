@@ -55,9 +55,9 @@ fn read(script: &mut Script<'_>) -> Option<Reach> {
             's' | 'y' => {
                 let delimiter = delimiter(script)?;
                 if command == 's' {
-                    regex(script, delimiter)?
+                    regex(script, delimiter)?;
                 } else {
-                    text(script, delimiter)?
+                    text(script, delimiter)?;
                 }
                 text(script, delimiter)?;
                 // The flags `e` and `w` are left to be read as the commands of the same names.

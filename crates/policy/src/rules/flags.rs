@@ -43,7 +43,7 @@ pub fn spellings<'a>(invocation: &'a Invocation, wanted: &'a str) -> impl Iterat
 
 pub fn may_have(invocation: &Invocation, wanted: &str) -> Fit {
     let is_given = match wanted.split_once('=') {
-        Some((name, value)) => Fit::any(spellings(invocation, name).map(|flag| match value_of(invocation, flag) {
+        Some((name, value)) => Fit::any(spellings(invocation, name).map(|flag| match flag.given(&invocation.args) {
             Some(given) if given.is(value) => Fit::Yes,
             given => Fit::maybe_if(given.is_some_and(|given| given.could_be(value))),
         })),
@@ -58,10 +58,6 @@ pub fn may_have(invocation: &Invocation, wanted: &str) -> Fit {
     let each =
         letters.map(|letters| Fit::all(letters.chars().map(|letter| may_have(invocation, &format!("-{letter}")))));
     is_given.max(hidden(invocation, wanted)).max(each.unwrap_or(Fit::No))
-}
-
-pub fn value_of<'a>(invocation: &'a Invocation, flag: &'a Flag) -> Option<&'a Arg> {
-    flag.value.as_ref().or(invocation.args.get(flag.index + 1))
 }
 
 /// Whether an unknown word could be the flag.

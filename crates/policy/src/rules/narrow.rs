@@ -34,10 +34,20 @@ pub fn words(rule: &Rule, pattern: &Pattern, invocation: &Invocation) -> (Fit, S
             let literal = words.iter().zip(start..).filter(|(word, _)| !word.has_wildcard);
             return (best, Spelled::of(literal.map(|(_, position)| position)));
         }
-        match rule.leading_options.iter().find(|option| sequence(option, rest, true) == Fit::Yes) {
+        match rule.leading_options.iter().find(|option| starts_with_option(rest, option)) {
             Some(option) => start += option.len(),
             None => return (best, Spelled::NONE),
         }
+    }
+}
+
+/// The value of a flag may be any one word, since the program does not read it as another flag.
+fn starts_with_option(args: &[Arg], option: &[PatternWord]) -> bool {
+    match (option, args) {
+        ([flag, value], [given, any, ..]) if flag.text.starts_with('-') && value.text == "*" && any.gap.is_some() => {
+            given.is(&flag.text) && !any.is_many()
+        }
+        _ => sequence(option, args, true) == Fit::Yes,
     }
 }
 

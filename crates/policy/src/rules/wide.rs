@@ -84,7 +84,7 @@ fn is_absolute(word: &PatternWord) -> bool {
 
 fn has_flag(name: &str, value: Option<&PatternWord>, invocation: &Invocation) -> Fit {
     let Some(wanted) = value else { return flags::may_have(invocation, name) };
-    let values = flags::spellings(invocation, name).filter_map(|flag| flags::value_of(invocation, flag));
+    let values = flags::spellings(invocation, name).filter_map(|flag| flag.given(&invocation.args));
     Fit::any(values.map(|value| word(wanted, value, invocation))).max(flags::hidden(invocation, name))
 }
 

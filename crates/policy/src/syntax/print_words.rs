@@ -83,7 +83,8 @@ impl Printer<'_> {
                 rest => rest,
             };
         }
-        for run in pieces.chunk_by(|left, right| is_quoted(left) && is_quoted(right)) {
+        let merges = |piece: &Piece| is_quoted(piece) && piece.text() != Some("");
+        for run in pieces.chunk_by(|left, right| merges(left) && merges(right)) {
             match run {
                 [piece] if !matches!(piece, Piece::Expansion { quoted: true, .. }) => self.unquoted_piece(piece),
                 run => {

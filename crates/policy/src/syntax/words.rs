@@ -95,7 +95,13 @@ impl Parser<'_> {
             }
             Some("$'") => self.escaped_string(word)?,
             Some(_) if self.eat("\"") => word.push_quoted(""),
-            Some(_) => self.quoted_text(word, Some('"'))?,
+            Some(_) => {
+                // `"$@""$x"` is a word even when both are empty, and `"$@$x"` is not, so the seam is kept.
+                if matches!(word.pieces.last(), Some(Piece::Expansion { quoted: true, .. })) {
+                    word.push_quoted("");
+                }
+                self.quoted_text(word, Some('"'))?;
+            }
             None => self.expansion(word, false)?,
         }
         Ok(true)

@@ -381,6 +381,7 @@ coding:
     - awk '{ print ($1 > $2) }' a.txt
     - trap 'echo done' EXIT; make
     - PAGER=cat git log
+    - for d in */; do git -C "$d" status; done
     - python -m service.main && ./bin/service --port 8080
     - cargo run --release -- --config a.toml
     - printf '%s\n' "$x" '%n'

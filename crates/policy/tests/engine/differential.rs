@@ -112,7 +112,12 @@ impl Sandbox {
         }
         for path in outcome.written.iter().filter(|path| !path.to_string_lossy().contains(['?', '[', '{', '*'])) {
             let rule = json!({"verdict": "deny", "operations": ["write"], "paths": [path]});
-            assert_eq!(self.judge(script, &[], &[rule]), None, "{path:?} was written unforeseen in:\n{script}");
+            assert_eq!(
+                self.judge(script, &[], &[rule]),
+                None,
+                "{} was written unforeseen in:\n{script}",
+                path.display()
+            );
         }
     }
 
@@ -153,8 +158,11 @@ fn shells_run_nothing_that_was_not_judged() {
         if let Some(outcome) = sandbox.check(&script) {
             decidable += 1;
             runs += outcome.records.len();
-            // After a failed assignment bash goes on at the next line, and the printed script has only one.
-            if !script.contains("readonly") {
+            // Two differences are intended. After a failed assignment bash goes on at the next line, and the printed
+            // script has only one. And braces are expanded even for a shell that has no brace expansion.
+            let has_braces_for_sh =
+                script.replace("bash", "").contains("sh -c") && (script.contains("{a,b}") || script.contains("..2}"));
+            if !script.contains("readonly") && !has_braces_for_sh {
                 let original = sandbox.run(&["bash", "--noprofile", "--norc", "-c", &script]);
                 assert_eq!(outcome, original, "printing changed the meaning of seed {seed}:\n{script}");
             }

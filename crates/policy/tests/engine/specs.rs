@@ -62,6 +62,18 @@ fn an_error_names_what_is_wrong() {
         (file("/a/**.pem"), "file rule \"f\": in the path"),
         (file("/a/*.{pem,key}"), "file rule \"f\": the path"),
         (tool("argv: ['{a}'], parameters: {properties: {a: {}}}"), "tool \"t\": argv must start with a program"),
+        (
+            tool("argv: [env, sh, -c, 'ls {b}'], parameters: {properties: {b: {}}}"),
+            "tool \"t\": a parameter would become code",
+        ),
+        (
+            tool("argv: [node, -e, 'f({b})'], parameters: {properties: {b: {}}}"),
+            "tool \"t\": a parameter would become code",
+        ),
+        (
+            tool("argv: [sed, 's/a/{b}/'], parameters: {properties: {b: {}}}"),
+            "tool \"t\": a parameter would become code",
+        ),
         (tool("argv: [a, '{b}']"), "tool \"t\": argv uses {b}"),
         (tool("argv: [a, '{b}'], parameters: {properties: {b: {type: array}}}"), "tool \"t\": the parameter b"),
         (

@@ -101,3 +101,16 @@ fn a_restriction_judges_the_argv_unless_it_lists_the_tool() {
     let test = policies.tools().pop().unwrap();
     assert_eq!(json!([test.timeout, test.rate]), json!(["5m", {"calls": 10, "per": "1h"}]));
 }
+
+#[test]
+fn a_parameter_may_be_a_scripts_argument() {
+    for argv in [
+        r#"[sh, -c, 'wc "$1" | head', sh, '{path}']"#,
+        "[python, -c, 'f()', '{path}']",
+        "[sed, -n, '{line}p', '{path}']",
+        "[python, '{path}']",
+    ] {
+        let parameters = "{properties: {path: {type: string}, line: {type: integer}}}";
+        assert_eq!(compile(&format!("{{tools: [{{name: t, argv: {argv}, parameters: {parameters}}}]}}")).err(), None);
+    }
+}
