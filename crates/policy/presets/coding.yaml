@@ -18,7 +18,8 @@ spec:
          "[[ ...", test ..., read ..., mapfile ..., readarray ..., getopts ..., set ..., shopt ..., shift ..., let ...,
          exit ..., return ..., break ..., continue ..., wait ..., jobs ..., type ..., which ..., sleep ..., seq ...,
          expr ..., basename ..., dirname ..., realpath ..., readlink ..., command -v ..., command -V ..., export ...,
-         declare ..., trap ..., disown ..., ulimit ..., umask ..., hash ..., yes ..., kill -0 ..., kill %*, deactivate]
+         declare ..., trap ..., disown ..., ulimit ..., umask ..., hash ..., yes ..., clear ..., tput ..., kill %*,
+         kill -0 *, deactivate]
       examples:
         match: ["cd src", "[ -f setup.py ]"]
         noMatch: ["kill 1"]
@@ -32,9 +33,9 @@ spec:
          tr ..., paste ..., join ..., nl ..., tac ..., rev ..., fold ..., fmt ..., column ..., expand ..., od ...,
          hexdump ..., strings ..., base64 ..., md5sum ..., sha1sum ..., sha256sum ..., sha512sum ..., cksum ...,
          grep ..., egrep ..., fgrep ..., jq ..., sort ..., uniq ..., shuf ..., xxd ..., file ..., tree ..., find ...,
-         rg ..., fd ..., awk ..., gawk ..., zcat ..., zgrep ..., more ..., less ..., bc ..., cloc ..., tokei ...,
-         nm ..., objdump ..., readelf ..., lsof ..., unzip -l ..., tar -tf ..., tar -tzf ..., tar -tvf ..., tar tf ...,
-         tar tzf ...]
+         rg ..., fd ..., awk ..., gawk ..., zcat ..., zgrep ..., xzcat ..., more ..., less ..., bc ..., diff3 ...,
+         zipinfo ..., cloc ..., tokei ..., nm ..., objdump ..., readelf ..., lsof ..., unzip -l ..., tar -tf ...,
+         tar -tzf ..., tar -tvf ..., tar tf ..., tar tzf ...]
       examples:
         match: ["grep -rn sudo /etc", "awk '{print $1}' a.txt"]
         noMatch: ["awk 'BEGIN { system(\"id\") }'", "rg --pre ./x y"]
@@ -52,7 +53,8 @@ spec:
       match:
         [uname ..., id ..., whoami ..., groups ..., nproc ..., free ..., uptime ..., ps ..., pgrep ..., printenv ...,
          locale ..., whereis ..., lscpu ..., getconf ..., env, hostname, date, date +*, date -u, date -u +*, date -I*,
-         date --iso-8601*, netstat ..., ss -ltn, ss -ltnp, ss -tlnp, ss -tulpn]
+         date --iso-8601*, netstat ..., top -b ..., top -bn1 ..., ss -ltn, ss -ltnp, ss -lntp, ss -tlnp, ss -tulpn,
+         date -d *, date -d * +*]
       examples:
         match: ["uname -a"]
         noMatch: ["date -s 2020-01-01"]
@@ -61,9 +63,8 @@ spec:
       verdict: allow
       match:
         [mkdir ..., touch ..., cp ..., mv ..., ln ..., chmod ..., tee ..., sed ..., yq ..., patch ..., mktemp ...,
-         tar ..., zip ..., unzip ..., gzip ..., gunzip ..., dos2unix ...]
+         tar ..., zip ..., unzip ..., gzip ..., gunzip ..., xz ..., bzip2 ..., split ..., dos2unix ...]
       within: [/workspace, /tmp, "~"]
-      exceptFlags: ["--remove-files"]
       examples:
         match: ["sed -i s/a/b/ src/app.py", "cp a.txt /tmp/"]
         noMatch: ["cp a.txt /etc/", "mv ../../etc/hosts ."]
@@ -82,10 +83,10 @@ spec:
          git restore ..., git reset ..., git stash ..., git merge ..., git rebase ..., git cherry-pick ...,
          git revert ..., git tag ..., git mv ..., git rm ..., git clean ..., git apply ..., git am ...,
          git format-patch ..., git init ..., git bisect ..., git reflog ..., git notes ..., git symbolic-ref ...,
-         git hash-object ..., git fsck ..., git worktree add ..., git --version, git version, git remote,
-         git remote -v, git config user.name, git config user.email, git config user.name *, git config user.email *,
-         git config --global user.name *, git config --global user.email *, git config --global --add safe.directory *,
-         git remote add * *]
+         git hash-object ..., git fsck ..., git cherry ..., git worktree add ..., git submodule, git --version,
+         git version, git remote, git remote -v, git config user.name, git config user.email, git config user.name *,
+         git config user.email *, git config --global user.name *, git config --global user.email *,
+         git config --global --add safe.directory *, git remote add * *]
       leadingOptions: ["--no-pager", "-P", "--no-optional-locks", "-C *", "-c *"]
       examples:
         match: ["git --no-pager log -5", "git -c user.name=A commit -m x"]
@@ -114,14 +115,16 @@ spec:
     - name: python
       verdict: allow
       match:
-        [python ..., python3 ..., python3.* ..., pytest ..., py.test ..., tox ..., nox ..., coverage ..., ruff ...,
-         black ..., isort ..., flake8 ..., pylint ..., pyflakes ..., pycodestyle ..., pydocstyle ..., autopep8 ...,
-         yapf ..., mypy ..., pyright ..., bandit ..., codespell ..., yamllint ..., sphinx-build ..., mkdocs build ...,
-         mkdocs serve ..., pre-commit run ..., virtualenv ..., uvicorn ..., gunicorn ..., flask ..., fastapi ...,
-         django-admin ..., alembic ..., streamlit run ..., pip list ..., pip show ..., pip freeze ..., pip check ...,
-         pip3 list ..., pip3 show ..., pip3 freeze ..., pip3 check ..., uv pip list ..., uv pip show ...,
-         uv pip freeze ..., uv pip check ..., uv run ..., uv venv ..., uv build ..., uv tree ..., poetry run ...,
-         poetry show ..., poetry check ..., poetry build ..., poetry env info ..., pipenv run ..., pdm run ...,
+        [python ..., python3 ..., python3.* ..., /usr/bin/python3 ..., pypy3 ..., pytest ..., py.test ..., tox ...,
+         nox ..., coverage ..., ruff ..., black ..., isort ..., flake8 ..., pylint ..., pyflakes ..., pycodestyle ...,
+         pydocstyle ..., autopep8 ..., yapf ..., mypy ..., pyright ..., bandit ..., codespell ..., yamllint ...,
+         sphinx-build ..., mkdocs build ..., mkdocs serve ..., pre-commit run ..., virtualenv ..., uvicorn ...,
+         gunicorn ..., flask ..., fastapi ..., django-admin ..., alembic ..., streamlit run ..., pip list ...,
+         pip show ..., pip freeze ..., pip check ..., pip config list ..., pip cache dir ..., pip3 list ...,
+         pip3 show ..., pip3 freeze ..., pip3 check ..., pip3 config list ..., pip3 cache dir ..., uv pip list ...,
+         uv pip show ..., uv pip freeze ..., uv pip check ..., uv pip config list ..., uv pip cache dir ...,
+         uv run ..., uv venv ..., uv build ..., uv tree ..., uv python list ..., poetry run ..., poetry show ...,
+         poetry check ..., poetry build ..., poetry version ..., poetry env info ..., pipenv run ..., pdm run ...,
          hatch run ..., hatch test ..., conda run ..., conda list ..., pip --version, pip3 --version, uv --version,
          poetry --version]
       examples:
@@ -133,19 +136,21 @@ spec:
       match:
         [node ..., npx ..., bunx ..., tsx ..., ts-node ..., tsc ..., vue-tsc ..., jest ..., vitest ..., mocha ...,
          ava ..., c8 ..., nyc ..., eslint ..., prettier ..., biome ..., stylelint ..., vite ..., webpack ...,
-         rollup ..., esbuild ..., next ..., turbo ..., nx ..., ng ..., cross-env ..., playwright test ...,
-         cypress run ..., prisma generate ..., prisma validate ..., prisma format ..., npm test ..., npm t ...,
-         npm run ..., npm run-script ..., npm start ..., npm exec ..., npm ls ..., npm list ..., npm explain ...,
-         npm pack ..., npm pkg get ..., npm config get ..., yarn test ..., "yarn test:* ...", yarn run ...,
-         yarn exec ..., yarn start ..., yarn dev ..., yarn build ..., "yarn build:* ...", yarn lint ...,
+         rollup ..., esbuild ..., next ..., turbo ..., nx ..., ng ..., nest ..., astro ..., babel ...,
+         react-scripts ..., vue-cli-service ..., svelte-check ..., cross-env ..., playwright test ..., cypress run ...,
+         prisma generate ..., prisma validate ..., prisma format ..., npm test ..., npm t ..., npm run ...,
+         npm run-script ..., npm start ..., npm exec ..., npm ls ..., npm list ..., npm explain ..., npm why ...,
+         npm root ..., npm pack ..., npm pkg get ..., npm config get ..., yarn test ..., "yarn test:* ...",
+         yarn run ..., yarn exec ..., yarn start ..., yarn dev ..., yarn build ..., "yarn build:* ...", yarn lint ...,
          "yarn lint:* ...", yarn format ..., "yarn format:* ...", yarn check ..., yarn typecheck ...,
-         yarn type-check ..., yarn tsc ..., yarn jest ..., yarn vitest ..., yarn eslint ..., yarn prettier ...,
-         yarn list ..., yarn why ..., pnpm test ..., "pnpm test:* ...", pnpm run ..., pnpm exec ..., pnpm start ...,
-         pnpm dev ..., pnpm build ..., "pnpm build:* ...", pnpm lint ..., "pnpm lint:* ...", pnpm format ...,
-         "pnpm format:* ...", pnpm check ..., pnpm typecheck ..., pnpm type-check ..., pnpm tsc ..., pnpm jest ...,
-         pnpm vitest ..., pnpm eslint ..., pnpm prettier ..., pnpm list ..., pnpm why ..., bun test ..., bun run ...,
-         bun build ..., deno test ..., deno check ..., deno lint ..., deno fmt ..., deno task ..., npm --version,
-         npm -v, yarn --version, yarn -v, pnpm --version, pnpm -v, bun --version, bun -v]
+         yarn type-check ..., yarn e2e ..., yarn coverage ..., yarn tsc ..., yarn jest ..., yarn vitest ...,
+         yarn eslint ..., yarn prettier ..., yarn list ..., yarn why ..., pnpm test ..., "pnpm test:* ...",
+         pnpm run ..., pnpm exec ..., pnpm start ..., pnpm dev ..., pnpm build ..., "pnpm build:* ...", pnpm lint ...,
+         "pnpm lint:* ...", pnpm format ..., "pnpm format:* ...", pnpm check ..., pnpm typecheck ...,
+         pnpm type-check ..., pnpm e2e ..., pnpm coverage ..., pnpm tsc ..., pnpm jest ..., pnpm vitest ...,
+         pnpm eslint ..., pnpm prettier ..., pnpm list ..., pnpm why ..., bun test ..., bun run ..., bun build ...,
+         deno test ..., deno check ..., deno lint ..., deno fmt ..., deno task ..., npm --version, npm -v,
+         yarn --version, yarn -v, pnpm --version, pnpm -v, bun --version, bun -v]
       leadingOptions:
         ["-s", "--silent", "-r", "--prefix *", "--cwd *", "-C *", "--dir *", "-w *", "--workspace *", "--workspace=*",
          "--filter *", "--filter=*", "-F *", workspace *]
@@ -157,10 +162,10 @@ spec:
       verdict: allow
       match:
         [go build ..., go test ..., go run ..., go vet ..., go fmt ..., go fix ..., go generate ..., go list ...,
-         go doc ..., go version ..., go tool ..., go clean ..., go work use ..., go work init ..., go mod init ...,
-         go mod tidy ..., go mod verify ..., go mod graph ..., go mod why ..., go mod edit ..., go env, go env *,
-         go env * *, go env * * *, gofmt ..., gofumpt ..., goimports ..., golangci-lint ..., staticcheck ...,
-         gotestsum ...]
+         go doc ..., go version ..., go help ..., go tool ..., go clean ..., go work sync ..., go work use ...,
+         go work init ..., go mod init ..., go mod tidy ..., go mod verify ..., go mod graph ..., go mod why ...,
+         go mod edit ..., go env, go env *, go env * *, go env * * *, gofmt ..., gofumpt ..., goimports ...,
+         golangci-lint ..., staticcheck ..., gotestsum ..., mockgen ...]
       leadingOptions: ["-C *"]
       examples:
         match: ["go test ./..."]
@@ -171,9 +176,10 @@ spec:
       match:
         [cargo build ..., cargo b ..., cargo check ..., cargo c ..., cargo test ..., cargo t ..., cargo nextest ...,
          cargo bench ..., cargo run ..., cargo r ..., cargo clippy ..., cargo fmt ..., cargo fix ..., cargo doc ...,
-         cargo tree ..., cargo metadata ..., cargo clean ..., cargo new ..., cargo init ..., cargo expand ...,
-         cargo insta ..., cargo llvm-cov ..., cargo miri ..., cargo --version ..., cargo -V ..., rustc ...,
-         rustfmt ..., rustdoc ..., rustup show ..., rustup toolchain list ..., rustup --version ...]
+         cargo tree ..., cargo metadata ..., cargo clean ..., cargo new ..., cargo init ..., cargo rustc ...,
+         cargo package ..., cargo xtask ..., cargo tarpaulin ..., cargo expand ..., cargo insta ...,
+         cargo llvm-cov ..., cargo miri ..., cargo --version ..., cargo -V ..., rustc ..., rustfmt ..., rustdoc ...,
+         rustup show ..., rustup toolchain list ..., rustup target list ..., rustup --version ...]
       leadingOptions: ["+*", "-q", "--quiet", "--locked", "--offline"]
       examples:
         match: ["cargo +nightly fmt --check"]
@@ -242,7 +248,9 @@ spec:
 
     - name: delete
       verdict: ask
-      match: [rm ..., rmdir ..., unlink ..., shred ..., truncate ..., rimraf ..., find -delete ...]
+      match:
+        [rm ..., rmdir ..., unlink ..., shred ..., truncate ..., rimraf ..., find -delete ..., tar --remove-files ...,
+         zip -m ...]
       reason: Deleted files cannot be brought back.
       alternative: Move them to /tmp instead.
       examples:
@@ -308,9 +316,10 @@ spec:
          cargo publish ..., uv publish ..., poetry publish ..., pdm publish ..., hatch publish ..., flit publish ...,
          maturin publish ..., cargo yank ..., twine upload ..., python setup.py upload ...,
          python setup.py * upload ..., python setup.py * * upload ..., gem push ..., mvn deploy ...,
-         "mvn deploy:* ...", "mvn release:* ...", gradle publish* ..., "gradle *:publish* ...", dotnet nuget push ...,
-         docker push ..., podman push ..., helm push ..., goreleaser ..., gh release create ..., gh release upload ...,
-         gh pr merge ...]
+         "mvn deploy:* ...", "mvn release:* ...", gradle publish ..., "gradle *:publish ...",
+         gradle *publish*Repository ..., gradle *publishPlugins ..., gradle *publishToSonatype ...,
+         gradle *publish*MavenCentral ..., dotnet nuget push ..., docker push ..., podman push ..., helm push ...,
+         goreleaser ..., gh release create ..., gh release upload ..., gh pr merge ...]
       reason: Publishing is left to a person.
       alternative: Build the package, and say that it is ready.
       examples:

@@ -43,7 +43,9 @@ fn list(names: &mut Vec<String>, name: Option<&str>) {
 fn of_command(decision: &mut Decision, invocation: &Invocation) {
     let operands = grammars::find(invocation.family(), "").operands;
     let names_files = matches!(operands, Operands::Paths | Operands::TextThenPaths { .. } | Operands::Expression);
-    for arg in invocation.reading.paths(&invocation.args).filter(|arg| !arg.is_no_file() && !arg.is("-")) {
+    for arg in
+        invocation.reading.paths(&invocation.args).filter(|arg| !arg.is_no_file() && !arg.is("-")).take(MAX_LISTED)
+    {
         let is_remote = arg.text.contains("://")
             || arg.text.split_once(':').is_some_and(|(user_at_host, _)| user_at_host.contains('@'));
         let is_bare_host = operands == Operands::Hosts && invocation.operands().any(|operand| *operand == arg);

@@ -71,7 +71,7 @@ impl Walker {
                 (Inline::Commands, Reach::Input)
             }
             _ if grammars::find(family, "").operands == Operands::GoalsAndVariables => {
-                (self.make(invocation, state), Reach::Input)
+                (self.make(invocation, state)?, Reach::Input)
             }
             _ => (Inline::No, Reach::Input),
         };
@@ -168,8 +168,8 @@ impl Walker {
         Ok(inline)
     }
 
-    /// `make` exports the variables among its arguments, and expands `$(shell ...)` in them.
-    fn make(&mut self, invocation: &Invocation, state: &State) -> Inline {
+    /// `make` exports the variables among its arguments, expands `$(shell ...)` in them, and may run them.
+    fn make(&mut self, invocation: &Invocation, state: &State) -> Walk<Inline> {
         let makefiles = invocation.reading.values("-f --file --makefile");
         let mut inline =
             makefiles.map(|file| script_source(file, &state.cwd, Inline::Commands)).max().unwrap_or(Inline::No);
@@ -183,8 +183,11 @@ impl Walker {
                 &word.after(name.len() + 1),
                 &mut state.clone(),
             );
+            if value.contains(' ') {
+                self.glance_at_text(value, &state.inherited())?;
+            }
         }
-        inline
+        Ok(inline)
     }
 }
 

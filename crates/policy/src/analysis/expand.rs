@@ -88,7 +88,12 @@ impl Fields {
     fn end_field(&mut self) {
         self.flush(false);
         let splits = std::mem::take(&mut self.splits);
-        self.done.extend(self.current.take().map(|field| if splits { Arg::unknown().with_many(true) } else { field }));
+        self.done.extend(self.current.take().map(|field| match field.fill() {
+            _ if splits => Arg::unknown().with_many(true),
+            // With text beside it, an empty number still leaves a word.
+            Some(Fill::Digits) if field.size() > 0 => field.with_many(false),
+            Some(_) | None => field,
+        }));
     }
 }
 

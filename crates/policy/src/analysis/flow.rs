@@ -14,8 +14,11 @@ use crate::{
     syntax::{Arm, Command, Connector, Item, Kind, Pipeline, Script, Test, Word},
 };
 
-/// A loop over more words than this is followed once, for a word that covers them all.
-const MAX_UNROLLED: usize = 64;
+/// The most rounds, over all enclosing loops, that are followed one by one. A longer loop is followed for one word that
+/// covers all of its own.
+const MAX_UNROLLED: usize = 128;
+/// Covering numbers loses little, so it starts sooner.
+const MAX_UNROLLED_NUMBERS: usize = 8;
 const ARITHMETIC_TESTS: &str = "-eq -ne -lt -le -gt -ge";
 
 impl Walker {
@@ -183,12 +186,15 @@ impl Walker {
 
     fn for_loop(&mut self, name: &str, words: &[Word], body: &Script, mut state: State) -> Walk<State> {
         let mut values = self.words(words, &mut state)?;
-        if values.is_empty() || values.len() > MAX_UNROLLED {
+        let most = if values.iter().all(Arg::is_number) { MAX_UNROLLED_NUMBERS } else { MAX_UNROLLED };
+        if values.is_empty() || values.len() > most.min(MAX_UNROLLED / self.rounds) {
             let covering = values.iter().map(Arg::without_origin).reduce(|all, value| all.either(&value));
             let covering = covering.filter(|value| value.gap.is_some()).unwrap_or_else(Arg::unknown);
             values = vec![covering.with_many(true)];
         }
-        self.catching_jumps(|walker| {
+        let outer_rounds = self.rounds;
+        self.rounds *= values.len();
+        let after = self.catching_jumps(|walker| {
             for value in &values {
                 let round = |walker: &mut Self, mut state: State| {
                     walker.assign(name, Content::word(value), &mut state);
@@ -198,7 +204,9 @@ impl Walker {
                 state = walker.with_jumps(state);
             }
             Ok(state)
-        })
+        });
+        self.rounds = outer_rounds;
+        after
     }
 
     fn tests(&mut self, tests: &[Test], state: &mut State) -> Walk<()> {

@@ -37,6 +37,8 @@ pub struct Walker {
     pub in_posix_shell: bool,
     pub input: Input,
     pub depth: usize,
+    /// How many times the enclosing `for` loops walk the current command.
+    pub rounds: usize,
     /// The states at each `break`, `continue` and `return` so far, merged.
     pub jumped: Option<State>,
     /// The functions being called, each with the variables it has made local.
@@ -78,6 +80,7 @@ impl Walker {
             in_posix_shell: false,
             input,
             depth: 0,
+            rounds: 1,
             jumped: None,
             calls: Vec::new(),
             uncalled: Vec::new(),

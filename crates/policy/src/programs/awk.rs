@@ -10,7 +10,11 @@ pub fn reach(program: &str) -> Reach {
     // Without these there is nothing to find, wherever strings and regular expressions turn out to end.
     let joined = program.replace("\\\n", "");
     let is_inert = !joined.replace("||", "").replace(">=", "").contains(['|', '>', '@']) && !joined.contains("system");
-    match (is_inert || only_prints(program).is_some(), joined.contains("getline") || joined.contains("ARGV")) {
+    // Gawk opens a socket for a name under `/inet`.
+    match (
+        (is_inert || only_prints(program).is_some()) && !joined.contains("\"/inet"),
+        joined.contains("getline") || joined.contains("ARGV"),
+    ) {
         (true, false) => Reach::Input,
         (true, true) => Reach::OtherFiles,
         (false, _) => Reach::Anything,

@@ -87,7 +87,9 @@ pub fn is_guarded(name: &str, value: Option<&str>) -> bool {
         let is_one_program = |value: &str| words.starts_with('-') || !value.contains(' ');
         fits(names, name) && value.is_some_and(|value| is_plain(value) && is_one_program(value) && is_harmless(value))
     };
-    PATTERNS.iter().any(|pattern| wildcard::matches(pattern, name))
+    let starts_alike =
+        |pattern: &&&str| pattern.starts_with('*') || pattern.as_bytes().first() == name.as_bytes().first();
+    PATTERNS.iter().filter(starts_alike).any(|pattern| wildcard::matches(pattern, name))
         && !fits(HARMLESS, name)
         && !HARMLESS_VALUES.iter().any(has_harmless_value)
 }

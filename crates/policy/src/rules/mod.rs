@@ -10,7 +10,7 @@ mod wide;
 
 use std::collections::HashMap;
 
-use pattern::{Pattern, PatternWord};
+use pattern::{Pattern, PatternWord, WordSet};
 use serde::Serialize;
 
 use crate::{
@@ -185,7 +185,9 @@ impl Rules {
     pub fn matching(&self, invocation: &Invocation, inline: Inline) -> Vec<Match<'_>> {
         let [name, major, family] = wide::names(invocation.program());
         let names = [name, major, family, ""];
-        self.patterns_for(&names).filter_map(|(rule, pattern)| rule.matches(pattern, invocation, inline)).collect()
+        let words = WordSet::of_args(&invocation.args);
+        let candidates = self.patterns_for(&names).filter(|(_, pattern)| words.may_contain(pattern.required));
+        candidates.filter_map(|(rule, pattern)| rule.matches(pattern, invocation, inline)).collect()
     }
 
     /// For a command that no rule matches: what would be allowed instead.

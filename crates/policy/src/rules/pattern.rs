@@ -22,6 +22,9 @@ pub struct Pattern {
     pub flags: Vec<(String, Option<PatternWord>)>,
     #[serde(skip)]
     pub operands: Vec<PatternWord>,
+    /// The words that a command must have, letter for letter, to match in any way.
+    #[serde(skip)]
+    pub required: WordSet,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -44,6 +47,10 @@ impl PatternWord {
             Some(((head, _), (_, tail))) => word.could_have(head, tail),
             None => word.could_be(&self.text),
         }
+    }
+
+    pub fn may_be_path(&self) -> bool {
+        !self.text.starts_with('*') && self.text.contains(['/', '.'])
     }
 
     /// The word as an absolute path, taking a relative one to start in the workspace.
@@ -123,13 +130,41 @@ impl Pattern {
             });
         }
         flags.dedup();
-        let operands = reading.operands.iter().map(|operand| words[operand.index].clone()).collect();
-        Ok(Self { words, is_open, flags, operands })
+        let operands: Vec<_> = reading.operands.iter().map(|operand| words[operand.index].clone()).collect();
+        let exact = operands.iter().filter(|word| !word.has_wildcard && !word.may_be_path());
+        let required = WordSet::of(exact.map(|word| word.text.as_str()));
+        Ok(Self { words, is_open, flags, operands, required })
     }
 
     /// The last part of the program's path, or nothing if that has a wildcard.
     pub fn program_name(&self) -> &str {
         let name = self.words.first().map_or("", |program| paths::base_name(&program.text));
         if name.contains('*') { "" } else { name }
+    }
+}
+
+/// One bit for each word, chosen by a hash. It rules out most patterns at the cost of one comparison.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WordSet(u128);
+
+impl WordSet {
+    fn of<'a>(words: impl Iterator<Item = &'a str>) -> Self {
+        let hash = |word: &str| {
+            word.bytes().take(32).fold(0_u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()))
+        };
+        Self(words.fold(0, |bits, word| bits | 1 << (hash(word) % 127)))
+    }
+
+    /// An unknown word could be any.
+    pub fn of_args(args: &[Arg]) -> Self {
+        if args.iter().any(|arg| arg.gap.is_some()) {
+            Self(u128::MAX)
+        } else {
+            Self::of(args.iter().map(|arg| arg.text.as_str()))
+        }
+    }
+
+    pub fn may_contain(self, other: Self) -> bool {
+        other.0 & !self.0 == 0
     }
 }

@@ -68,12 +68,14 @@ fn is_path(wanted: &PatternWord, arg: &Arg, invocation: &Invocation) -> Fit {
 fn word(wanted: &PatternWord, arg: &Arg, invocation: &Invocation) -> Fit {
     let as_text =
         arg.literal().map_or_else(|| Fit::maybe_if(wanted.could_match(arg)), |text| wanted.matches(text).into());
-    let is_relative = !wanted.text.starts_with('*') && wanted.text.contains(['/', '.']);
+
     match as_text {
         Fit::Yes => as_text,
         _ if is_absolute(wanted) => as_text.max(is_path(wanted, arg, invocation)),
         // It may be no path at all, so an unknown directory leaves nothing in doubt.
-        _ if is_relative && arg.places(&invocation.cwd).is_some() => as_text.max(is_path(wanted, arg, invocation)),
+        _ if wanted.may_be_path() && arg.places(&invocation.cwd).is_some() => {
+            as_text.max(is_path(wanted, arg, invocation))
+        }
         Fit::No | Fit::Maybe => as_text,
     }
 }

@@ -85,6 +85,7 @@ review:
     - find src -execdir cat {} +
     - find . -exec sh -c 'cat "$1"' _ {} \;
     - git show "HEAD~$((1 + 1))"
+    - for n in {1..20}; do git show HEAD~$n; done
   ask:
     - rm -f notes/a.md notes/b.md
     - rm notes/*.md
@@ -503,6 +504,7 @@ coding:
     - declare -A m=([a]=1); git push
     - yarn workspace web exec git push
     - npx nyc git push
+    - make PYTHON='git push'
     - command git push
     - exec git push
     - time -p git push
@@ -660,6 +662,9 @@ coding:
     - rg --pre ./x y
     - sort --compress-program=./x a
     - fd -x rm
+    - zip -m a.zip a
+    - awk 'BEGIN { getline < "/inet/tcp/0/example.com/80" }'
+    - cd /tmp; cd /etc; cd /tmp; cd -; echo x > hosts
     - printf %n PATH; ls
     - cmake -E rm -rf build
     - tar xIf ./x a.tar

@@ -54,7 +54,7 @@ fn commands_past_a_limit_are_refused_even_under_open() {
     for (command, why) in [
         (format!("echo {}", "a".repeat(MAX_COMMAND_BYTES)), "longer than"),
         ("a ".repeat(MAX_WORDS + 1), "words"),
-        (nest(("for x in 1 2 3 4 5 6 7 8; do ", "; done"), 12), "too long"),
+        (nest(("x=1; while true; do ", "; x=2; done; x=1"), 30), "too long"),
         (format!("f0() {{ true; }}; {doubling} f19"), "too long"),
         ("echo a\0b".to_owned(), "NUL"),
         (" # nothing\n".to_owned(), "empty"),
@@ -83,6 +83,7 @@ fn what_agents_really_send_is_within_the_limits() {
         format!("git add {}", "src/some/file.py ".repeat(5_000)),
         "mkdir -p out && echo line >> out/a.txt\n".repeat(500),
         "for i in {1..5000}; do echo $i; done".to_owned(),
+        nest(("for x in a b c d e f g h; do ", "; done"), 5),
     ] {
         let decision = judge(&named("coding"), &command);
         assert_eq!(decision.verdict, Verdict::Allow, "{}", decision.reason);
