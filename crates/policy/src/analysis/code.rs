@@ -29,15 +29,26 @@ pub fn script_source(script: &Arg, cwd: &Directories, inline: Inline) -> Inline 
     let name = base_name(script.suffix());
     let in_devices =
         script.places(cwd).is_some_and(|places| places.iter().any(|place| is_device(&format!("{}/", place.path))));
+    // No stream has a name with an extension.
+    let may_be_stream = in_devices || (script.places(cwd).is_none() && !name.contains('.'));
     match script.fill() {
         None if script.is("-") || name == "stdin" || is_digits(name) || in_devices => inline,
         Some(Fill::Pipe) => inline,
-        None => Inline::No,
-        // No stream has a name with an extension.
-        Some(_) if script.may_be_flag() || in_devices || (script.places(cwd).is_none() && !name.contains('.')) => {
-            Inline::Maybe
-        }
-        Some(_) => Inline::No,
+        Some(_) if script.may_be_flag() || may_be_stream => Inline::Maybe,
+        Some(_) | None => Inline::No,
+    }
+}
+
+/// Whether the code that the command is given has, or may have, a part that is not known.
+pub fn has_unknown_code(invocation: &Invocation) -> bool {
+    let Invocation { args, reading, inline, .. } = invocation;
+    let code_flags = interpreters::find(invocation.family()).map_or("", |interpreter| interpreter.code);
+    let mut given =
+        reading.flags.iter().filter(|flag| listed(code_flags, &flag.name) || flag.abbreviates(flag.grammar.commands));
+    match inline {
+        Inline::No => false,
+        Inline::Maybe => true,
+        Inline::Code | Inline::Commands => given.any(|flag| flag.given(args).is_some_and(|code| code.gap.is_some())),
     }
 }
 
@@ -60,13 +71,13 @@ impl Walker {
                 (Inline::Commands, Reach::Input)
             }
             _ if grammars::find(family, "").operands == Operands::GoalsAndVariables => {
-                (self.make(invocation, state), Reach::Input)
+                (self.make(invocation, state)?, Reach::Input)
             }
             _ => (Inline::No, Reach::Input),
         };
         for flag in invocation.reading.flags.iter().filter(|flag| flag.abbreviates(flag.grammar.commands)) {
             inline = Inline::Commands;
-            if let Some(command) = flag.value.as_ref().or(invocation.args.get(flag.index + 1)) {
+            if let Some(command) = flag.given(&invocation.args) {
                 self.glance_at_text(command.text.trim_start_matches("exec="), &state.inherited())?;
             }
         }
@@ -157,8 +168,8 @@ impl Walker {
         Ok(inline)
     }
 
-    /// `make` exports the variables among its arguments, and expands `$(shell ...)` in them.
-    fn make(&mut self, invocation: &Invocation, state: &State) -> Inline {
+    /// `make` exports the variables among its arguments, expands `$(shell ...)` in them, and may run them.
+    fn make(&mut self, invocation: &Invocation, state: &State) -> Walk<Inline> {
         let makefiles = invocation.reading.values("-f --file --makefile");
         let mut inline =
             makefiles.map(|file| script_source(file, &state.cwd, Inline::Commands)).max().unwrap_or(Inline::No);
@@ -172,8 +183,11 @@ impl Walker {
                 &word.after(name.len() + 1),
                 &mut state.clone(),
             );
+            if value.contains(' ') {
+                self.glance_at_text(value, &state.inherited())?;
+            }
         }
-        inline
+        Ok(inline)
     }
 }
 

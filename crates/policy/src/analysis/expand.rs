@@ -88,7 +88,12 @@ impl Fields {
     fn end_field(&mut self) {
         self.flush(false);
         let splits = std::mem::take(&mut self.splits);
-        self.done.extend(self.current.take().map(|field| if splits { Arg::unknown().with_many(true) } else { field }));
+        self.done.extend(self.current.take().map(|field| match field.fill() {
+            _ if splits => Arg::unknown().with_many(true),
+            // With text beside it, an empty number still leaves a word.
+            Some(Fill::Digits) if field.size() > 0 => field.with_many(false),
+            Some(_) | None => field,
+        }));
     }
 }
 
@@ -154,9 +159,9 @@ impl Walker {
                 Value::List(values) if word.pieces.len() == 1 => {
                     for value in &values {
                         if splits {
-                            fields.push_unquoted(value)
+                            fields.push_unquoted(value);
                         } else {
-                            fields.push(value)
+                            fields.push(value);
                         }
                         fields.end_field();
                     }
