@@ -1,0 +1,29 @@
+.PHONY: generate lint build
+
+BIN := $(abspath ../.venv/bin)
+STUBS := python/src/thimble/v1
+OUT := python/build
+SOURCES := python/pyproject.toml python/README.md $(shell find python/src -type f -not -name '*.pyc')
+
+# The SDK calls methods through their descriptors, so it needs messages and no service stubs.
+generate:
+	PATH="$(BIN):$$PATH" python -m grpc_tools.protoc -I ../proto --python_out=python/src --mypy_out=quiet:python/src \
+	  ../proto/thimble/v1/*.proto
+	$(MAKE) -C typescript generate
+
+lint:
+	cd python && $(BIN)/mypy --strict src ../../examples/coding_agent/agent.py
+	$(MAKE) -C typescript lint
+
+# Tests reach no package registry, so all that they install is gathered here.
+build: $(OUT)/dist $(OUT)/wheelhouse
+	$(MAKE) -C typescript build
+
+$(OUT)/wheelhouse: python/pyproject.toml
+	rm -rf $@ $@.new
+	$(BIN)/pip download -q --disable-pip-version-check -d $@.new -c ../tests/requirements.txt ./python hatchling
+	mv $@.new $@
+
+$(OUT)/dist: $(SOURCES)
+	rm -rf $@
+	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps --no-build-isolation -w $@ ./python
