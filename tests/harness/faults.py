@@ -1,0 +1,125 @@
+"""Ways to hurt the local cluster's install. Only for tests marked `alone`."""
+
+import os
+import signal
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from harness.cluster import HACK, SYSTEM, eventually, kubectl, run
+from harness.lifecycle import leader, parts
+from harness.load import persist
+
+
+def process_of(pod):
+    """The id of the process in a part's pod, found by its container's cgroup."""
+    container = pod["status"]["containerStatuses"][0]["containerID"].split("//")[1]
+    for path in Path("/proc").glob("[0-9]*/cgroup"):
+        with suppress(OSError):
+            if container in path.read_text():
+                return int(path.parent.name)
+    return None
+
+
+def victim(choose):
+    """A pod and its process. The pod's status may be behind an earlier kill."""
+    return eventually(
+        lambda: (pod := choose()) and (process := process_of(pod)) and (pod, process), within=330, every=1
+    )
+
+
+@contextmanager
+def paused(*processes):
+    try:
+        for process in processes:
+            os.kill(process, signal.SIGSTOP)
+        yield
+    finally:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGCONT)
+
+
+def await_parts():
+    kubectl("rollout", "status", "deployment", "--timeout=240s", namespace=SYSTEM)
+    eventually(leader, every=0.5)
+
+
+class Faults:
+    """`steady` is a session of another tenant, whose commands must work throughout an outage."""
+
+    def __init__(self, random, tenant, steady, store):
+        self.random, self.tenant, self.steady, self.store = random, tenant, steady, store
+
+    def round(self):
+        faults = [
+            self.kill_the_leader,
+            self.kill_a_gateway,
+            self.kill_a_proxy,
+            self.pause_the_leader_past_its_lease,
+            self.pause_every_operator,
+            self.delete_a_pod,
+            self.lose_a_pod,
+            self.stop_the_api_server,
+            self.stop_the_store,
+        ]
+        self.random.shuffle(faults)
+        return faults
+
+    def commands_work_for(self, seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            assert persist(self.steady.Exec, within=5, argv=["echo", "up"]).stdout == b"up\n"
+            time.sleep(0.25)
+
+    def pick(self, pods):
+        # One draw whatever the number of pods, so that a seed always gives the same faults.
+        share = self.random.random()
+        return lambda: (found := pods()) and found[int(share * len(found))]
+
+    def kill(self, choose):
+        pod, process = victim(choose)
+        os.kill(process, signal.SIGKILL)
+        return pod
+
+    def kill_the_leader(self):
+        self.replace(self.kill(leader))
+
+    def kill_a_proxy(self):
+        self.replace(self.kill(self.pick(lambda: parts("egress"))))
+
+    def kill_a_gateway(self):
+        """Its pod stays, since that holds the spool."""
+        self.kill(self.pick(lambda: found if len(found := parts("gateway")) > 1 else None))
+
+    def replace(self, pod):
+        """Or the kubelet would wait longer before each restart."""
+        kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", namespace=SYSTEM)
+
+    def pause_the_leader_past_its_lease(self):
+        pod, process = victim(leader)
+        with paused(process):
+            eventually(lambda: (now := leader()) and now["metadata"]["uid"] != pod["metadata"]["uid"], every=1)
+            self.commands_work_for(1)
+
+    def pause_every_operator(self):
+        with paused(*filter(None, map(process_of, parts("operator")))):
+            self.commands_work_for(3)
+
+    def delete_a_pod(self, *flags):
+        if pod := self.pick(self.tenant.pods)():
+            kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", "--ignore-not-found", *flags)
+
+    def lose_a_pod(self):
+        self.delete_a_pod("--force", "--grace-period=0")
+
+    def stop_the_api_server(self):
+        run(HACK, "signal", "apiserver", "STOP")
+        try:
+            self.commands_work_for(12)
+        finally:
+            run(HACK, "signal", "apiserver", "CONT")
+
+    def stop_the_store(self):
+        with self.store.stopped():
+            self.commands_work_for(4)

@@ -1,0 +1,154 @@
+"""Company identity: OIDC, one credential for many tenants, and taking access away."""
+
+import os
+import time
+
+import jwt
+import pytest
+
+from harness import SANDBOXES, Api, eventually, kubectl, refused, run, unique
+from harness.issuer import new_key, serving
+from harness.lifecycle import reason_of, records, service_account
+
+BY_CLAIM = {"role": "agent", "oidc": {"issuer": "corp", "tenantClaim": "org_id"}}
+
+
+@pytest.fixture
+def issuer(turn, tmp_path):
+    with serving(tmp_path) as issuer:
+        yield issuer
+
+
+def await_outcome(api, expected, within=60):
+    def has_outcome():
+        assert reason_of(api.ListSessions) == expected
+        return True
+
+    eventually(has_outcome, within=within, every=0.25)
+    return api
+
+
+def test_claims_choose_the_tenant_and_the_role_across_a_key_rotation(issuer, new_tenant):
+    group = unique("sre")
+    tenant = new_tenant(access=[BY_CLAIM, {"role": "approver", "oidc": {"issuer": "corp", "group": group}}])
+    other = new_tenant(access=[BY_CLAIM])
+    agent = await_outcome(Api(issuer.token(org_id=tenant.id)), "OK")
+    assert agent.OpenSession(thread="t").session.tenant == tenant.id
+    assert agent.Exec(thread="t", command="echo hello").stdout == b"hello\n"
+    assert reason_of(agent.ListSessions, tenant=other.id) == "TENANT_NOT_FOUND"
+    assert reason_of(agent.ListApprovals) == "ROLE_REQUIRED"
+    (command,) = eventually(lambda: [each for each in records(tenant.auditor) if each["kind"] == "command"], every=0.5)
+    assert command["caller"] == "oidc:corp:backend"
+
+    approver, outsider = (Api(issuer.token(groups=["staff", name])) for name in (group, "sales"))
+    assert reason_of(approver.ListApprovals) == "OK"
+    assert reason_of(approver.Exec, thread="t", command="true") == "ROLE_REQUIRED"
+    assert reason_of(outsider.ListApprovals, tenant=tenant.id) == "TENANT_NOT_FOUND"
+    both = Api(issuer.token(org_id=[tenant.id, other.id]))
+    assert [reason_of(both.ListSessions, tenant=name) for name in ("", other.id)] == ["TENANT_REQUIRED", "OK"]
+
+    issuer.rotate("ES256")
+    await_outcome(Api(issuer.token(org_id=tenant.id)), "OK")
+    await_outcome(agent, "UNAUTHENTICATED")
+
+
+def test_a_token_with_a_wrong_issuer_audience_algorithm_or_time_is_refused(issuer, new_tenant):
+    tenant, now = new_tenant(access=[BY_CLAIM]), int(time.time())
+    await_outcome(Api(issuer.token(org_id=tenant.id)), "OK")
+    cases = [
+        ({"iss": "https://other.example.com"}, "its issuer is not known here"),
+        ({"iss": None}, "its issuer is not known here"),
+        ({"aud": "other"}, "its audience is not thimble"),
+        ({"aud": None}, "it has no aud claim"),
+        ({"algorithm": "HS256", "key": "k" * 32}, "its algorithm is not accepted"),
+        ({"algorithm": "none"}, "its algorithm is not accepted"),
+        ({"algorithm": "ES256", "key": new_key("ES256")}, "its signature is wrong"),
+        ({"key": new_key("RS256")}, "its signature is wrong"),
+        ({"key_id": "unknown"}, "its issuer has no such key"),
+        ({"exp": now - 5}, "it has expired"),
+        ({"exp": None}, "it has no expiry"),
+        ({"nbf": now + 300}, "it is not valid yet"),
+    ]
+    for change, why in cases:
+        with refused("UNAUTHENTICATED") as refusal:
+            Api(issuer.token(org_id=tenant.id, **change)).ListSessions()
+        assert refusal.message == f"The credential is refused: {why}.", change
+
+    brief = Api(issuer.token(org_id=tenant.id, exp=int(time.time()) + 4))
+    assert reason_of(brief.ListSessions) == "OK"
+    await_outcome(brief, "UNAUTHENTICATED", within=5)
+
+    service_account(tenant)
+    assert reason_of(Api(kubectl("create", "token", tenant.id).stdout.strip()).ListSessions) == "UNAUTHENTICATED"
+
+
+@pytest.mark.alone
+def test_a_flood_of_bad_tokens_reaches_neither_the_api_server_nor_the_issuer(issuer, new_tenant):
+    def reviews():
+        lines = kubectl("get", "--raw", "/metrics").stdout.splitlines()
+        counted = (line for line in lines if line.startswith("apiserver_request_total") and "tokenreviews" in line)
+        return sum(float(line.split()[-1]) for line in counted)
+
+    tenant, key, api = new_tenant(access=[BY_CLAIM]), new_key("ES256"), Api(None)
+    await_outcome(Api(issuer.token(org_id=tenant.id)), "OK")
+    real = service_account(tenant)
+    cluster = {"iss": "https://kubernetes.default.svc", "sub": f"system:serviceaccount:{SANDBOXES}:{tenant.id}"}
+    shapes = [{}, cluster, cluster | {"key_id": jwt.get_unverified_header(real)["kid"]}]
+
+    before, began, outcomes = reviews(), time.monotonic(), set()
+    issuer.requests.clear()
+    for number in range(900):
+        claims = {"key_id": f"key-{number}", "jti": str(number)} | shapes[number % 3]
+        api.token = issuer.token(key=key, algorithm="ES256", **claims)
+        outcomes.add(reason_of(api.ListSessions))
+    assert reason_of(Api(real).ListSessions) == "OK"
+    seconds = time.monotonic() - began
+
+    assert outcomes == {"UNAUTHENTICATED", "RATE_LIMITED"}
+    assert 1 <= reviews() - before <= 15 + 2 * seconds
+    assert issuer.requests.count("/keys") <= 1 + seconds / 5
+
+
+def test_one_credential_serves_many_customers_each_with_its_own_quota(new_tenant):
+    prefix = unique("customer")
+    platform = new_tenant(ids=[f"{prefix}-*"], quota={"sessions": 1}, totalQuota={"sessions": 2})
+    special = new_tenant(ids=[f"{prefix}-special"])
+    api, (first, second, third) = platform.agent, (f"{prefix}-{name}" for name in "abc")
+    try:
+        assert reason_of(api.OpenSession, thread="t") == "TENANT_REQUIRED"
+        api.OpenSession(tenant=first, thread="t")
+        assert reason_of(api.OpenSession, tenant=first, thread="more") == "QUOTA_EXCEEDED"
+        api.OpenSession(tenant=second, thread="t")
+        assert reason_of(api.OpenSession, tenant=third, thread="t") == "QUOTA_EXCEEDED"
+
+        api.Exec(tenant=first, thread="t", command="touch mine")
+        assert [api.Exec(tenant=name, thread="t", command="ls").stdout for name in (first, second)] == [b"mine\n", b""]
+        assert reason_of(api.ListSessions, tenant=unique("other")) == "TENANT_NOT_FOUND"
+        outcomes = [reason_of(each.ListSessions, tenant=f"{prefix}-special") for each in (api, special.agent)]
+        assert outcomes == ["TENANT_NOT_FOUND", "OK"]
+    finally:
+        for name in (first, second, third):
+            kubectl("delete", "sandboxsessions", f"--field-selector=spec.tenant={name}", "--wait=false")
+
+
+def test_removing_access_takes_effect_within_seconds(tenant, box):
+    keys = tenant.spec["access"]
+    account = await_outcome(Api(service_account(tenant)), "OK")
+    sub_agent = await_outcome(Api(box.IssueToken(agent="helper").token), "OK")
+
+    tenant.set_spec(access=[entry for entry in tenant.spec["access"] if entry != keys[0]])
+    await_outcome(tenant.agent, "UNAUTHENTICATED", within=5)
+    assert reason_of(sub_agent.Exec, thread=box.thread, command="true") == "TENANT_NOT_FOUND"
+    assert account.Exec(thread=box.thread, command="echo still").stdout == b"still\n"
+
+    # The API server keeps its own answer for ten seconds, and the gateway for five.
+    kubectl("delete", "serviceaccount", tenant.id)
+    await_outcome(account, "UNAUTHENTICATED", within=25)
+
+
+def test_the_cli_needs_only_a_kubeconfig(tenant, box):
+    bare = {name: value for name, value in os.environ.items() if not name.startswith("THIMBLE_")}
+    service_account(tenant)
+    account = ("--service-account", f"{SANDBOXES}/{tenant.id}")
+    assert run("thimble", *account, "exec", box.thread, "--", "echo", "found", env=bare).stdout == "found\n"
+    run("thimble", "sessions", env=bare)

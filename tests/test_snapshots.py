@@ -1,0 +1,112 @@
+"""Snapshots, the storage quota, and purging a tenant."""
+
+import json
+
+from harness import eventually, get, refused
+from harness.lifecycle import INVENTORY, await_phase, records
+
+TREE = """
+mkdir -p src/empty && echo one > src/a && echo '#!/bin/sh' > run && chmod 750 run && chmod 400 src/a
+ln -s src/a relative && ln -s /usr/bin/env absolute && echo SECRET=1 > .env && echo home > ~/.profile
+"""
+
+
+def ids(api, **query):
+    return [snapshot.id for snapshot in api.ListSnapshots(**query).snapshots]
+
+
+def test_a_snapshot_undoes_changes_and_forks_after_its_session_is_closed(tenant, box):
+    box.sh(f"set -e{TREE}")
+    before = box.sh(INVENTORY)
+    snapshot = box.TakeSnapshot(description="before the change")
+    assert (snapshot.thread, snapshot.description) == (box.thread, "before the change")
+    assert box.sh(INVENTORY) == before
+
+    box.sh("rm -rf src ~/.profile; echo junk | tee junk ~/junk; chmod 600 run; mkdir -m 500 sealed")
+    process = box.StartProcess(command="while true; do date > restless; sleep 0.1; done")
+    box.RestoreSnapshot(id=snapshot.id)
+    assert box.WaitProcess(process_id=process.id).exit_code != 0
+    assert box.sh(INVENTORY) == before
+
+    box.CloseSession()
+    assert list(tenant.agent.ListSnapshots().snapshots) == [snapshot]
+    fork = tenant.open(snapshot=snapshot.id)
+    assert fork.sh(INVENTORY) == before
+    assert (ids(tenant.agent, thread=box.thread), ids(tenant.agent, thread=fork.thread)) == ([snapshot.id], [])
+
+    tenant.agent.DeleteSnapshot(id=snapshot.id)
+    assert ids(tenant.agent) == []
+    with refused("SNAPSHOT_NOT_FOUND"):
+        fork.RestoreSnapshot(id=snapshot.id)
+    fork.sh("echo later > file")
+    fork.UpdateSession(suspend=True)
+    assert fork.sh("cat src/a file") == "one\nlater\n"
+
+
+def test_another_tenant_cannot_name_a_snapshot(new_tenant, tenant, box):
+    box.sh("echo private > file")
+    snapshot = box.TakeSnapshot().id
+    stranger = new_tenant()
+    own = stranger.open()
+    assert ids(stranger.agent) == []
+    for name in (snapshot, f"../../{tenant.id}/snapshots/{snapshot}"):
+        with refused("SNAPSHOT_NOT_FOUND"):
+            own.RestoreSnapshot(id=name)
+        with refused("SNAPSHOT_NOT_FOUND"):
+            stranger.agent.DeleteSnapshot(id=name)
+    with refused("SNAPSHOT_NOT_FOUND"):
+        stranger.open(snapshot=snapshot)
+    with refused("TENANT_NOT_FOUND"):
+        stranger.agent.ListSnapshots(tenant=tenant.id)
+    assert (own.sh("ls"), ids(tenant.agent)) == ("", [snapshot])
+
+
+def test_snapshots_and_suspended_sessions_count_against_the_storage_quota(new_tenant):
+    tenant = new_tenant(quota={"storage": "5Mi"})
+    box, resting = tenant.open(), tenant.open()
+    for each in (box, resting):
+        each.sh("head -c 2000000 /dev/urandom > big")
+    resting.UpdateSession(suspend=True)
+    first = box.TakeSnapshot()
+    with refused("QUOTA_EXCEEDED"):
+        box.TakeSnapshot()
+    assert ids(tenant.agent) == [first.id]
+
+    tenant.agent.DeleteSnapshot(id=first.id)
+    box.TakeSnapshot()
+    resting.CloseSession()
+    eventually(lambda: tenant.cli("snapshot", "take", box.thread, check=False).returncode == 0, every=0.5)
+    assert len(ids(tenant.agent)) == 2
+
+
+def test_the_cli_takes_lists_restores_forks_and_deletes(tenant, box):
+    box.sh("echo first > file")
+    snapshot = tenant.cli("snapshot", "take", box.thread, "--description", "by hand").stdout.strip()
+    (listed,) = json.loads(tenant.cli("snapshot", "list", "-o", "json").stdout)["snapshots"]
+    assert (listed["id"], listed["description"]) == (snapshot, "by hand")
+    box.sh("echo second > file")
+    tenant.cli("snapshot", "restore", box.thread, snapshot)
+    tenant.cli("open", "fork", "--snapshot", snapshot)
+    assert [tenant.cli("exec", name, "--", "cat", "file").stdout for name in (box.thread, "fork")] == ["first\n"] * 2
+    tenant.cli("snapshot", "delete", snapshot)
+    assert ids(tenant.agent) == []
+
+
+def test_a_purge_removes_all_that_one_tenant_stored_and_nothing_else(new_tenant, tenant, box):
+    neighbour = new_tenant()
+    kept = neighbour.open().TakeSnapshot().id
+    box.sh("echo private > file")
+    box.TakeSnapshot()
+    box.UpdateSession(suspend=True)
+    await_phase(box, "Suspended")
+    eventually(lambda: records(tenant.auditor), every=0.5)
+    with refused("ROLE_REQUIRED"):
+        tenant.agent.PurgeTenant()
+
+    tenant.cli("tenant", "purge", tenant.id, role="admin")
+    assert (ids(tenant.agent), get("sandboxsession", box.session.name)) == ([], None)
+    # The refusal above and the purge itself must not have left anything either.
+    assert tenant.admin.PurgeTenant().objects == 0
+    assert records(tenant.auditor) == []
+    assert ids(neighbour.agent) == [kept]
+    assert records(neighbour.auditor) != []
