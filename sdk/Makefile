@@ -1,14 +1,16 @@
 .PHONY: generate lint build
 
 BIN := $(abspath ../.venv/bin)
-STUBS := python/src/thimble/v1
 OUT := python/build
 SOURCES := python/pyproject.toml python/README.md $(shell find python/src -type f -not -name '*.pyc')
 
 # The SDK calls methods through their descriptors, so it needs messages and no service stubs.
 generate:
-	PATH="$(BIN):$$PATH" python -m grpc_tools.protoc -I ../proto --python_out=python/src --mypy_out=quiet:python/src \
-	  ../proto/thimble/v1/*.proto
+	$(BIN)/python -m grpc_tools.protoc -I ../proto --plugin=$(BIN)/protoc-gen-mypy \
+	  --python_out=python/src --mypy_out=quiet:python/src ../proto/thimble/v1/*.proto
+	$(BIN)/python python/make_sync.py
+	$(BIN)/ruff check -q --fix --select I python/src/thimble/_sync
+	$(BIN)/ruff format -q python/src/thimble/_sync
 	$(MAKE) -C typescript generate
 
 lint:

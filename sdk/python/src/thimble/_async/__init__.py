@@ -1,0 +1,1 @@
+"""The async client. All but `runtime` is also the source of the sync one."""

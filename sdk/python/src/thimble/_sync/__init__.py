@@ -1,0 +1,1 @@
+"""The sync client. All but `runtime` is generated from the async one."""

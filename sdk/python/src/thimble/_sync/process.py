@@ -1,0 +1,90 @@
+# Generated from _async/process.py by `make generate`. Do not edit.
+# ruff: noqa: SIM117, UP028, RUF100
+"""Commands that outlive a call, and streams of output."""
+
+from codecs import getincrementaldecoder
+from collections.abc import Generator
+from contextlib import closing, suppress
+from typing import Literal
+
+from thimble._types import Output, Result, encoded
+from thimble.errors import ThimbleError
+from thimble.v1 import exec_pb2
+
+from .target import Target
+
+_STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
+
+
+class Process:
+    """A command in the background. Keep its `id` to find it again in a later turn."""
+
+    def __init__(self, target: Target, id: str):
+        self._target = target
+        self.id = id
+
+    def wait(self, *, max_output_bytes: int = 0) -> Result:
+        request = exec_pb2.WaitProcessRequest(process_id=self.id, max_output_bytes=max_output_bytes)
+        return Result.of(self._target.call("WaitProcess", request, exec_pb2.ExecResponse, repeatable=True))
+
+    def output(self, *, stdout_offset: int = 0, stderr_offset: int = 0) -> Generator[Output | Result, None, None]:
+        """Its output from these byte offsets, and last its result. Leaving early does not end the process."""
+        request = exec_pb2.AttachProcessRequest(
+            process_id=self.id, stdout_offset=stdout_offset, stderr_offset=stderr_offset
+        )
+        return follow(self._target, "AttachProcess", request)
+
+    def send(self, data: str | bytes) -> None:
+        """Writes to its stdin, if it was started with `open_stdin`."""
+        self._control(exec_pb2.Control(stdin=encoded(data)))
+
+    def close_stdin(self) -> None:
+        self._control(exec_pb2.Control(close_stdin=True))
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._control(exec_pb2.Control(resize=exec_pb2.TerminalSize(rows=rows, columns=columns)))
+
+    def signal(self, number: int) -> None:
+        """Sends a Linux signal to its process group."""
+        self._control(exec_pb2.Control(signal=number))
+
+    def cancel(self) -> None:
+        """Ends it and all that it started."""
+        self._control(exec_pb2.Control(cancel=True))
+
+    def _control(self, control: exec_pb2.Control) -> None:
+        request = exec_pb2.ControlProcessRequest(process_id=self.id, control=control)
+        self._target.call("ControlProcess", request, exec_pb2.ControlProcessResponse)
+
+
+def follow(
+    target: Target, method: str, request: exec_pb2.ExecRequest | exec_pb2.AttachProcessRequest
+) -> Generator[Output | Result, None, None]:
+    """Gives each byte once, though a broken stream begins again."""
+    seen = dict.fromkeys(_STREAMS, 0)
+    decoders = {stream: getincrementaldecoder("utf-8")("replace") for stream in _STREAMS}
+    running = None
+    try:
+        with closing(target.stream(method, request, exec_pb2.ProcessEvent, restarts=True)) as events:
+            for event in events:
+                kind = event.WhichOneof("event")
+                if kind == "started":
+                    running = Process(target, event.started.id)
+                elif kind == "stdout" or kind == "stderr":
+                    piece: exec_pb2.Output = getattr(event, kind)
+                    if data := piece.data[max(seen[kind] - piece.offset, 0) :]:
+                        seen[kind] = piece.offset + len(piece.data)
+                        yield Output(kind, decoders[kind].decode(data), data)
+                elif kind == "result":
+                    running = None
+                    for stream in _STREAMS:
+                        if rest := decoders[stream].decode(b"", True):
+                            yield Output(stream, rest, b"")
+                    yield Result.of(event.result)
+                    return
+    except GeneratorExit:
+        # The request id would keep the command alive for a retry that is not coming.
+        if running and isinstance(request, exec_pb2.ExecRequest):
+            with suppress(ThimbleError):
+                running.cancel()
+        raise

@@ -1,0 +1,98 @@
+"""The sandboxes of the threads that one backend serves."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.config import get_config
+
+from thimble import (
+    Client,
+    ConfigurationError,
+    Sandbox,
+    SessionExpired,
+    SessionNotFound,
+    SessionOptions,
+    TokenOptions,
+    Unauthenticated,
+)
+
+T = TypeVar("T")
+Choice = str | Callable[[RunnableConfig], str] | None
+_REMEMBERED = 10_000
+
+
+class Recent(Generic[T]):
+    """A map that forgets what was used longest ago."""
+
+    def __init__(self) -> None:
+        self._items: OrderedDict[Hashable, T] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if key in self._items:
+                self._items.move_to_end(key)
+            return self._items.get(key)
+
+    def put(self, key: Hashable, item: T) -> T:
+        with self._lock:
+            self._items[key] = item
+            if len(self._items) > _REMEMBERED:
+                self._items.popitem(last=False)
+        return item
+
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            self._items.pop(key, None)
+
+
+def current_config() -> RunnableConfig:
+    """Empty outside a graph."""
+    try:
+        return get_config()
+    except RuntimeError:
+        return {}
+
+
+@dataclass
+class Threads:
+    client: Client
+    thread: Choice
+    tenant: Choice
+    settings: SessionOptions
+    sub_agent: tuple[str, TokenOptions] | None = None
+    _opened: Recent[Sandbox] = field(default_factory=Recent, init=False)
+
+    def current(self) -> tuple[str, str]:
+        """The tenant and the thread of the run that is calling."""
+        config = current_config()
+        tenant = self.tenant(config) if callable(self.tenant) else self.tenant
+        thread = self.thread(config) if callable(self.thread) else self.thread
+        if self.thread is None:
+            thread = config.get("configurable", {}).get("thread_id")
+        if thread is None:
+            raise ConfigurationError("There is no thread: give the run a thread_id, or the backend a thread.")
+        return self.client.tenant if tenant is None else tenant, str(thread)
+
+    def sandbox(self) -> Sandbox:
+        key = self.current()
+        return self._opened.get(key) or self._open(key, "")
+
+    def run(self, action: Callable[[Sandbox], T]) -> T:
+        sandbox = self.sandbox()
+        try:
+            return action(sandbox)
+        except (SessionNotFound, SessionExpired, Unauthenticated):
+            # The session or a sub-agent's token has ended. The old incarnation makes the gateway report lost files.
+            return action(self._open(self.current(), sandbox.incarnation))
+
+    def _open(self, key: tuple[str, str], incarnation: str | None) -> Sandbox:
+        client = self.client.using(tenant=key[0])
+        sandbox = Sandbox(key[1], client=client, incarnation=incarnation, **self.settings).open()
+        if self.sub_agent:
+            sandbox = sandbox.scoped(self.sub_agent[0], **self.sub_agent[1])
+        return self._opened.put(key, sandbox)
