@@ -1,0 +1,81 @@
+# docs/development.md lists the repository variables and secrets that this reads.
+name: CI
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+    tags: ["v[0-9]+.[0-9]+.[0-9]+*"]
+
+permissions:
+  contents: read
+
+jobs:
+  # Hosted runners have cgroup v2, on which the testbed cannot run.
+  checks:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - uses: actions/setup-node@v4
+        with:
+          node-version: 22
+      - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
+      - run: sudo env "PATH=$PATH" "HOME=$HOME" hack/install checks
+      - run: make lint unit
+
+  image:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: docker build -t thimble . && docker run --rm thimble --version
+
+  # It runs as root on a machine that lasts, so never for a pull request.
+  cluster:
+    if: vars.TESTBED_RUNNER != '' && github.event_name == 'push'
+    runs-on: [self-hosted, "${{ vars.TESTBED_RUNNER }}"]
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - run: make test
+
+  publish:
+    needs: [checks, image, cluster]
+    # The condition lets `cluster` be skipped, but not fail.
+    if: ${{ !failure() && !cancelled() && github.ref_type == 'tag' && vars.REGISTRY != '' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    permissions:
+      contents: read
+      packages: write
+    env:
+      REGISTRY: ${{ vars.REGISTRY }}
+      PREFIX: ${{ vars.REGISTRY }}/${{ vars.REGISTRY_PATH || github.repository_owner }}
+    steps:
+      - uses: actions/checkout@v4
+      - name: Check that the tag is the version of the code and the chart
+        run: |
+          version=${GITHUB_REF_NAME#v}
+          grep -qxF "version = \"$version\"" Cargo.toml
+          grep -qxF "version: $version" charts/thimble/Chart.yaml
+          grep -qxF "appVersion: $version" charts/thimble/Chart.yaml
+      - uses: docker/setup-buildx-action@v3
+      - uses: azure/setup-helm@v4
+      - name: Log in
+        env:
+          USERNAME: ${{ vars.REGISTRY_USERNAME || github.actor }}
+          PASSWORD: ${{ secrets.REGISTRY_PASSWORD || github.token }}
+        run: |
+          docker login "$REGISTRY" --username "$USERNAME" --password-stdin <<<"$PASSWORD"
+          helm registry login "$REGISTRY" --username "$USERNAME" --password-stdin <<<"$PASSWORD"
+      - name: Publish the image
+        run: docker buildx build --platform linux/amd64,linux/arm64 --push -t "${PREFIX,,}/thimble:${GITHUB_REF_NAME#v}" .
+      - name: Publish the chart, pointing at that image
+        run: |
+          sed -i "s|^  registry: .*|  registry: ${PREFIX,,}|" charts/thimble/values.yaml
+          helm package charts/thimble
+          helm push "thimble-${GITHUB_REF_NAME#v}.tgz" "oci://${PREFIX,,}/charts"

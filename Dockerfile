@@ -1,0 +1,26 @@
+# Compiles on the builder's own platform, since compiling under emulation is very slow.
+FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
+ARG BUILDARCH TARGETARCH
+RUN if [ "$TARGETARCH" != "$BUILDARCH" ]; then \
+      apt-get update && apt-get install -y --no-install-recommends "crossbuild-essential-$TARGETARCH"; \
+    fi
+WORKDIR /src
+COPY . .
+# .cargo/config.toml makes the binaries static. Setting RUSTFLAGS here would replace its flags.
+RUN set -eu; \
+    case "$TARGETARCH" in \
+      amd64) arch=x86_64 ;; \
+      arm64) arch=aarch64 ;; \
+      *) echo "Thimble builds for amd64 and arm64, not '$TARGETARCH'." >&2; exit 1 ;; \
+    esac; \
+    target=$arch-unknown-linux-gnu; \
+    rustup target add "$target"; \
+    cargo build --locked --release --package thimble --package thimbled --bin thimble --bin thimbled \
+      --target "$target" --config "target.$target.linker='$arch-linux-gnu-gcc'"; \
+    install -D -t /out "target/$target/release/thimble" "target/$target/release/thimbled"
+
+FROM scratch
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
+COPY --from=build /out/thimble /out/thimbled /
+USER 65532:65532
+ENTRYPOINT ["/thimble"]
