@@ -24,7 +24,11 @@ pub struct Settings {
 }
 
 #[derive(Clone)]
-pub struct Store(pub Arc<dyn ObjectStore>);
+pub struct Store(pub Arc<dyn ObjectStore>, Option<Arc<PathBuf>>);
+
+/// Archives leave this share of a volume free, since without room for audit records no tenant can work.
+const RESERVED_PARTS: u64 = 10;
+const MAX_RESERVED: u64 = 2 << 30;
 
 pub type Result<T> = object_store::Result<T>;
 
@@ -42,12 +46,21 @@ impl Store {
             .with_retry(retry)
             .build()
             .context("cannot use the bucket")?;
-        Ok(Self(Arc::new(PrefixStore::new(s3, settings.s3_prefix.as_str()))))
+        Ok(Self(Arc::new(PrefixStore::new(s3, settings.s3_prefix.as_str())), None))
     }
 
     pub fn local(directory: &std::path::Path) -> anyhow::Result<Self> {
         std::fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
-        Ok(Self(Arc::new(LocalFileSystem::new_with_prefix(directory)?.with_automatic_cleanup(true).with_fsync(true))))
+        Ok(Self(
+            Arc::new(LocalFileSystem::new_with_prefix(directory)?.with_automatic_cleanup(true).with_fsync(true)),
+            Some(Arc::new(directory.to_owned())),
+        ))
+    }
+
+    pub fn has_room(&self) -> bool {
+        let volume = self.1.as_ref().and_then(|directory| rustix::fs::statvfs(&**directory).ok());
+        volume
+            .is_none_or(|it| it.f_bavail * it.f_frsize > (it.f_blocks * it.f_frsize / RESERVED_PARTS).min(MAX_RESERVED))
     }
 
     pub fn tenants() -> Path {

@@ -9,6 +9,7 @@ mod query;
 mod record;
 mod redact;
 mod report;
+mod segment;
 mod spool;
 mod trail;
 mod verify;

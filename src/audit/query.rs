@@ -10,11 +10,7 @@ use jiff::Timestamp;
 use object_store::path::Path;
 use thimble_policy::Verdict;
 
-use super::{
-    Record, Trail,
-    chain::Link,
-    trail::{Segment, day_of},
-};
+use super::{Record, Trail, chain::Link, segment::Segment, trail::day_of};
 use crate::{
     names::short_hash,
     store::{self, Store},
@@ -120,13 +116,8 @@ impl Trail {
         let list = move |day: String| async move {
             let folder = Store::path(&query.tenant, &["audit", "days", &day]);
             let folder = query.thread.iter().fold(folder, |folder, thread| folder.join(short_hash([thread])));
-            let mut segments: Vec<_> = self
-                .store
-                .objects(&folder)
-                .await?
-                .into_iter()
-                .filter_map(|object| Segment::at(object.location))
-                .collect();
+            let paths = self.segment_paths(&folder).await?.into_iter();
+            let mut segments: Vec<_> = paths.filter_map(Segment::at).collect();
             segments.retain(|segment| {
                 query.since.is_none_or(|since| segment.last >= since.as_microsecond())
                     && query.until.is_none_or(|until| segment.first < until.as_microsecond())

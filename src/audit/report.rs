@@ -38,7 +38,6 @@ pub struct Report {
 #[serde(rename_all = "camelCase")]
 struct Command {
     time: String,
-    #[expect(clippy::struct_field_names, reason = "it is the name in the JSON")]
     command: String,
     agent: String,
     intent: String,
@@ -61,7 +60,7 @@ impl Report {
         let command = short(if record.edited_command.is_empty() { &record.command } else { &record.edited_command });
         match record.kind {
             Kind::Connection if record.verdict == Some(Verdict::Deny) => {
-                drop(self.blocked_hosts.insert(short(&record.host)))
+                self.blocked_hosts.extend([short(&record.host)])
             }
             Kind::Approval => self
                 .approvals

@@ -101,13 +101,12 @@ impl Spool {
         if state.bytes + length > limit {
             return Err(io::Error::other(FULL));
         }
-        let (mut file, mut batch) = match state.open.take() {
-            Some(open) => open,
-            None => {
-                let name = format!("{:020}-{}.jsonl", state.next_order, random_id());
-                state.next_order += 1;
-                (File::create_new(self.directory.join(&name))?, Batch { name, bytes: 0, begun: Instant::now() })
-            }
+        let (mut file, mut batch) = if let Some(open) = state.open.take() {
+            open
+        } else {
+            let name = format!("{:020}-{}.jsonl", state.next_order, random_id());
+            state.next_order += 1;
+            (File::create_new(self.directory.join(&name))?, Batch { name, bytes: 0, begun: Instant::now() })
         };
         // After a failure the file is sealed, so half a line can only be its last, and is ignored.
         let written = file.write_all(line.as_bytes());

@@ -170,3 +170,19 @@ fn a_line_is_plain_text_that_reads_back_whole() {
     assert!(!line.contains(crate::text::is_hidden), "{line}");
     assert_eq!(serde_json::from_str::<Record>(&line).unwrap(), record);
 }
+
+#[tokio::test]
+async fn merging_segments_changes_nothing_that_a_reader_sees() {
+    let fixture = Fixture::new();
+    for number in 0..6 {
+        fixture.spool.record(command(["a", "b"][number % 2], &number.to_string())).unwrap();
+        fixture.trail.ship(&fixture.spool).await.unwrap();
+    }
+    let later = jiff::Timestamp::now() + Duration::from_hours(3);
+    for objects in [8, 2, 2] {
+        fixture.trail.merge("demo", &fixture.spool.writer, later).await.unwrap();
+        assert_eq!(fixture.files("days").await.len(), objects);
+        assert_eq!(fixture.commands(&everything(), 4).await, ["0", "1", "2", "3", "4", "5"]);
+        assert_eq!(fixture.trail.verify("demo").await.unwrap(), (6, vec![]));
+    }
+}

@@ -12,6 +12,7 @@ use object_store::{ObjectStoreExt, path::Path};
 use super::{
     Record, Spool,
     chain::{Head, Signer},
+    segment::Segment,
 };
 use crate::{
     names::short_hash,
@@ -26,26 +27,12 @@ pub struct Trail {
     shipping: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// A segment, with the span of times that its name gives, in microseconds.
-pub(super) struct Segment {
-    pub path: Path,
-    pub first: i64,
-    pub last: i64,
-}
-
 pub(super) fn day_of(time: Timestamp) -> String {
     time.strftime("%Y-%m-%d").to_string()
 }
 
 pub(super) fn folder_of(record: &Record) -> Path {
     Store::path(&record.tenant, &["audit", "days", &day_of(record.timestamp()), &short_hash([&record.thread])])
-}
-
-impl Segment {
-    pub fn at(path: Path) -> Option<Self> {
-        let mut times = path.filename()?.split('-').map(str::parse);
-        Some(Self { first: times.next()?.ok()?, last: times.next()?.ok()?, path })
-    }
 }
 
 impl Trail {
@@ -112,7 +99,11 @@ impl Trail {
         })
         .await?;
         let writes = stream::iter(segments).map(|(folder, (first, last, seq, text))| async move {
-            self.store.0.put(&folder.join(format!("{first}-{last}-{writer}-{seq}.jsonl")), text.into()).await.map(drop)
+            self.store
+                .0
+                .put(&folder.join(Segment::name((first, last), writer, (seq, seq))), text.into())
+                .await
+                .map(drop)
         });
         writes.buffer_unordered(16).try_collect::<()>().await?;
         self.store.0.put(&head_path, self.signer.sign(&serde_json::to_string(&head)?).into()).await?;

@@ -8,7 +8,8 @@ use object_store::path::Path;
 use super::{
     Record, Trail,
     chain::{Head, Link, Signer},
-    trail::{Segment, folder_of},
+    segment::Segment,
+    trail::folder_of,
 };
 use crate::{names::sha256, store::Store};
 
@@ -34,14 +35,13 @@ impl Trail {
                 None => problems.push(format!("{} was changed.", object.location)),
             }
         }
-        let objects = stream::iter(self.store.objects(&Store::path(tenant, &["audit", "days"])).await?);
-        let read = |object: object_store::ObjectMeta| {
+        let objects = stream::iter(self.segment_paths(&Store::path(tenant, &["audit", "days"])).await?);
+        let read = |path: Path| {
             let (trail, horizon) = (self.clone(), horizon.clone());
             async move {
-                let text = trail.store.read(&object.location).await?.unwrap_or_default();
+                let text = trail.store.read(&path).await?.unwrap_or_default();
                 anyhow::Ok(
-                    tokio::task::spawn_blocking(move || check_segment(&trail.signer, object.location, &text, &horizon))
-                        .await?,
+                    tokio::task::spawn_blocking(move || check_segment(&trail.signer, &path, &text, &horizon)).await?,
                 )
             }
         };
@@ -81,7 +81,7 @@ fn prefix(hash: &str) -> u64 {
     hash.get(..16).and_then(|start| u64::from_str_radix(start, 16).ok()).unwrap_or(0)
 }
 
-fn check_segment(signer: &Signer, path: Path, text: &[u8], horizon: &str) -> (Vec<(String, u64, Seen)>, Vec<String>) {
+fn check_segment(signer: &Signer, path: &Path, text: &[u8], horizon: &str) -> (Vec<(String, u64, Seen)>, Vec<String>) {
     let (mut records, mut problems, mut last_seq) = (Vec::new(), Vec::new(), 0);
     let segment = Segment::at(path.clone());
     for (number, line) in (1..).zip(String::from_utf8_lossy(text).lines()) {

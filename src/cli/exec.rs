@@ -222,7 +222,9 @@ pub fn finish(result: &ExecResponse, format: Output) -> anyhow::Result<u8> {
     } else {
         output::write(&result.stdout)?;
         std::io::stderr().write_all(&result.stderr)?;
-        crate::client::remarks(result).iter().for_each(|text| remark(text));
+        for text in crate::client::remarks(result) {
+            remark(&text);
+        }
         for change in result.changes.iter().flat_map(|changes| &changes.files) {
             remark(&format!(
                 "{} {}",

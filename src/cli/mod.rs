@@ -157,7 +157,7 @@ async fn run(verb: Verb, connection: &connection::Settings, output: Output) -> a
                 format!("key:    {key}\nsha256: {sha256}")
             })?;
         }
-        Verb::Part(PartVerb::Operator(args)) => operator::run(*args).await?,
+        Verb::Part(PartVerb::Operator(args)) => Box::pin(operator::run(*args)).await?,
         Verb::Part(PartVerb::Gateway(args)) => gateway::run(*args).await?,
         Verb::Part(PartVerb::Egress(args)) => egress::run(*args).await?,
         Verb::Part(PartVerb::Uninstall(install)) => operator::uninstall::run(install).await?,

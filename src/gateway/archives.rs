@@ -1,4 +1,4 @@
-//! A sandbox's workspace and home in the store: two tars, and a manifest that is written last.
+//! A sandbox's workspace and home in the store: a tar of each, and a manifest that is written last.
 
 use std::time::Duration;
 
@@ -24,7 +24,9 @@ use crate::{
 
 pub const MANIFEST: &str = "manifest.json";
 const FORMAT: u32 = 1;
-const ROOTS: [(Root, &str); 2] = [(Root::Workspace, "workspace.tar"), (Root::Home, "home.tar")];
+/// A snapshot has the first two.
+const ROOTS: [(Root, &str); 3] =
+    [(Root::Workspace, "workspace.tar"), (Root::Home, "home.tar"), (Root::Kept, "thimble.tar")];
 const SILENCE: Duration = Duration::from_mins(2);
 /// S3 allows 10,000 parts, so this bounds a tar at 80 GiB.
 const PART: usize = 8 << 20;
@@ -38,7 +40,7 @@ pub struct Manifest {
     pub created_at: Timestamp,
     pub image: String,
     /// The size of each tar.
-    pub bytes: [u64; 2],
+    pub bytes: Vec<u64>,
 }
 
 pub fn snapshots(tenant: &str) -> Path {
@@ -77,17 +79,20 @@ impl Gateway {
                 description: description.into(),
                 created_at: Timestamp::now(),
                 image: claim.image.clone(),
-                bytes: [0; 2],
+                bytes: Vec::new(),
             };
             // A session's new archive replaces its old one.
             let replaced = of_session(&claim.tenant, &claim.session_uid);
-            let ignored = if to.prefix_matches(&replaced) { &replaced } else { to };
+            let (ignored, roots) =
+                if to.prefix_matches(&replaced) { (&replaced, &ROOTS[..]) } else { (to, &ROOTS[..2]) };
+            let _turn = self.transfers.acquire().await;
             let mut room = self.storage_room(&claim.tenant, ignored).await?;
-            for (index, (root, name)) in ROOTS.into_iter().enumerate() {
-                manifest.bytes[index] = self
+            for &(root, name) in roots {
+                let bytes = self
                     .save_root(daemon, ArchiveRequest { root: root.into(), complete }, &to.clone().join(name), room)
                     .await?;
-                room -= manifest.bytes[index];
+                manifest.bytes.push(bytes);
+                room -= bytes;
             }
             // Others may have saved meanwhile.
             if self.storage_room(&claim.tenant, ignored).await? < manifest.bytes.iter().sum() {
@@ -126,6 +131,10 @@ impl Gateway {
                 // No daemon of ours sends an empty chunk, and a stream of them would never end.
                 if bytes > room || chunk.data.is_empty() {
                     return Err(over_quota());
+                }
+                if !self.store.has_room() {
+                    return Err(Reason::StorageUnavailable
+                        .because("The store's volume is nearly full. Delete snapshots, or enlarge it."));
                 }
                 writer.wait_for_capacity(2).await.map_err(unavailable)?;
                 writer.put(chunk.data);
@@ -173,7 +182,9 @@ impl Gateway {
         let Some(json) = self.store.read(&archive.clone().join(MANIFEST)).await.map_err(unavailable)? else {
             return Ok(None);
         };
-        let manifest = serde_json::from_slice(&json).ok().filter(|manifest: &Manifest| manifest.format == FORMAT);
+        let manifest = serde_json::from_slice(&json)
+            .ok()
+            .filter(|manifest: &Manifest| manifest.format == FORMAT && manifest.bytes.len() >= 2);
         manifest.map(Some).ok_or_else(|| {
             Reason::StorageUnavailable.because("The archive is damaged, or was written by a later version of Thimble.")
         })
@@ -215,22 +226,24 @@ impl Gateway {
         manifest: &Manifest,
         once: bool,
     ) -> tonic::Result<()> {
-        // Both are opened first, so that the daemon deletes nothing for an archive that is not whole.
+        // All are looked at first, so that the daemon deletes nothing for an archive that is not whole.
         let mut tars = Vec::new();
-        for ((root, name), bytes) in ROOTS.into_iter().zip(manifest.bytes) {
+        for ((root, name), bytes) in ROOTS.into_iter().zip(manifest.bytes.iter().copied()) {
             let path = from.clone().join(name);
             if self.store.0.head(&path).await.map_err(unavailable)?.size != bytes {
                 return Err(Reason::StorageUnavailable.because("The archive is damaged."));
             }
             tars.push((root, path, bytes));
         }
+        let (last, _turn) = (tars.last().map(|(root, ..)| *root), self.transfers.acquire().await);
         let (sender, requests) = mpsc::channel(4);
         let send = async move {
             for (root, path, bytes) in tars {
                 // In ranges, since one request for a large object would outlast the store's timeout.
                 let ranges = (0..bytes).step_by(PART / 2).map(|start| start..bytes.min(start + PART as u64 / 2));
                 let mut parts = stream::iter(ranges).map(|range| self.store.0.get_range(&path, range)).buffered(3);
-                let piece = |data, done| RestoreRequest { once, root: root.into(), data, done };
+                let piece =
+                    |data, done| RestoreRequest { once, root: root.into(), data, done, more: Some(root) != last };
                 while let Some(mut part) = parts.try_next().await.map_err(unavailable)? {
                     while !part.is_empty() {
                         if sender.send(piece(part.split_to(CHUNK.min(part.len())), false)).await.is_err() {

@@ -104,21 +104,22 @@ async fn authenticate(
     next: Next,
 ) -> Response {
     let span = traces.start(request.uri().path(), request.headers());
-    let response = match gateway.authenticate(request.headers(), span.trace_id()).await {
-        Ok(caller) => {
-            request.extensions_mut().insert(caller);
-            next.run(request).await
-        }
-        Err(status) if request.uri().path() != "/mcp" => status.into_http(),
-        Err(status) => {
-            let mut response = Response::new(Body::from(status.message().to_owned()));
-            let is_refused = status.code() == tonic::Code::Unauthenticated;
-            *response.status_mut() =
-                if is_refused { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE };
-            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-            response
-        }
-    };
+    let response =
+        match gateway.authenticate(request.headers().get(header::AUTHORIZATION).cloned(), span.trace_id()).await {
+            Ok(caller) => {
+                request.extensions_mut().insert(caller);
+                next.run(request).await
+            }
+            Err(status) if request.uri().path() != "/mcp" => status.into_http(),
+            Err(status) => {
+                let mut response = Response::new(Body::from(status.message().to_owned()));
+                let is_refused = status.code() == tonic::Code::Unauthenticated;
+                *response.status_mut() =
+                    if is_refused { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE };
+                response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+                response
+            }
+        };
     span.end(response.headers());
     response
 }

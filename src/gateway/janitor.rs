@@ -47,6 +47,7 @@ pub async fn run(gateway: Arc<Gateway>, snapshot_retention: Option<Span>) {
 async fn sweep(gateway: &Gateway, snapshot_retention: Option<Span>) -> store::Result<()> {
     for tenant in gateway.store.folders(&Store::tenants()).await? {
         gateway.trail.enforce_retention(&tenant).await?;
+        gateway.trail.merge(&tenant, &gateway.spool.writer, Timestamp::now()).await?;
         // The sessions of a namespace that is no longer watched only seem to be gone.
         let cluster = &gateway.cluster;
         let is_watched = cluster.tenant(&tenant).is_ok_and(|account| {

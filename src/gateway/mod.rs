@@ -75,6 +75,8 @@ pub struct Gateway {
     spool: Spool,
     trail: Trail,
     store: Store,
+    /// Each transfer of an archive holds some tens of MiB.
+    transfers: tokio::sync::Semaphore,
     /// Cancelled once no new call is taken.
     draining: CancellationToken,
 }
@@ -141,6 +143,7 @@ impl Gateway {
                 .context("cannot open the spool")?,
             trail: Trail::new(store.clone(), key(key::AUDIT)?, args.audit_retention.get())?,
             draining: CancellationToken::new(),
+            transfers: tokio::sync::Semaphore::new(16),
             store,
             cluster,
         });

@@ -81,6 +81,18 @@ impl Ledger {
                 "totalQuota",
             )?;
         }
+        if !cluster.has_started(session) {
+            let begun = |other: &&Arc<SandboxSession>| other.id() == session.id() || holds_thread(other);
+            let own = cluster.sessions.find(&SandboxSession::of_tenant(&claim.tenant));
+            check_lasting(cluster, &own, begun, claim.durable, terms.tenant.quota(), (&claim.tenant, "quota"))?;
+            if total.threads.is_some() || total.storage.is_some() && claim.durable {
+                let mut all = cluster.sessions.all();
+                all.retain(|other| {
+                    cluster.tenant(&other.spec.tenant).is_ok_and(|account| Arc::ptr_eq(&account, &terms.tenant))
+                });
+                check_lasting(cluster, &all, begun, claim.durable, total, (&claim.account, "totalQuota"))?;
+            }
+        }
         self.waiting.lock().entry(claim.account.clone()).or_default().remove(&key);
 
         let is_promised = |pod: &Sandbox| {
@@ -135,14 +147,43 @@ impl Usage {
     }
 
     fn check(self, quota: Quota, tenant: &str, field: &str) -> Result<(), Problem> {
-        self.against(quota).find(|(_, used, limit)| used > limit).map_or(Ok(()), |(name, _, limit)| {
-            Err(Cause::QuotaExceeded.because(format!(
-                "Tenant {tenant} has no room within its {field} ({name}: {limit}). Close a session, or wait for one to end."
-            )))
-        })
+        let exceeded = self.against(quota).find(|(_, used, limit)| used > limit);
+        exceeded.map_or(Ok(()), |(name, _, limit)| Err(no_room(tenant, field, name, limit)))
     }
 
     pub fn fullest_share(self, quota: Quota) -> f64 {
         self.against(quota).map(|(_, used, limit)| used.ratio(limit)).fold(0.0, f64::max)
     }
+}
+
+/// Checks what a session holds for its whole life, with or without a pod: its object and its volume claim.
+fn check_lasting(
+    cluster: &Cluster,
+    sessions: &[Arc<SandboxSession>],
+    counts: impl Fn(&&Arc<SandboxSession>) -> bool + Copy,
+    has_volume: bool,
+    quota: Quota,
+    (tenant, field): (&str, &str),
+) -> Result<(), Problem> {
+    let exceeds =
+        |&most: &u32| sessions.len() > most as usize && sessions.iter().filter(counts).count() > most as usize;
+    if let Some(most) = quota.threads.filter(exceeds) {
+        return Err(no_room(tenant, field, "threads", most));
+    }
+    let volume = |session: &Arc<SandboxSession>| {
+        let terms = cluster.terms(session).ok()?;
+        Some(terms.template.spec.workspace.volume_claim.as_ref()?.size.unwrap_or(terms.size.disk))
+    };
+    let claimed =
+        || sessions.iter().filter(counts).filter_map(volume).fold(Quantity::default(), |sum, size| sum + size);
+    quota
+        .storage
+        .filter(|&most| has_volume && claimed() > most)
+        .map_or(Ok(()), |most| Err(no_room(tenant, field, "storage", most)))
+}
+
+fn no_room(tenant: &str, field: &str, name: &str, limit: impl std::fmt::Display) -> Problem {
+    Cause::QuotaExceeded.because(format!(
+        "Tenant {tenant} has no room within its {field} ({name}: {limit}). Close a session, or wait for one to end."
+    ))
 }

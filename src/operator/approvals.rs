@@ -18,7 +18,6 @@ use crate::{
 const KEEP: Duration = Duration::from_hours(1);
 
 #[derive(Clone, clap::Args)]
-#[expect(clippy::struct_field_names, reason = "they are the names of flags")]
 pub struct Webhook {
     /// Where to announce pending approvals
     #[arg(long, requires = "approval_webhook_key")]

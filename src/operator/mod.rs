@@ -93,6 +93,14 @@ struct Operator {
     queues: Queues,
 }
 
+/// The ways to the other parts. They outlast a term, so that its last audit records are still delivered.
+#[derive(Clone)]
+struct Outside {
+    dialer: Dialer,
+    storage: StorageServiceClient<Channel>,
+    audit: Courier,
+}
+
 #[derive(Clone, Default)]
 struct Queues {
     sessions: Queue,
@@ -108,6 +116,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let service = Service::start().await?;
     let kubernetes = Kubernetes::connect().await?;
     let mut lease = Lease::new(&kubernetes, &args.install.namespace, &args.identity);
+    let (identity, mut tasks) = (Cache::named(&kubernetes, &args.install.namespace, secret::OPERATOR), JoinSet::new());
+    tasks.spawn(identity.clone().watch());
+    let dialer = Dialer(identity);
+    let storage = StorageServiceClient::new(dialer.part(Part::Gateway, crate::gateway::internal_host(&args.install)));
+    let outside = Outside { audit: Courier::start(storage.clone(), &mut tasks), dialer, storage };
     metrics::LEADER.set(0);
     service.set_ready();
     let terms = async {
@@ -117,28 +130,30 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             metrics::LEADER.set(1);
             tokio::select! {
                 () = lease.hold() => tracing::warn!("lost the lease"),
-                Err(error) = lead(fenced, args.clone()) => tracing::error!(error = format!("{error:#}"), "cannot lead"),
+                Err(error) = lead(fenced, args.clone(), outside.clone()) => tracing::error!(error = format!("{error:#}"), "cannot lead"),
             }
             metrics::LEADER.set(0);
             statuses::forget_gauges();
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     };
-    service.stopping.run_until_cancelled(terms).await;
+    service.stopping.run_until_cancelled(Box::pin(terms)).await;
     lease.release().await;
+    let _ = tokio::time::timeout(Duration::from_secs(20), outside.audit.flush()).await;
     Ok(())
 }
 
 /// Lists everything afresh, so that nothing the last leader wrote is missed. Dropping this ends all of its work.
-async fn lead(kubernetes: Kubernetes, args: Args) -> anyhow::Result<std::convert::Infallible> {
+async fn lead(
+    kubernetes: Kubernetes,
+    args: Args,
+    Outside { dialer, storage, audit }: Outside,
+) -> anyhow::Result<std::convert::Infallible> {
     let mut tasks = JoinSet::new();
     install_definitions(&kubernetes).await?;
     certificates::ensure(&kubernetes, &args.install, &args.certificates).await?;
     tasks.spawn(certificates::keep_fresh(kubernetes.clone(), args.install.clone(), args.certificates.clone()));
 
-    let dialer =
-        Dialer(cluster::watch(Cache::named(&kubernetes, &args.install.namespace, secret::OPERATOR), &mut tasks).await);
-    let storage = StorageServiceClient::new(dialer.part(Part::Gateway, crate::gateway::internal_host(&args.install)));
     let cluster = Cluster::watch(kubernetes.clone(), args.install.clone(), &mut tasks).await;
     let operator = Arc::new(Operator {
         term: random_id(),
@@ -146,7 +161,7 @@ async fn lead(kubernetes: Kubernetes, args: Args) -> anyhow::Result<std::convert
         command_policies: cluster.watch_too(Config::default(), &mut tasks).await,
         approvals: cluster.watch_too(Config::default(), &mut tasks).await,
         proxies: cluster.watch_proxies(&mut tasks).await,
-        audit: Courier::start(storage.clone(), &mut tasks),
+        audit,
         events: Recorder::new(kubernetes.client().clone(), "thimble-operator".into()),
         http: crate::client::http(args.webhook.approval_webhook_ca.as_deref())?,
         ledger: Ledger::default(),
@@ -261,6 +276,11 @@ impl Operator {
                 self.queues.pods.now(pod.key());
             }
         }
+        if (is_gone || change.new.is_some_and(|new| new.state().phase == resources::Phase::Expired))
+            && let Ok(account) = self.cluster.tenant(&old.spec.tenant)
+        {
+            self.wake_waiting(&account.name_any());
+        }
         if is_gone || change.new.is_some_and(|new| new.state().phase != old.state().phase) {
             for rival in self.cluster.sessions.find(&SandboxSession::of_thread(&old.spec.tenant, &old.spec.thread)) {
                 self.queues.sessions.now(Key::of(&rival.metadata));
@@ -283,7 +303,14 @@ impl Operator {
         if change.new.is_none_or(Sandbox::is_leaving)
             && let Some(claim) = change.old.and_then(|old| old.claim.as_ref())
         {
-            self.ledger.take_waiting(&claim.account).into_iter().for_each(|key| self.queues.sessions.now(key));
+            self.wake_waiting(&claim.account);
+        }
+    }
+
+    /// After a moment, so that a session which has just lost its pod gets its own place back first.
+    fn wake_waiting(&self, account: &str) {
+        for key in self.ledger.take_waiting(account) {
+            self.queues.sessions.after(key, Duration::from_millis(50));
         }
     }
 

@@ -59,6 +59,8 @@ pub struct SandboxApprovalSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub hosts: Vec<String>,
     pub caller: String,
+    /// Stands for the caller's credential, which cannot approve this.
+    pub holder: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub agent: String,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -1,4 +1,5 @@
 //! The custom resources of `thimble.dev/v1alpha1`. Field comments become their API reference.
+#![expect(clippy::duplicated_attributes, reason = "it misreads the repeated printer columns")]
 
 mod approval;
 mod condition;

@@ -36,7 +36,7 @@ pub struct SandboxTenantSpec {
     #[serde(default = "default_templates")]
     #[schemars(length(min = 1, max = 256))]
     pub templates: Vec<String>,
-    /// For each id. Omitted: 20 sessions and 100Gi of storage, with no other limit.
+    /// For each id. Omitted: 20 sessions, 100000 threads and 100Gi of storage, with no other limit.
     #[serde(default, skip_serializing_if = "is_default")]
     pub quota: Quota,
     /// For all of its ids together. Omitted: no limit.
@@ -56,7 +56,11 @@ pub struct Quota {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "i32", range(min = 0))]
     pub sessions: Option<u32>,
-    /// The sum of those sessions' limits, as are `memory` and `disk`.
+    /// Sessions that have started and not ended, the suspended ones too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "i32", range(min = 0))]
+    pub threads: Option<u32>,
+    /// The sum of the limits of the sessions that have a pod, as are `memory` and `disk`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Quantity")]
     pub cpu: Option<Quantity>,
@@ -66,7 +70,7 @@ pub struct Quota {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Quantity")]
     pub disk: Option<Quantity>,
-    /// Snapshots, checkpoints and the files of suspended sessions.
+    /// Snapshots, checkpoints and the files of suspended sessions. Volume claims are held to it too, apart from those.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Quantity")]
     pub storage: Option<Quantity>,
@@ -170,6 +174,7 @@ impl SandboxTenant {
         let quota = self.spec.quota;
         Quota {
             sessions: quota.sessions.or(Some(20)),
+            threads: quota.threads.or(Some(100_000)),
             storage: quota.storage.or(Some(Quantity::mebibytes(100 << 10))),
             ..quota
         }

@@ -13,7 +13,7 @@ use thimble_policy::{HOME, WORKSPACE};
 use thimble_proto::{
     Reason, Replies,
     internal::{ArchiveRequest, Chunk, FreezeResponse, RestoreRequest, Root},
-    pod::STATE_DIR,
+    pod::{KEPT_DIR, STATE_DIR},
     streams::{self, Upload},
 };
 use tokio::{runtime::Handle, time::timeout};
@@ -43,6 +43,7 @@ fn directory(root: Root) -> tonic::Result<&'static Path> {
     match root {
         Root::Workspace => Ok(Path::new(WORKSPACE)),
         Root::Home => Ok(Path::new(HOME)),
+        Root::Kept => Ok(Path::new(KEPT_DIR)),
         Root::Unspecified => Err(fault("no such root")),
     }
 }
@@ -93,14 +94,17 @@ pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreReque
     sandbox.processes.cancel_all();
     sys::signal_all(libc::SIGKILL);
     blocking(move || {
-        let (_held, mut next) = ((only_one, busy), Some(first));
-        for root in [Root::Workspace, Root::Home] {
-            let start = next.take().map_or_else(|| Handle::current().block_on(streams::first(&mut requests)), Ok)?;
-            if start.root() != root {
-                return Err(fault("the roots came out of order"));
+        let (_held, mut start) = ((only_one, busy), first);
+        loop {
+            let archive = Upload::new(&start, &mut requests, |part| (part.data.clone(), part.done));
+            replace(directory(start.root())?, archive).map_err(fault)?;
+            if !start.more {
+                break;
             }
-            replace(directory(root)?, Upload::new(&start, &mut requests, |part| (part.data.clone(), part.done)))
-                .map_err(fault)?;
+            start = Handle::current().block_on(streams::first(&mut requests))?;
+        }
+        if start.root() == Root::Kept {
+            sandbox.processes.reload().map_err(fault)?;
         }
         if is_restored() { Ok(()) } else { fs::create_dir(marker()).map_err(fault) }
     })
@@ -110,29 +114,14 @@ pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreReque
 /// Unlike an upload, this keeps every mode exactly, and no policy or limit may keep a session from its own files.
 fn replace(root: &Path, archive: impl io::Read) -> io::Result<()> {
     grant_owner(root, 0, 0o700)?;
-    // Read-only data may be mounted inside.
-    for entry in own_entries(root).min_depth(1).contents_first(true) {
+    for entry in fs::read_dir(root)? {
         let entry = entry?;
-        match if entry.file_type().is_dir() { fs::remove_dir(entry.path()) } else { fs::remove_file(entry.path()) } {
-            Err(error)
-                if !matches!(
-                    error.raw_os_error(),
-                    Some(libc::EBUSY | libc::EROFS | libc::ENOTEMPTY | libc::ENOENT)
-                ) =>
-            {
-                return Err(error);
-            }
-            _ => {}
-        }
+        if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }?;
     }
     let mut archive = tar::Archive::new(archive);
     archive.set_preserve_permissions(true);
     archive.unpack(root)?;
     io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
-}
-
-fn own_entries(root: &Path) -> walkdir::WalkDir {
-    walkdir::WalkDir::new(root).same_file_system(true)
 }
 
 /// Adds permission bits to the files and directories that lack them.

@@ -105,7 +105,7 @@ service! {
         read(ReadRequest) -> ReadResponse = Looking read;
         glob(GlobRequest) -> GlobResponse = Looking glob;
         grep(GrepRequest) -> GrepResponse = Looking grep;
-        mark(MarkRequest) -> MarkResponse = Looking mark;
+        mark(MarkRequest) -> MarkResponse = Changing mark;
         write(WriteRequest) -> WriteResponse = Changing write;
         edit(EditRequest) -> EditResponse = Changing edit;
         apply_patch(ApplyPatchRequest) -> ApplyPatchResponse = Changing apply_patch;

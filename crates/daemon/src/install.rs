@@ -12,9 +12,15 @@ use tokio::signal::unix::{SignalKind, signal};
 pub fn install() -> io::Result<()> {
     let (data, volume) = (Path::new(DATA_DIR), Path::new(VOLUME_DIR));
     let files = if volume.is_dir() { volume } else { data };
-    for directory in
-        [files.join("workspace"), files.join("home"), data.join("tmp"), data.join("state"), data.join("bin")]
-    {
+    for directory in [
+        files.join("workspace"),
+        files.join("home"),
+        files.join("kept"),
+        data.join("tmp"),
+        data.join("state"),
+        data.join("state/kept"),
+        data.join("bin"),
+    ] {
         if !directory.is_dir() {
             fs::create_dir(&directory)?;
             // Without the set-group-ID bit that it inherits from the volume.

@@ -13,7 +13,7 @@ use thimble_policy::{FileRules, Operation, Verdict, WORKSPACE};
 use thimble_proto::{
     Reason,
     internal::Context,
-    pod::{CONTEXT_HEADER, STATE_DIR},
+    pod::{CONTEXT_HEADER, KEPT_DIR, STATE_DIR},
 };
 use tonic::Request;
 
@@ -50,8 +50,8 @@ impl Sandbox {
         let sandbox = Arc::new(Self {
             activity: Activity::new(std::fs::create_dir(Path::new(STATE_DIR).join("started")).is_err()),
             children: Children::start()?,
-            processes: Table::open(Path::new(STATE_DIR))?,
-            files: Files::new(WORKSPACE.into(), STATE_DIR.into()),
+            processes: Table::open()?,
+            files: Files::new(WORKSPACE.into(), KEPT_DIR.into()),
             disk: Disk::default(),
             memory: Memory::find(),
             confinement: Confinement::default(),

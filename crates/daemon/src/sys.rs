@@ -38,7 +38,8 @@ pub const SCRIPT_FD: c_int = 3;
 pub const DAEMON_THREADS: u64 = 3;
 /// Keeps the daemon responsive when commands use all of the CPU.
 const NICENESS: c_int = 5;
-const OPEN_FILES: libc::rlimit = libc::rlimit { rlim_cur: 8192, rlim_max: 65536 };
+/// For each process. Runtimes commonly allow a million, or a billion.
+const OPEN_FILES: u64 = 16384;
 
 pub struct Spawn<'a> {
     pub program: CString,
@@ -68,7 +69,7 @@ pub fn spawn(spawn: &Spawn<'_>) -> io::Result<Pid> {
     let pointers = |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect();
     let mut handover =
         Handover { spawn, argv: pointers(&spawn.argv), env: pointers(&spawn.env), password: *TAG_PASSWORD, errno: 0 };
-    let mut stack = [MaybeUninit::<u128>::uninit(); 2048];
+    let mut stack = [MaybeUninit::<u128>::uninit(); 1024];
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
     // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `handover` outlive its
     // use of them. Signals are blocked meanwhile, so that none of our handlers runs on the child's stack.
@@ -125,7 +126,7 @@ fn become_program(handover: &Handover<'_>) -> Option<()> {
         libc::syscall(libc::SYS_prlimit64, 0, TAG_LIMIT, &raw const tag, 0usize, handover.password);
         libc::setrlimit(libc::RLIMIT_NPROC, &exactly(spawn.max_processes));
         libc::setrlimit(libc::RLIMIT_FSIZE, &exactly(spawn.max_file_bytes));
-        libc::setrlimit(libc::RLIMIT_NOFILE, &OPEN_FILES);
+        libc::setrlimit(libc::RLIMIT_NOFILE, &exactly(OPEN_FILES));
         libc::setrlimit(libc::RLIMIT_CORE, &exactly(0));
         libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS);
         for signal in [libc::SIGPIPE, libc::SIGCHLD, libc::SIGSEGV, libc::SIGBUS] {

@@ -12,6 +12,8 @@ pub const INTERNAL_CA: &str = "internal-ca.crt";
 pub const EGRESS_CA: &str = "egress-ca.crt";
 /// The daemon's own files, which outlive a restart of the container.
 pub const STATE_DIR: &str = "/.thimble/state";
+/// The used request ids and the marks, which go wherever the session's files go.
+pub const KEPT_DIR: &str = "/.thimble/state/kept";
 pub const UID_VARIABLE: &str = "THIMBLE_POD_UID";
 pub const CONTEXT_HEADER: &str = "thimble-context-bin";
 /// What the probe asks a proxy for. The answer's body is the UID of the pod that the proxy sees calling.

@@ -131,7 +131,7 @@ impl Api {
             if api.0.draining.run_until_cancelled(tokio::time::sleep(wait)).await.is_none() {
                 return Err(Reason::ClusterUnavailable.because("The gateway is restarting. Call again."));
             }
-            let member = api.0.authorize(member.caller, &member.tenant, &[role])?;
+            let member = api.0.reauthorize(&member, role).await?;
             Ok(Some((member.clone(), (api, member, interval))))
         };
         stream::try_unfold((self.clone(), member, Duration::ZERO), next).boxed()
@@ -180,7 +180,7 @@ impl Api {
                 &[("state", &format!("{state:?}"))],
             ));
         }
-        if request.approve && member.name == spec.caller {
+        if request.approve && member.holder() == spec.holder {
             return Err(Reason::SelfApproval
                 .because("A credential cannot approve what it, or a sub-agent of its own, has asked for."));
         }

@@ -98,7 +98,9 @@ impl AuditService for Api {
         let mut segments = pin!(self.0.trail.unseen(&query, &mut seen).await.map_err(unavailable)?);
         while let Some(entries) = segments.try_next().await.map_err(unavailable)? {
             is_empty = false;
-            entries.iter().for_each(|entry| report.add(&entry.record));
+            for entry in entries {
+                report.add(&entry.record);
+            }
         }
         if is_empty {
             return Err(Reason::SessionNotFound.because("This thread has no records."));

@@ -198,7 +198,7 @@ impl Order {
             judge: &|policies, edit| self.judge(policies, edit),
             fingerprint: &|| self.fingerprint(),
             env: &self.env,
-            stdin: &request.stdin,
+            stdin: &|| request.stdin.to_vec(),
             cost: Used { commands: 1, ..Used::default() },
             record,
             slot,

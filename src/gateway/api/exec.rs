@@ -34,7 +34,6 @@ use crate::{
     },
     metrics,
     names::random_id,
-    resources::Role,
     text::clip,
 };
 
@@ -75,12 +74,7 @@ impl ExecService for Api {
             return Err(invalid("start", "must be the first message"));
         };
         let (permit, events) = self.stream(caller, start).await?;
-        // It yields only an error, which ends the call.
-        let input = futures::stream::once(feed(permit, requests))
-            .filter_map(|outcome| std::future::ready(outcome.err().map(Err)));
-        // `None` marks the end of the events, which ends the call though the caller may still be sending.
-        let both = futures::stream::select(events.map(Some).chain(futures::stream::iter([None])), input.map(Some));
-        Ok(Response::new(tokio_stream::StreamExt::map_while(both, |event| event).boxed()))
+        Ok(unless(events, feed(permit, requests)).into())
     }
 
     async fn check(&self, request: Request<ExecRequest>) -> Result<Response<v1::CheckResponse>> {
@@ -138,7 +132,7 @@ impl ExecService for Api {
         let call = self.enter(caller, &request, EXEC)?;
         let wait =
             &v1::WaitProcessRequest { max_output_bytes: output_cap(&call, request.max_output_bytes, true), ..request };
-        let mut running = Running::watched(call.permit_unjudged(None).await?, &wait.process_id);
+        let mut running = Running::watched(call.permit_reading().await?, &wait.process_id);
         let report = running
             .permit
             .forward(running.limit, |daemon| async move { daemon.processes().wait(wait.clone()).await })
@@ -152,7 +146,7 @@ impl ExecService for Api {
     ) -> Result<Response<Self::AttachProcessStream>> {
         let (caller, request) = unwrap(request)?;
         let (running, request) = (
-            Running::watched(self.enter(caller, &request, EXEC)?.permit_unjudged(None).await?, &request.process_id),
+            Running::watched(self.enter(caller, &request, EXEC)?.permit_reading().await?, &request.process_id),
             &request,
         );
         let reports = running
@@ -191,7 +185,7 @@ impl ExecService for Api {
             fingerprint: &|| port.to_string(),
             record: Record { port, call: random_id(), ..Record::new(Kind::Port, "") },
             env: &BTreeMap::new(),
-            stdin: &[],
+            stdin: &Vec::new,
             cost: Used::default(),
             slot: None,
         };
@@ -199,7 +193,7 @@ impl ExecService for Api {
         let outbound =
             futures::stream::iter([first]).chain(requests.filter_map(|request| std::future::ready(request.ok())));
         let replies = permit.forward_once(|daemon| async { daemon.processes().forward(outbound).await }).await?;
-        Ok(permit.relay(replies).into())
+        Ok(unless(permit.clone().relay(replies), keep_allowed(permit, port)).into())
     }
 }
 
@@ -233,22 +227,14 @@ async fn run(order: Order, call: Call) -> Result<ExecResponse> {
 
 /// Passes on an `Interact` call's input. Each message is authorized anew, so a session that is tightened stops taking it.
 async fn feed(permit: Arc<Permit>, mut requests: Streaming<v1::InteractRequest>) -> Result<()> {
-    let Call { gateway, member, session, .. } = &permit.call;
     loop {
         let (control, is_last) = match requests.message().await?.map(|request| request.message) {
             Some(Some(Message::Control(control))) => (control, false),
             Some(_) => return Err(invalid("control", "must be every message after the first")),
             None => (Control { action: Some(control::Action::CloseStdin(true)) }, true),
         };
-        let member = gateway.authorize(member.caller.clone(), &member.tenant, &[Role::Agent])?;
-        match send_control(
-            gateway.enter(member, &session.spec.thread, None, EXEC)?,
-            &permit.record.call,
-            control,
-            false,
-        )
-        .await
-        {
+
+        match send_control(permit.call.refreshed().await?, &permit.record.call, control, false).await {
             // The command has stopped reading or has ended, and its result will say so.
             Err(status)
                 if !matches!(
@@ -287,4 +273,26 @@ async fn send_control(call: Call, process_id: &str, control: Control, records_in
         })
         .await
         .map(drop)
+}
+
+/// The replies, cut short by the error of `guard` if it fails first.
+fn unless<T: Send + 'static>(
+    replies: Replies<T>,
+    guard: impl Future<Output = Result<()>> + Send + 'static,
+) -> Replies<T> {
+    let failure = futures::stream::once(guard).filter_map(|outcome| std::future::ready(outcome.err().map(Err)));
+    // `None` marks the end of the replies, which ends the call though the guard goes on.
+    let both = futures::stream::select(replies.map(Some).chain(futures::stream::iter([None])), failure.map(Some));
+    tokio_stream::StreamExt::map_while(both, |reply| reply).boxed()
+}
+
+/// Fails once the caller could no longer open the connection that it has.
+async fn keep_allowed(permit: Arc<Permit>, port: u16) -> Result<()> {
+    loop {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        let decision = permit.call.refreshed().await?.policies.judge_port(port);
+        if decision.verdict == thimble_policy::Verdict::Deny {
+            return Err(Reason::PolicyDenied.because(decision.reason));
+        }
+    }
 }

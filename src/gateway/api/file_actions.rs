@@ -14,12 +14,17 @@ pub trait FileAction: Addressed + prost::Message + Clone + Sync {
     /// The bytes that it brings.
     fn payload(&self) -> usize;
 
+    /// What an approver is shown beside its paths.
+    fn preview(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
     /// Without what may differ when the call is repeated.
     fn essence(&self) -> Self;
 }
 
 macro_rules! actions {
-    ($($request:ident $name:literal |$it:ident| $touches:expr $(, $payload:ident)? $(; without $($skipped:ident)+)? ;;)+) => {$(
+    ($($request:ident $name:literal |$it:ident| $touches:expr $(, $payload:ident)? $(=> $shown:expr)? $(; without $($skipped:ident)+)? ;;)+) => {$(
         impl FileAction for v1::$request {
             const NAME: &str = $name;
 
@@ -32,6 +37,11 @@ macro_rules! actions {
             fn payload(&self) -> usize {
                 0 $(+ self.$payload.len())?
             }
+
+            $(fn preview(&self) -> Vec<u8> {
+                let $it = self;
+                $shown
+            })?
 
             fn essence(&self) -> Self {
                 Self { tenant: String::new(), thread: String::new(), options: None, $($($skipped: Default::default(),)+)? ..self.clone() }
@@ -50,12 +60,13 @@ actions! {
     GrepRequest "grep" |it| [(Read, &*it.path)];;
     MarkRequest "mark" |_it| [(Read, "")];;
     DiffRequest "diff" |_it| [(Read, "")];;
-    WriteRequest "write" |it| [(Write, &*it.path)], content;;
+    WriteRequest "write" |it| [(Write, &*it.path)], content => start_of(&it.content);;
     UploadRequest "upload" |it| [(Write, &*it.path)], data; without data done;;
     UploadDirectoryRequest "upload directory" |it| [(Write, &*it.path)], data; without data done;;
-    EditRequest "edit" |it| [(Read, &*it.path), (Write, &*it.path)], new_text;;
+    EditRequest "edit" |it| [(Read, &*it.path), (Write, &*it.path)], new_text
+        => [b"replaces:\n", &start_of(&it.old_text)[..], b"\nwith:\n", &start_of(&it.new_text)].concat();;
     MakeDirectoryRequest "make directory" |it| [(Write, &*it.path)];;
-    ChmodRequest "chmod" |it| [(Write, &*it.path)];;
+    ChmodRequest "chmod" |it| [(Write, &*it.path)] => format!("mode {:04o}", it.mode()).into();;
     DeleteRequest "delete" |it| [(Delete, &*it.path)];;
     // A move loses nothing, so it does not ask as a deletion does. The daemon still refuses it if deleting is denied.
     MoveRequest "move" |it| [(Read, &*it.source), (Write, &*it.source), (Write, &*it.destination)];;
@@ -82,7 +93,18 @@ impl FileAction for v1::ApplyPatchRequest {
         self.patch.len()
     }
 
+    fn preview(&self) -> Vec<u8> {
+        start_of(&self.patch)
+    }
+
     fn essence(&self) -> Self {
         Self { patch: self.patch.clone(), directory: self.directory.clone(), ..Self::default() }
+    }
+}
+
+fn start_of(content: &[u8]) -> Vec<u8> {
+    match content.split_at_checked(64 << 10) {
+        Some((start, rest @ [_, ..])) => [start, format!("\n[and {} more bytes]", rest.len()).as_bytes()].concat(),
+        _ => content.to_vec(),
     }
 }

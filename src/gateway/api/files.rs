@@ -76,7 +76,7 @@ impl Api {
             fingerprint: &|| short_hash([Q::NAME.as_bytes(), &request.essence().encode_to_vec()]),
             record: Record { call: random_id(), ..Record::new(Kind::File, "") },
             env: &BTreeMap::new(),
-            stdin: &[],
+            stdin: &|| request.preview(),
             cost: Used { bytes_written: request.payload() as u64, ..Used::default() },
             slot: None,
         };

@@ -60,9 +60,8 @@ impl Running {
     }
 
     pub async fn settle(&mut self, report: Report) -> tonic::Result<ExecResponse> {
-        let mut result = match report.event.and_then(|event| event.event) {
-            Some(Event::Result(result)) => result,
-            _ => return self.check(Err(Reason::SandboxFault.because("The sandbox sent no result."))),
+        let Some(Event::Result(mut result)) = report.event.and_then(|event| event.event) else {
+            return self.check(Err(Reason::SandboxFault.because("The sandbox sent no result.")));
         };
         self.farewell = None;
         let (permit, pod) = (&self.permit, self.permit.pod());

@@ -96,7 +96,7 @@ impl SnapshotService for Api {
             message: request.id,
             ..Record::new(Kind::Lifecycle, &member.tenant)
         };
-        self.0.spool.record(member.sign(record))?;
+        self.0.spool.note(member.sign(record));
         object_store::ObjectStoreExt::delete(&*self.0.store.0, &path.clone().join(MANIFEST))
             .await
             .map_err(unavailable)?;
@@ -113,11 +113,11 @@ impl TenantService for Api {
     ) -> Result<Response<v1::PurgeTenantResponse>> {
         let (caller, request) = unwrap(request)?;
         let (cluster, member) = (&self.0.cluster, self.0.admit(caller, &request.tenant, &[Role::Admin])?);
-        self.0.spool.record(member.sign(Record {
+        self.0.spool.note(member.sign(Record {
             event: "purge".into(),
             message: member.tenant.to_string(),
             ..Record::new(Kind::Lifecycle, NO_TENANT)
-        }))?;
+        }));
         let sessions = cluster.sessions.find(&SandboxSession::of_tenant(&member.tenant));
         for session in &sessions {
             cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;

@@ -49,6 +49,7 @@ impl Api {
             session_uid: call.session.id().to_owned(),
             agent: agent.to_string(),
             issued_by: member.name.clone(),
+            holder: member.holder(),
             access_hash: member.access_hash(),
             expires_at: Timestamp::now() + ttl,
             restrict: request.restrict,

@@ -9,7 +9,7 @@ use std::{num::NonZeroU32, sync::Arc};
 
 use aws_lc_rs::hmac;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
-use http::HeaderMap;
+use http::HeaderValue;
 use serde_json::Value;
 use thimble_proto::Reason;
 
@@ -24,7 +24,7 @@ use crate::{
     cluster::Kubernetes,
     metrics,
     names::sha256,
-    resources::Access,
+    resources::{Access, Role},
 };
 
 const MAX_TOKEN: usize = 16 << 10;
@@ -46,6 +46,8 @@ pub enum Principal {
 #[derive(Clone)]
 pub struct Caller {
     principal: Arc<Principal>,
+    /// So that a call that lasts can be checked again.
+    header: Option<HeaderValue>,
     pub trace_id: String,
 }
 
@@ -82,17 +84,23 @@ fn unauthenticated(why: impl std::fmt::Display) -> tonic::Status {
 }
 
 impl Gateway {
-    pub async fn authenticate(&self, headers: &HeaderMap, trace_id: String) -> tonic::Result<Caller> {
-        match self.identify(headers).await {
-            Ok(principal) => Ok(Caller { principal, trace_id }),
+    pub async fn authenticate(&self, header: Option<HeaderValue>, trace_id: String) -> tonic::Result<Caller> {
+        match self.identify(header.as_ref()).await {
+            Ok(principal) => Ok(Caller { principal, header, trace_id }),
             Err(status) => {
                 Err(self.turn_away(Record { trace_id, ..Record::new(Kind::Authentication, NO_TENANT) }, status))
             }
         }
     }
 
-    async fn identify(&self, headers: &HeaderMap) -> tonic::Result<Arc<Principal>> {
-        let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    /// For a call that lasts: its credential may have expired, or lost its role.
+    pub async fn reauthorize(&self, member: &Member, role: Role) -> tonic::Result<Member> {
+        let caller = self.authenticate(member.caller.header.clone(), member.caller.trace_id.clone()).await?;
+        self.authorize(caller, &member.tenant, &[role])
+    }
+
+    async fn identify(&self, header: Option<&HeaderValue>) -> tonic::Result<Arc<Principal>> {
+        let header = header.and_then(|value| value.to_str().ok()?.split_once(' '));
         let token = header.filter(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN);
         let token =
             token.ok_or_else(|| unauthenticated("the call has no `authorization: Bearer TOKEN` header"))?.1.trim();

@@ -17,6 +17,7 @@ pub struct Scope {
     pub session_uid: String,
     pub agent: String,
     pub issued_by: String,
+    pub holder: String,
     pub access_hash: String,
     pub expires_at: Timestamp,
     pub restrict: Vec<String>,

@@ -118,9 +118,13 @@ impl Brakes {
         throttle.pass(limits.rate, "This session")?;
         slots.push(throttle.occupy(limits.concurrency, "This session")?);
         drop(throttles);
-        let most = member.account.spec.limits.concurrency.map_or(TENANT_CONCURRENCY, NonZeroU32::get);
-        slots.push(self.with_tenant(member, |throttle| throttle.occupy(most, "This tenant"))?);
+        slots.push(self.occupy_tenant(member)?);
         Ok(slots)
+    }
+
+    pub fn occupy_tenant(&self, member: &Member) -> tonic::Result<Slot> {
+        let most = member.account.spec.limits.concurrency.map_or(TENANT_CONCURRENCY, NonZeroU32::get);
+        self.with_tenant(member, |throttle| throttle.occupy(most, "This tenant"))
     }
 
     pub fn pass_tool(

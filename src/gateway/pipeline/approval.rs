@@ -56,8 +56,6 @@ impl Call {
                     Some(approval)
                 }
                 (Some(approval), Some(ApprovalState::Approved)) => {
-                    // First, so that a sandbox which cannot be reached does not cost the approval.
-                    call.await_pod().await?;
                     call.mark(&approval, json!({"state": ApprovalState::Used, "deliveredAt": now, "usedBy": user}))
                         .await?
                 }
@@ -87,16 +85,7 @@ impl Call {
                 }
             };
             // Access and policies may have changed during the wait, and a deny still wins.
-            let member = call.gateway.authorize(
-                call.member.caller.clone(),
-                &call.member.tenant,
-                &[crate::resources::Role::Agent],
-            )?;
-            let again = call.gateway.enter(member, &call.session.spec.thread, Some(call.options.clone()), None)?;
-            if again.session.id() != call.session.id() {
-                return Err(Reason::IncarnationChanged.because("The session was replaced while the call waited."));
-            }
-            call = again;
+            call = call.refreshed().await?;
             decision = (action.judge)(&call.policies, None)?;
             if let Some(approval) = used {
                 credit(record, &approval);
@@ -203,9 +192,8 @@ impl Call {
                 "{MAX_PENDING} approvals of this session are waiting. Wait for them to be decided."
             )));
         }
-        if decision.normalized.len() + action.stdin.len() + action.env.values().map(String::len).sum::<usize>()
-            > MAX_SHOWN
-        {
+        let stdin = (action.stdin)();
+        if decision.normalized.len() + stdin.len() + action.env.values().map(String::len).sum::<usize>() > MAX_SHOWN {
             let message = format!(
                 "This needs approval, and an approver can be shown only {MAX_SHOWN} bytes of command, env and stdin. Write the data to a file first."
             );
@@ -222,7 +210,7 @@ impl Call {
             summary: clip(&visible(&clip(&decision.normalized, 80)), 80),
             cwd: record.cwd.clone(),
             env: action.env.clone(),
-            stdin: String::from_utf8_lossy(action.stdin).into_owned(),
+            stdin: String::from_utf8_lossy(&stdin).into_owned(),
             policy: decision.policy.clone(),
             rule: decision.rule.clone().unwrap_or_default(),
             reason: decision.reason.clone(),
@@ -232,6 +220,7 @@ impl Call {
             files: few(&mut decision.files.iter().map(|(_, path)| path).chain(&decision.paths)),
             hosts: few(&mut decision.hosts.iter()),
             caller: self.member.name.clone(),
+            holder: self.member.holder(),
             agent: self.member.agent().to_owned(),
             intent: self.options.intent.clone(),
             expires_at: now.checked_add(self.limits.approval_timeout).unwrap_or(Timestamp::MAX),

@@ -60,7 +60,8 @@ pub struct Action<'a> {
     /// Stands for the exact request. It is worked out only if an approval is needed.
     pub fingerprint: &'a (dyn Fn() -> String + Sync),
     pub env: &'a BTreeMap<String, String>,
-    pub stdin: &'a [u8],
+    /// The input or content, for an approver.
+    pub stdin: &'a (dyn Fn() -> Vec<u8> + Sync),
     pub cost: Used,
     /// A further cap that it counts against.
     pub slot: Option<Slot>,
@@ -182,6 +183,14 @@ impl Call {
         })
     }
 
+    /// The same call, as access, the session and its policies now stand.
+    pub async fn refreshed(&self) -> tonic::Result<Self> {
+        let member = self.gateway.reauthorize(&self.member, Role::Agent).await?;
+        let call = self.gateway.enter(member, &self.session.spec.thread, Some(self.options.clone()), None)?;
+        let is_same = call.session.id() == self.session.id();
+        if is_same { Ok(call) } else { Err(Reason::SessionNotFound.because("The session was closed during the call.")) }
+    }
+
     pub fn require(&self, operation: Operation) -> tonic::Result<()> {
         if self.member.scope().is_none_or(|scope| scope.allows(operation)) {
             Ok(())
@@ -200,21 +209,27 @@ impl Call {
     pub async fn permit(self, action: Action<'_>) -> tonic::Result<(Permit, Decision)> {
         let gateway = self.gateway.clone();
         let mut slots = gateway.brakes.admit(&self.member, &self.session, &self.limits.brakes)?;
-        let decision = (action.judge)(&self.policies, None)?;
-        let (verdict, kind) = (decision.verdict, action.record.kind.as_str());
-        metrics::DECISIONS
-            .with_label_values(&[metrics::tenant_label(&self.member.tenant), kind, &verdict.to_string()])
-            .inc();
-        let mut record =
-            Record { command: decision.normalized.clone(), ..self.judged(action.record.clone(), &decision) };
-        let (call, decision) = match verdict {
-            Verdict::Ask => self.obtain_approval(&action, decision, &mut record).await?,
-            Verdict::Allow | Verdict::Deny => (self, decision),
-        };
-        if decision.verdict == Verdict::Deny {
-            return Err(call.deny(call.judged(record, &decision), &decision));
+        let (mut call, mut decision) = (action.judge)(&self.policies, None).map(|decision| (self, decision))?;
+        if decision.verdict != Verdict::Deny && gateway.cluster.pod_of(&call.session).is_none_or(|pod| !pod.is_usable())
+        {
+            // A resume can take minutes, and a verdict must be as fresh as the start of the work.
+            call.await_pod().await?;
+            call = Box::pin(call.refreshed()).await?;
+            decision = (action.judge)(&call.policies, None)?;
         }
-        let pod = call.await_pod().await?;
+        let labels =
+            [metrics::tenant_label(&call.member.tenant), action.record.kind.as_str(), &decision.verdict.to_string()];
+        metrics::DECISIONS.with_label_values(&labels).inc();
+        let mut record =
+            Record { command: decision.normalized.clone(), ..call.judged(action.record.clone(), &decision) };
+        if decision.verdict == Verdict::Ask {
+            (call, decision) = Box::pin(call.obtain_approval(&action, decision, &mut record)).await?;
+            record = call.judged(record, &decision);
+        }
+        if decision.verdict == Verdict::Deny {
+            return Err(call.deny(record, &decision));
+        }
+        let (pod, is_approved) = (call.await_pod().await?, !record.approval.is_empty());
         if action.cost != Used::default() {
             call.spend(action.cost).map_err(|status| call.refuse(record.clone(), status, false))?;
         }
@@ -222,10 +237,17 @@ impl Call {
         record.pod.clone_from(&pod.name);
         let record = call.sign(record);
         gateway.spool.record(record.clone())?;
-        Ok((Permit::new(call, pod, record, verdict == Verdict::Ask, slots), decision))
+        Ok((Permit::new(call, pod, record, is_approved, slots), decision))
     }
 
-    /// For what starts nothing new, such as reading a process's output, or is the backend's own business.
+    /// For reading a process's output or result, which can wait long and so counts against the tenant's cap.
+    pub async fn permit_reading(self) -> tonic::Result<Permit> {
+        let (slot, pod) = (self.gateway.brakes.occupy_tenant(&self.member)?, self.await_pod().await?);
+        let record = self.sign(Record::default());
+        Ok(Permit::new(self, pod, record, false, vec![slot]))
+    }
+
+    /// For what starts nothing new, such as a signal, or is the backend's own business.
     pub async fn permit_unjudged(self, record: Option<Record>) -> tonic::Result<Permit> {
         let pod = self.await_pod().await?;
         let is_recorded = record.is_some();

@@ -26,36 +26,33 @@ const PATIENCE: Duration = Duration::from_mins(2);
 const INQUEST: Duration = Duration::from_secs(4);
 
 /// The reasons that a daemon may give. With any other it could pose as the gateway, as in asking for an approval.
-const DAEMON_REASONS: [Reason; 25] = {
-    use Reason::*;
-    [
-        InvalidArgument,
-        RequestIdReused,
-        TooLarge,
-        PolicyDenied,
-        FilePermission,
-        ProcessNotFound,
-        FileNotFound,
-        FileExists,
-        NoShell,
-        NoConfinement,
-        NoInput,
-        PortClosed,
-        NotAFile,
-        NotADirectory,
-        DirectoryNotEmpty,
-        HashMismatch,
-        NoMatch,
-        AmbiguousMatch,
-        PatchFailed,
-        TooManyAtOnce,
-        BudgetSpent,
-        DiskFull,
-        OutcomeUnknown,
-        Interrupted,
-        SandboxFault,
-    ]
-};
+const DAEMON_REASONS: [Reason; 25] = [
+    Reason::InvalidArgument,
+    Reason::RequestIdReused,
+    Reason::TooLarge,
+    Reason::PolicyDenied,
+    Reason::FilePermission,
+    Reason::ProcessNotFound,
+    Reason::FileNotFound,
+    Reason::FileExists,
+    Reason::NoShell,
+    Reason::NoConfinement,
+    Reason::NoInput,
+    Reason::PortClosed,
+    Reason::NotAFile,
+    Reason::NotADirectory,
+    Reason::DirectoryNotEmpty,
+    Reason::HashMismatch,
+    Reason::NoMatch,
+    Reason::AmbiguousMatch,
+    Reason::PatchFailed,
+    Reason::TooManyAtOnce,
+    Reason::BudgetSpent,
+    Reason::DiskFull,
+    Reason::OutcomeUnknown,
+    Reason::Interrupted,
+    Reason::SandboxFault,
+];
 
 pub struct Permit {
     pub call: Call,

@@ -1,7 +1,10 @@
 //! Applies a template's `podTemplate` and `root`. Only what is listed here is allowed, so a field that Kubernetes
 //! adds later cannot undo an invariant.
 
+use std::path::{Component, Path};
+
 use serde_json::{Map, Value, json};
+use thimble_policy::{HOME, WORKSPACE};
 
 use super::{PodSettings, pod::restricted};
 use crate::{
@@ -122,8 +125,13 @@ fn extend_sandbox(sandbox: &mut Value, given: &Value, at: &str) -> Result<(), St
     only(given, &["name", "imagePullPolicy", "volumeMounts", "resources"], at)?;
     sandbox["imagePullPolicy"] = given["imagePullPolicy"].clone();
     for (mount, at) in mounts(given, at)? {
-        if mount["mountPath"].as_str().is_none_or(|path| path.contains(".thimble") || path.contains("..")) {
-            return Err(format!("{at}: mountPath could hide the daemon's own files."));
+        // What is mounted among the session's files would be saved with them, and could not be restored.
+        let path = Path::new("/").join(mount["mountPath"].as_str().unwrap_or_default());
+        let overlaps = |own: &&str| path.starts_with(own) || Path::new(own).starts_with(&path);
+        if ["/.thimble", WORKSPACE, HOME].iter().any(overlaps)
+            || path.components().any(|part| part == Component::ParentDir)
+        {
+            return Err(format!("{at}: mountPath must lie outside /.thimble, {WORKSPACE} and {HOME}, as /data does."));
         }
         append(&mut sandbox["volumeMounts"], [mount.clone()]);
     }

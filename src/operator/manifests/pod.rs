@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use thimble_policy::{HOME, WORKSPACE};
-use thimble_proto::pod::{BIN_DIR, DATA_DIR, STATE_DIR, TRUST_DIR, UID_VARIABLE, VOLUME_DIR};
+use thimble_proto::pod::{BIN_DIR, DATA_DIR, KEPT_DIR, STATE_DIR, TRUST_DIR, UID_VARIABLE, VOLUME_DIR};
 
 use super::{customize::customize, owned_by};
 use crate::{
@@ -171,6 +171,9 @@ fn hardened(template: &SandboxTemplate, image: &str, size: Size, settings: &PodS
         json!({"name": "thimble-data", "subPath": "bin", "mountPath": BIN_DIR, "readOnly": true}),
         json!({"name": "thimble-trust", "mountPath": TRUST_DIR, "readOnly": true}),
     ];
+    if durable {
+        mounts.push(json!({"name": files, "subPath": "kept", "mountPath": KEPT_DIR}));
+    }
     if !spec.root {
         mounts
             .push(json!({"name": "thimble-passwd", "subPath": "passwd", "mountPath": "/etc/passwd", "readOnly": true}));

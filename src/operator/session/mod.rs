@@ -84,7 +84,7 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
         }
         (Step::Serve | Step::Evacuate | Step::Release(_), None) => None,
     };
-    let refusal = pass.grant_egress(problem.as_ref()).await?;
+    let refusal = pass.grant_egress().await?;
     pass.report(problem.as_ref(), refusal).await?;
     Ok(Some(pass.look_again_in))
 }
@@ -205,11 +205,7 @@ impl Pass<'_> {
                 .inc(),
             Ok(false) => self.look_within(Duration::from_millis(1)),
             Err(error) => {
-                operator
-                    .ledger
-                    .take_waiting(&reservation.claim.account)
-                    .into_iter()
-                    .for_each(|key| operator.queues.sessions.now(key));
+                operator.wake_waiting(&reservation.claim.account);
                 self.look_within(RETRY_REJECTED);
                 return Ok(Err(rejection(&error)));
             }
@@ -244,10 +240,12 @@ impl Pass<'_> {
         }
     }
 
-    /// Returns the API server's objection to the session's rules, if it has one.
-    async fn grant_egress(&self, problem: Option<&Problem>) -> Result<Option<Problem>, ApiError> {
-        let is_over = problem.is_some_and(|problem| problem.cause == Cause::Expired) || self.status.pod_name.is_none();
-        let grants = self.terms.as_ref().ok().filter(|_| !is_over).map_or(&[][..], |terms| &terms.grants);
+    /// Writes the NetworkPolicy for the session's rules as they are now. Returns the API server's objection, if any.
+    async fn grant_egress(&self) -> Result<Option<Problem>, ApiError> {
+        let cluster = &self.operator.cluster;
+        let now =
+            cluster.session(self.session.id()).filter(|now| cluster.is_live(now) && self.status.pod_name.is_some());
+        let grants = &now.and_then(|now| cluster.terms(&now).ok()).map(|terms| terms.grants).unwrap_or_default();
         let wanted = manifests::session_policy(&self.session, grants, &self.operator.cluster.fences);
         let (policies, key) =
             (&self.operator.network_policies, Key::new(self.session.home(), &self.session.child_name()));

@@ -159,7 +159,17 @@ impl Pass<'_> {
             .expires_at
             .and_then(|end| end.duration_since(Timestamp::now()).try_into().ok())
             .unwrap_or(Duration::ZERO);
-        let outcome = timeout(TRANSFER_TIMEOUT.min(left), call).await.map_err(|_| "The transfer timed out.")?;
+        // No other pass runs for the session meanwhile, and egress that is taken back cannot wait.
+        let keep_granting = async {
+            loop {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                let _ = self.grant_egress().await;
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = timeout(TRANSFER_TIMEOUT.min(left), call) => outcome.map_err(|_| "The transfer timed out.")?,
+            never = keep_granting => never,
+        };
         outcome.map(tonic::Response::into_inner).map_err(|status| status.message().to_owned())
     }
 

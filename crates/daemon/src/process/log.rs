@@ -81,12 +81,10 @@ impl<const HEAD: u64, const RING: u64> Log<HEAD, RING> {
         let offset = if offset < HEAD { offset } else { offset.max(self.length.saturating_sub(RING)) }.min(self.length);
         let (position, room) = Self::place(offset);
         let mut data = vec![0; most.min(size(room.min(self.length - offset)))];
-        match &self.file {
-            Some(file) => file.read_exact_at(&mut data, position)?,
-            None => {
-                let length = data.len();
-                data.copy_from_slice(&self.memory[size(offset)..][..length]);
-            }
+        if let Some(file) = &self.file {
+            file.read_exact_at(&mut data, position)?;
+        } else {
+            data = self.memory[size(offset)..][..data.len()].to_vec();
         }
         Ok((offset, data))
     }

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use thimble_proto::{
     Reason,
     internal::{Context, RunRequest},
+    pod::KEPT_DIR,
 };
 use tokio::sync::watch;
 
@@ -42,22 +43,22 @@ struct Inner {
     finished: VecDeque<(Arc<Process>, u64)>,
     next_tag: u64,
     used_ids: HashSet<[u8; 8]>,
-    /// `used_ids`, for the daemon that starts after a restart of the container.
+    /// `used_ids`, for the daemon that comes after this one, in this pod or the next.
     journal: File,
 }
 
 impl Table {
-    pub fn open(directory: &Path) -> io::Result<Self> {
-        let path = directory.join("requests");
-        // A command may have put anything here, and the daemon must still start.
-        if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-            std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path))?;
-        }
-        let (journal, mut bytes) = (OpenOptions::new().read(true).append(true).create(true).open(path)?, Vec::new());
-        (&journal).take(8 * MAX_REQUEST_IDS as u64).read_to_end(&mut bytes)?;
-        let used_ids = bytes.as_chunks().0.iter().copied().collect();
+    pub fn open() -> io::Result<Self> {
+        let (journal, used_ids) = read_journal()?;
         let inner = Inner { running: Vec::new(), finished: VecDeque::new(), next_tag: 0, used_ids, journal };
         Ok(Self { inner: Mutex::new(inner), any_delivered: AtomicBool::new(false), notices: Mutex::default() })
+    }
+
+    /// Takes over the request ids of the session's earlier pods.
+    pub fn reload(&self) -> io::Result<()> {
+        let inner = &mut *self.inner.lock();
+        (inner.journal, inner.used_ids) = read_journal()?;
+        Ok(())
     }
 
     /// The process of an earlier call with the same request id.
@@ -177,4 +178,15 @@ fn sees(agent: &str, process: &Process) -> bool {
 
 fn short_hash(id: &str) -> [u8; 8] {
     digest::digest(&digest::SHA256, id.as_bytes()).as_ref().first_chunk().copied().unwrap_or_default()
+}
+
+fn read_journal() -> io::Result<(File, HashSet<[u8; 8]>)> {
+    let path = Path::new(KEPT_DIR).join("requests");
+    // A command may have put anything here, and the daemon must still start.
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path))?;
+    }
+    let (journal, mut bytes) = (OpenOptions::new().read(true).append(true).create(true).open(path)?, Vec::new());
+    (&journal).take(8 * MAX_REQUEST_IDS as u64).read_to_end(&mut bytes)?;
+    Ok((journal, bytes.as_chunks().0.iter().copied().collect()))
 }

@@ -113,6 +113,7 @@ fn limits_have_defaults_and_the_smallest_wins() {
         max_timeout: Duration::from_mins(max_timeout),
         output_bytes,
         approval_timeout: Duration::from_hours(24),
+        ..written("{}").limits()
     };
     assert_eq!(written("{}").limits(), limits(10, 60, 1 << 20));
     assert_eq!(written("{limits: {timeout: 2h}}").limits(), limits(120, 120, 1 << 20));
