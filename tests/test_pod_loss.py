@@ -3,15 +3,15 @@
 import json
 
 from harness import SANDBOXES, eventually, get, kubectl, refused
+from harness.faults import lose
 from harness.lifecycle import status
 
 
 def lose_pod(tenant, box):
-    """As when its node fails: there is no time to save anything."""
-    name = tenant.pod_of(box.session.name)["metadata"]["name"]
     eventually(lambda: status(box)["phase"] == "Ready", every=0.5)
-    kubectl("delete", "pod", name, "--force", "--grace-period=0")
-    await_other_pod(box, name)
+    pod = tenant.pod_of(box.session.name)
+    lose(pod)
+    await_other_pod(box, pod["metadata"]["name"])
 
 
 def await_other_pod(box, old):

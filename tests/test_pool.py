@@ -54,4 +54,4 @@ def test_pods_that_cannot_start_are_reported_and_not_replaced(new_tenant, templa
         # Longer than the operator's pause between attempts.
         time.sleep(7)
     seen = {pod["metadata"]["uid"] for _, pod in events}
-    assert (len(seen), len(list(moments(events))[-1])) == (3, 3)
+    assert (len(seen), len(unclaimed(list(moments(events))[-1]))) == (3, 2), "the pool, and one for the open"

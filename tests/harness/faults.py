@@ -1,4 +1,4 @@
-"""Ways to hurt the local cluster's install. Only for tests marked `alone`."""
+"""Ways to hurt sandboxes, and the local cluster's install. The second kind is only for tests marked `alone`."""
 
 import os
 import signal
@@ -12,13 +12,22 @@ from harness.load import persist
 
 
 def process_of(pod):
-    """The id of the process in a part's pod, found by its container's cgroup."""
-    container = pod["status"]["containerStatuses"][0]["containerID"].split("//")[1]
-    for path in Path("/proc").glob("[0-9]*/cgroup"):
+    """The id of a part's process or a sandbox's daemon, found by its container's cgroup."""
+    statuses = {status["name"]: status for status in pod["status"].get("containerStatuses", [])}
+    container = statuses.get("sandbox", statuses.get("thimble", {})).get("containerID", "").partition("//")[2]
+    for folder in Path("/proc").glob("[0-9]*") if container else []:
         with suppress(OSError):
-            if container in path.read_text():
-                return int(path.parent.name)
+            if container in (folder / "cgroup").read_text() and "\t1\nNSpgid" in (folder / "status").read_text():
+                return int(folder.name)
     return None
+
+
+def lose(pod):
+    """As when its node fails. Even a forced deletion alone would leave time to save the files."""
+    if process := process_of(pod):
+        with suppress(ProcessLookupError):
+            os.kill(process, signal.SIGSTOP)
+    kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--grace-period=0", "--ignore-not-found")
 
 
 def victim(choose):
@@ -106,12 +115,16 @@ class Faults:
         with paused(*filter(None, map(process_of, parts("operator")))):
             self.commands_work_for(3)
 
-    def delete_a_pod(self, *flags):
-        if pod := self.pick(self.tenant.pods)():
-            kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", "--ignore-not-found", *flags)
+    def claimed_pods(self):
+        return [pod for pod in self.tenant.pods() if "thimble.dev/session" in pod["metadata"]["labels"]]
+
+    def delete_a_pod(self):
+        if pod := self.pick(self.claimed_pods)():
+            kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", "--ignore-not-found")
 
     def lose_a_pod(self):
-        self.delete_a_pod("--force", "--grace-period=0")
+        if pod := self.pick(self.claimed_pods)():
+            lose(pod)
 
     def stop_the_api_server(self):
         run(HACK, "signal", "apiserver", "STOP")

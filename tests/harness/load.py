@@ -97,7 +97,8 @@ class Load:
             self.outcomes["completed"] += 1
         except GaveUp as end:
             self.outcomes[end.refusal.reason] += 1
-            assert end.refusal.reason in self.EXPECTED, end.refusal
+            if end.refusal.reason not in self.EXPECTED:
+                raise
             time.sleep(1)
         finally:
             tolerating("SESSION_NOT_FOUND", box.CloseSession)
