@@ -1,0 +1,156 @@
+import type { DescMessage } from "@bufbuild/protobuf";
+
+import * as v1 from "./gen/thimble/v1/files_pb.js";
+import { bytes, type CallOptions, type Data, type Options, REPEATABLE, text, type Thread } from "./thread.js";
+
+const { method } = v1.FileService;
+const CHUNK_BYTES = 1 << 20;
+
+/** Content of any size, such as a Node stream. */
+export type Content = Data | AsyncIterable<Data>;
+type At<I extends DescMessage, Taken extends string = never> = Options<I, "path" | Taken>;
+
+/** The files of a sandbox. A relative path is under /workspace. */
+export class Files {
+  readonly #thread: Thread;
+
+  constructor(thread: Thread) {
+    this.#thread = thread;
+  }
+
+  stat(path: string, options?: At<typeof v1.StatRequestSchema>): Promise<v1.StatResponse> {
+    return this.#thread.call(method.stat, { ...options, path }, REPEATABLE);
+  }
+
+  /** Every entry of a directory, sorted by name. */
+  async list(path = "", options?: CallOptions): Promise<v1.FileInfo[]> {
+    let entries: v1.FileInfo[] = [];
+    for (;;) {
+      const page = await this.#thread.call(
+        method.list,
+        { ...options, path, startAfter: entries.at(-1)?.path },
+        REPEATABLE,
+      );
+      entries = entries.concat(page.entries);
+      if (!page.truncated || !page.entries.length) return entries;
+    }
+  }
+
+  /** The whole file. */
+  read(path: string, options?: CallOptions): Promise<Buffer> {
+    return joined(this.download(path, options));
+  }
+
+  async readText(path: string, options?: CallOptions): Promise<string> {
+    return text(await this.read(path, options));
+  }
+
+  /** Part of a file, by bytes or by lines. */
+  readPart(path: string, options?: At<typeof v1.ReadRequestSchema>): Promise<v1.ReadResponse> {
+    return this.#thread.call(method.read, { ...options, path }, REPEATABLE);
+  }
+
+  download(path: string, options?: At<typeof v1.DownloadRequestSchema>): AsyncGenerator<Uint8Array, void> {
+    return dataOf(this.#thread.stream(method.download, { ...options, path }));
+  }
+
+  /** Replaces a file or appends to it, atomically. Makes missing parent directories. */
+  write(
+    path: string,
+    content: Content,
+    options?: At<typeof v1.WriteRequestSchema, "content">,
+  ): Promise<v1.WriteResponse | v1.UploadResponse> {
+    const data = typeof content === "string" ? bytes(content) : content;
+    return data instanceof Uint8Array && data.length <= CHUNK_BYTES
+      ? this.#thread.call(method.write, { ...options, path, content: data })
+      : this.#thread.call(method.upload, { ...options, path }, { rest: pieces(data) });
+  }
+
+  /** Replaces literal text, which must occur exactly once unless `replaceAll` is set. */
+  edit(
+    path: string,
+    oldText: Data,
+    newText: Data,
+    options?: At<typeof v1.EditRequestSchema, "oldText" | "newText">,
+  ): Promise<v1.EditResponse> {
+    return this.#thread.call(method.edit, { ...options, path, oldText: bytes(oldText), newText: bytes(newText) });
+  }
+
+  /** Applies a unified or git diff: all of it, or none. */
+  async applyPatch(
+    patch: Data,
+    options?: Options<typeof v1.ApplyPatchRequestSchema, "patch">,
+  ): Promise<v1.FileChange[]> {
+    return (await this.#thread.call(method.applyPatch, { ...options, patch: bytes(patch) })).files;
+  }
+
+  glob(pattern: string, options?: Options<typeof v1.GlobRequestSchema, "pattern">): Promise<v1.GlobResponse> {
+    return this.#thread.call(method.glob, { ...options, pattern }, REPEATABLE);
+  }
+
+  /** The pattern is literal unless `regex` is set. */
+  grep(pattern: string, options?: Options<typeof v1.GrepRequestSchema, "pattern">): Promise<v1.GrepResponse> {
+    return this.#thread.call(method.grep, { ...options, pattern }, REPEATABLE);
+  }
+
+  async mkdir(path: string, options?: At<typeof v1.MakeDirectoryRequestSchema>): Promise<void> {
+    await this.#thread.call(method.makeDirectory, { ...options, path }, REPEATABLE);
+  }
+
+  async move(source: string, destination: string, options?: CallOptions & { overwrite?: boolean }): Promise<void> {
+    await this.#thread.call(method.move, { ...options, source, destination });
+  }
+
+  async chmod(path: string, mode: number, options?: CallOptions): Promise<void> {
+    await this.#thread.call(method.chmod, { ...options, path, mode }, REPEATABLE);
+  }
+
+  async delete(path: string, options?: At<typeof v1.DeleteRequestSchema>): Promise<void> {
+    await this.#thread.call(method.delete, { ...options, path });
+  }
+
+  /** Unpacks an uncompressed tar archive into a directory. */
+  uploadDirectory(
+    path: string,
+    tar: Content,
+    options?: At<typeof v1.UploadDirectoryRequestSchema, "data" | "done">,
+  ): Promise<v1.UploadDirectoryResponse> {
+    return this.#thread.call(method.uploadDirectory, { ...options, path }, { rest: pieces(tar) });
+  }
+
+  /** A directory's contents as an uncompressed tar archive. */
+  downloadDirectory(
+    path = "",
+    options?: At<typeof v1.DownloadDirectoryRequestSchema>,
+  ): AsyncGenerator<Uint8Array, void> {
+    return dataOf(this.#thread.stream(method.downloadDirectory, { ...options, path }));
+  }
+
+  /** Remembers the state of the workspace, for `diff`. */
+  async mark(name = "", options?: Options<typeof v1.MarkRequestSchema, "name">): Promise<void> {
+    await this.#thread.call(method.mark, { ...options, name });
+  }
+
+  /** The patch from a mark to now, fit for `git apply`. */
+  diff(mark = "", options?: CallOptions): Promise<Buffer> {
+    return joined(dataOf(this.#thread.stream(method.diff, { ...options, mark })));
+  }
+}
+
+async function* pieces(content: Content) {
+  for await (const part of typeof content === "string" || content instanceof Uint8Array ? [content] : content) {
+    const data = bytes(part);
+    for (let at = 0; at < data.length; at += CHUNK_BYTES) yield { data: data.subarray(at, at + CHUNK_BYTES) };
+  }
+  yield { done: true };
+}
+
+async function* dataOf(replies: AsyncIterable<{ data: Uint8Array }>) {
+  for await (const { data } of replies) if (data.length) yield data;
+}
+
+async function joined(chunks: AsyncIterable<Uint8Array>): Promise<Buffer> {
+  const all = [];
+  for await (const chunk of chunks) all.push(chunk);
+  return Buffer.concat(all);
+}

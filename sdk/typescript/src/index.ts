@@ -1,0 +1,30 @@
+/// <reference lib="esnext.disposable" preserve="true" />
+
+export type { Approvals } from "./approvals.js";
+export { Client, type OpenOptions } from "./client.js";
+export {
+  AlreadyExistsError,
+  ApprovalRejectedError,
+  ApprovalRequiredError,
+  FailedPreconditionError,
+  IncarnationChangedError,
+  InvalidArgumentError,
+  NotFoundError,
+  OutcomeUnknownError,
+  PermissionDeniedError,
+  PolicyDeniedError,
+  ResourceExhaustedError,
+  ThimbleError,
+  UnauthenticatedError,
+  UnavailableError,
+} from "./errors.js";
+export type { Content, Files } from "./files.js";
+export type { Approval } from "./gen/thimble/v1/approvals_pb.js";
+export { type Tool, Verdict } from "./gen/thimble/v1/exec_pb.js";
+export { ChangeKind, type FileInfo, FileKind } from "./gen/thimble/v1/files_pb.js";
+export { IssueTokenRequest_Operation as Operation, type Session } from "./gen/thimble/v1/sessions_pb.js";
+export type { Snapshot } from "./gen/thimble/v1/storage_pb.js";
+export type { Event, Process, Result } from "./process.js";
+export type { Check, Command, ExecOptions, Sandbox } from "./sandbox.js";
+export type { Settings } from "./settings.js";
+export type { CallOptions } from "./thread.js";

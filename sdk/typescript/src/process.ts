@@ -1,0 +1,106 @@
+import type { MessageInitShape } from "@bufbuild/protobuf";
+
+import {
+  type ControlSchema,
+  type ExecResponse,
+  ExecService,
+  type ProcessEvent,
+  type WaitProcessRequestSchema,
+} from "./gen/thimble/v1/exec_pb.js";
+import { bytes, type CallOptions, type Data, type Options, REPEATABLE, text, type Thread } from "./thread.js";
+
+const { attachProcess, controlProcess, waitProcess } = ExecService.method;
+
+/** How a command ended. An exit code other than 0 is a result, not an error. */
+export interface Result extends Omit<ExecResponse, "$typeName" | "$unknown" | "stdout" | "stderr"> {
+  /** Read as UTF-8. */
+  stdout: string;
+  stderr: string;
+  /** The exact bytes. */
+  raw: { stdout: Uint8Array; stderr: Uint8Array };
+}
+
+export type Event =
+  | { type: "started"; process: Process }
+  /** `text` never splits a character. `offset` is where `data` starts in its stream. */
+  | { type: "stdout" | "stderr"; text: string; data: Uint8Array; offset: number }
+  | { type: "result"; result: Result };
+
+export function resultOf(response: ExecResponse): Result {
+  const { stdout, stderr } = response;
+  return { ...response, stdout: text(stdout), stderr: text(stderr), raw: { stdout, stderr } };
+}
+
+/** The events of a stream that begins again after a retry, each given once. */
+export async function* events(thread: Thread, replies: AsyncIterable<ProcessEvent>): AsyncGenerator<Event, void> {
+  const output = () => ({ end: 0, decoder: new TextDecoder("utf-8", { ignoreBOM: true }) });
+  const outputs = { stdout: output(), stderr: output() };
+  let hasStarted = false;
+  for await (const { event } of replies) {
+    if (event.case === "started" && !hasStarted) {
+      hasStarted = true;
+      yield { type: "started", process: new Process(thread, event.value.id) };
+    } else if (event.case === "stdout" || event.case === "stderr") {
+      const [seen, start] = [outputs[event.case], Number(event.value.offset)];
+      const offset = Math.max(start, seen.end);
+      const data = event.value.data.subarray(offset - start);
+      seen.end = offset + data.length;
+      if (data.length) yield { type: event.case, text: seen.decoder.decode(data, { stream: true }), data, offset };
+    } else if (event.case === "result") {
+      yield { type: "result", result: resultOf(event.value) };
+    }
+  }
+}
+
+/** A command in a sandbox, running or recently ended. */
+export class Process {
+  readonly #thread: Thread;
+
+  constructor(
+    thread: Thread,
+    readonly id: string,
+  ) {
+    this.#thread = thread;
+  }
+
+  async wait(options: Options<typeof WaitProcessRequestSchema, "processId"> = {}): Promise<Result> {
+    return resultOf(await this.#thread.call(waitProcess, { ...options, processId: this.id }, REPEATABLE));
+  }
+
+  /** Its output from the given offsets, and then its result. Leaving the loop leaves it running. */
+  attach(options: CallOptions & { stdoutOffset?: number; stderrOffset?: number } = {}): AsyncGenerator<Event, void> {
+    const offsets = {
+      stdoutOffset: BigInt(options.stdoutOffset ?? 0),
+      stderrOffset: BigInt(options.stderrOffset ?? 0),
+    };
+    const request = { ...options, ...offsets, processId: this.id };
+    return events(this.#thread, this.#thread.stream(attachProcess, request, REPEATABLE));
+  }
+
+  /** Writes to its stdin, which needs `openStdin` or `terminal`. */
+  send(data: Data, options?: CallOptions): Promise<void> {
+    return this.#control({ action: { case: "stdin", value: bytes(data) } }, options);
+  }
+
+  closeStdin(options?: CallOptions): Promise<void> {
+    return this.#control({ action: { case: "closeStdin", value: true } }, options);
+  }
+
+  resize(rows: number, columns: number, options?: CallOptions): Promise<void> {
+    return this.#control({ action: { case: "resize", value: { rows, columns } } }, options);
+  }
+
+  /** Sends a Linux signal, by number, to its process group. */
+  signal(number: number, options?: CallOptions): Promise<void> {
+    return this.#control({ action: { case: "signal", value: number } }, options);
+  }
+
+  /** Ends it and all that it started. */
+  cancel(options?: CallOptions): Promise<void> {
+    return this.#control({ action: { case: "cancel", value: true } }, options, REPEATABLE);
+  }
+
+  async #control(control: MessageInitShape<typeof ControlSchema>, options?: CallOptions, how?: typeof REPEATABLE) {
+    await this.#thread.call(controlProcess, { ...options, processId: this.id, control }, how);
+  }
+}

@@ -1,0 +1,174 @@
+import { randomUUID } from "node:crypto";
+
+import { Files } from "./files.js";
+import * as exec from "./gen/thimble/v1/exec_pb.js";
+import * as sessions from "./gen/thimble/v1/sessions_pb.js";
+import { type Snapshot, SnapshotService } from "./gen/thimble/v1/storage_pb.js";
+import { NotFoundError } from "./errors.js";
+import { type Event, events, Process, type Result, resultOf } from "./process.js";
+import type { Fields } from "./rpc.js";
+import { bytes, type CallOptions, type Data, type Options, REPEATABLE, type Thread } from "./thread.js";
+
+const commands = exec.ExecService.method;
+const session = sessions.SessionService.method;
+const snapshots = SnapshotService.method;
+
+/** Bash syntax, or the words of one program, which no shell reads. */
+export type Command = string | readonly string[];
+
+export type ExecOptions = Options<typeof exec.ExecRequestSchema, "command" | "argv" | "stdin" | "timeoutSeconds"> & {
+  stdin?: Data;
+  /** In seconds. The policy's by default. */
+  timeout?: number;
+};
+
+export type Check = Omit<exec.CheckResponse, "verdict"> & { verdict: "allow" | "ask" | "deny" };
+
+function request(command: Command, options: ExecOptions = {}): Options<typeof exec.ExecRequestSchema> {
+  return {
+    ...options,
+    ...(typeof command === "string" ? { command } : { argv: [...command] }),
+    stdin: options.stdin === undefined ? undefined : bytes(options.stdin),
+    timeoutSeconds: options.timeout,
+    // One id runs once, which makes a retry safe.
+    requestId: options.requestId || randomUUID(),
+  };
+}
+
+/** The sandbox of one thread, from `Client.open`. */
+export class Sandbox implements AsyncDisposable {
+  readonly thread: string;
+  readonly files: Files;
+  readonly #calls: Thread;
+  readonly #ephemeral: boolean;
+
+  constructor(
+    calls: Thread,
+    /** Whether opening it made the session. */
+    readonly created: boolean,
+    ephemeral: boolean,
+  ) {
+    this.thread = calls.name;
+    this.files = new Files(calls);
+    this.#calls = calls;
+    this.#ephemeral = ephemeral;
+  }
+
+  /** The incarnation that calls expect. */
+  get incarnation(): string | undefined {
+    return this.#calls.incarnation;
+  }
+
+  /** Runs a command to its end. */
+  async exec(command: Command, options?: ExecOptions): Promise<Result> {
+    return resultOf(await this.#calls.call(commands.exec, request(command, options), REPEATABLE));
+  }
+
+  /** Runs a command, with its output as it comes. Leaving the loop early ends the command. */
+  async *stream(command: Command, options?: ExecOptions): AsyncGenerator<Event, void> {
+    let running: Process | undefined;
+    try {
+      const replies = this.#calls.stream(commands.execStream, request(command, options), REPEATABLE);
+      for await (const event of events(this.#calls, replies)) {
+        if (event.type === "started") running = event.process;
+        if (event.type === "result") running = undefined;
+        yield event;
+      }
+    } finally {
+      // The gateway would wait for a retry first. If this fails, it still ends the command after that wait.
+      await running?.cancel({ signal: AbortSignal.timeout(5000) }).catch(() => undefined);
+    }
+  }
+
+  /** What the policy would decide. Nothing runs. */
+  async check(command: Command, options?: ExecOptions): Promise<Check> {
+    const check = await this.#calls.call(commands.check, request(command, options), REPEATABLE);
+    return { ...check, verdict: exec.Verdict[check.verdict].toLowerCase() as Check["verdict"] };
+  }
+
+  /** Starts a command that outlives the call. */
+  async start(command: Command, options?: ExecOptions): Promise<Process> {
+    return this.process((await this.#calls.call(commands.startProcess, request(command, options), REPEATABLE)).id);
+  }
+
+  /** A process that was started earlier, by any client. */
+  process(id: string): Process {
+    return new Process(this.#calls, id);
+  }
+
+  async processes(): Promise<exec.Process[]> {
+    return (await this.#calls.call(commands.listProcesses, {}, REPEATABLE)).processes;
+  }
+
+  async tools(): Promise<exec.Tool[]> {
+    return (await this.#calls.call(commands.listTools, {}, REPEATABLE)).tools;
+  }
+
+  async callTool(
+    name: string,
+    args: Record<string, unknown> = {},
+    options: Options<typeof exec.CallToolRequestSchema, "name" | "argumentsJson"> = {},
+  ): Promise<Result> {
+    const call = {
+      ...options,
+      name,
+      argumentsJson: JSON.stringify(args),
+      requestId: options.requestId || randomUUID(),
+    };
+    return resultOf(await this.#calls.call(commands.callTool, call, REPEATABLE));
+  }
+
+  snapshot(options: CallOptions & { description?: string } = {}): Promise<Snapshot> {
+    return this.#calls.call(snapshots.takeSnapshot, options);
+  }
+
+  /** Stops every process, and replaces the workspace and home with the snapshot's. */
+  async restore(id: string, options?: CallOptions): Promise<void> {
+    await this.#calls.call(snapshots.restoreSnapshot, { ...options, id });
+  }
+
+  /** A short-lived credential for a sub-agent. It works for this session alone, and can only narrow. */
+  issueToken(
+    agent: string,
+    options?: Fields<typeof sessions.IssueTokenRequestSchema, "agent">,
+  ): Promise<sessions.IssueTokenResponse> {
+    return this.#calls.call(session.issueToken, { ...options, agent }, REPEATABLE);
+  }
+
+  /** Fills a credential slot of the template's egress rules. The value never enters the sandbox. */
+  async setCredential(slot: string, value: string): Promise<void> {
+    await this.#calls.call(session.setCredential, { slot, value }, REPEATABLE);
+  }
+
+  async blockedHosts(): Promise<sessions.BlockedHost[]> {
+    return (await this.#calls.call(session.listBlockedHosts, {}, REPEATABLE)).hosts;
+  }
+
+  session(): Promise<sessions.Session> {
+    return this.#calls.call(session.getSession, {}, REPEATABLE);
+  }
+
+  /** Extends the TTL, narrows the policy, changes egress or suspends. */
+  update(changes: Fields<typeof sessions.UpdateSessionRequestSchema>): Promise<sessions.Session> {
+    return this.#calls.call(session.updateSession, changes, REPEATABLE);
+  }
+
+  /** Holds off suspension, but not the TTL. */
+  keepAlive(): Promise<sessions.Session> {
+    return this.#calls.call(session.keepAlive, {}, REPEATABLE);
+  }
+
+  /** Destroys the sandbox and its files. One that is already gone is no error. */
+  async close(): Promise<void> {
+    try {
+      await this.#calls.call(session.closeSession, {}, REPEATABLE);
+    } catch (error) {
+      if (!(error instanceof NotFoundError && error.reason === "SESSION_NOT_FOUND")) throw error;
+    }
+  }
+
+  /** A thread outlives a chat turn, so leaving an `await using` block destroys only an ephemeral sandbox. */
+  async [Symbol.asyncDispose](): Promise<void> {
+    if (this.#ephemeral) await this.close();
+  }
+}

@@ -1,0 +1,201 @@
+import assert from "node:assert/strict";
+import { createHash, randomBytes, randomUUID } from "node:crypto";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { Readable } from "node:stream";
+import { buffer } from "node:stream/consumers";
+import { test } from "node:test";
+
+import * as thimble from "thimble";
+import { AuditService } from "thimble/v1/audit";
+
+import { approver, client, eventually, failure, open, relay, setting } from "./support.js";
+
+const { Client } = thimble;
+const box = await open();
+
+const exists = (path: string) => async () => (await box.exec(["test", "-e", path])).exitCode === 0;
+const until = (path: string) => `while [ ! -e ${path} ]; do sleep 0.05; done`;
+const sha256 = (data: Uint8Array) => createHash("sha256").update(data).digest("hex");
+
+test("a refusal has a class, a reason and the gateway's words", async () => {
+  const denied = await failure(box.exec("git push"));
+  assert(denied instanceof thimble.PolicyDeniedError && denied instanceof thimble.PermissionDeniedError);
+  assert.deepEqual([denied.name, denied.metadata.rule], ["PolicyDeniedError", "no-push"]);
+  assert.match(denied.message, /Pushing is left to a person\./);
+
+  const missing = await failure(box.files.read("naïve 100%"));
+  assert(missing instanceof thimble.NotFoundError);
+  assert.match(missing.message, /naïve 100%/);
+  assert((await failure(box.exec(""))) instanceof thimble.InvalidArgumentError);
+  assert((await failure(box.exec("cat", { stdin: Buffer.alloc(17 << 20) }))) instanceof thimble.InvalidArgumentError);
+  assert.equal((await failure(client.rpc.call(AuditService.method.listRecords, {}))).reason, "ROLE_REQUIRED");
+  assert((await failure(new Client({ token: "thimble_wrong" }).sessions())) instanceof thimble.UnauthenticatedError);
+});
+
+test("a rate limit says how long to wait", async () => {
+  const { token } = await box.issueToken("hasty", { limits: { callsPerMinute: 1 } });
+  const hasty = await new Client({ token }).open(box.thread);
+  const limited = await failure(Promise.all([hasty.exec("true"), hasty.exec("true"), hasty.exec("true")]));
+  assert(limited instanceof thimble.ResourceExhaustedError);
+  assert(limited.retryAfter && limited.retryAfter <= 60);
+});
+
+test("wrong settings are explained, and an empty token does not fall back to the environment's", async () => {
+  assert.throws(() => new Client({ token: "" }), /Give a credential/);
+  assert.throws(() => new Client({ token: "two words" }), /characters that no token has/);
+  assert.throws(() => new Client({ address: "http://localhost:1" }), /must be HOST:PORT/);
+  assert.match((await failure(new Client({ tokenFile: "/none/token" }).sessions())).message, /\/none\/token/);
+  assert.match((await failure(new Client({ caFile: "/none/ca" }).sessions())).message, /\/none\/ca/);
+  assert.match((await failure(new Client({ caFile: setting("OTHER_CA_FILE") }).sessions())).message, /certificate/);
+  assert((await failure(new Client({ tenant: "nobody" }).sessions())) instanceof thimble.ThimbleError);
+});
+
+test("a token file is read again when its token is refused, and when it has merely changed", async (t) => {
+  const folder = mkdtempSync(join(tmpdir(), "thimble-"));
+  t.after(() => rmSync(folder, { recursive: true }));
+  const tokenFile = join(folder, "token");
+  const rotating = new Client({ tokenFile });
+  writeFileSync(tokenFile, "thimble_expired\n");
+  assert.equal((await failure(rotating.sessions())).reason, "UNAUTHENTICATED");
+
+  writeFileSync(tokenFile, `${setting("THIMBLE_TOKEN")}\n`);
+  assert.equal((await failure(rotating.approvals.list())).reason, "ROLE_REQUIRED");
+
+  writeFileSync(tokenFile, setting("THIMBLE_APPROVER_TOKEN"));
+  await eventually(() => rotating.approvals.list().then(Array.isArray, () => false));
+});
+
+test("a command whose connection breaks runs once, and gives its result when the gateway is back", async (t) => {
+  const way = await relay(t);
+  const far = await new Client({ address: way.address }).open(box.thread);
+  const result = far.exec(`echo ran >> once; ${until("once.go")}; cat once`);
+  await eventually(exists("once"));
+  way.isDown = true;
+  way.cut();
+  await eventually(() => Promise.resolve(way.refused > 1));
+  await box.files.write("once.go", "");
+  way.isDown = false;
+  const { stdout, replayed } = await result;
+  assert.deepEqual({ stdout, replayed }, { stdout: "ran\n", replayed: true });
+});
+
+test("a stream whose connection breaks gives each byte once, and splits no character", async (t) => {
+  const way = await relay(t);
+  const far = await new Client({ address: way.address }).open(box.thread);
+  const seen = [];
+  for await (const event of far.stream(`printf 'caf\\303'; ${until("stream.go")}; printf '\\251'`)) {
+    seen.push(event.type === "stdout" ? event.text : event.type);
+    if (seen.length === 2) {
+      way.cut();
+      await box.files.write("stream.go", "");
+    }
+  }
+  assert.deepEqual(seen, ["started", "caf", "é", "result"]);
+});
+
+test("a call that may have had its effect is told apart from one that was never sent", async (t) => {
+  const way = await relay(t);
+  const far = await new Client({ address: way.address, retryFor: 0.2 }).open(box.thread);
+  const lost = failure(far.exec(`echo > lost; ${until("lost.go")}`));
+  await eventually(exists("lost"));
+  way.isDown = true;
+  way.cut();
+  assert((await lost) instanceof thimble.OutcomeUnknownError);
+  assert((await failure(far.exec("true"))) instanceof thimble.UnavailableError);
+  await box.files.write("lost.go", "");
+
+  way.isDown = false;
+  async function* interrupted() {
+    yield "part";
+    await box.exec("true");
+    way.cut();
+    yield "rest";
+  }
+  assert((await failure(far.files.write("cut", interrupted()))) instanceof thimble.OutcomeUnknownError);
+  assert.equal(await exists("cut")(), false);
+});
+
+test("leaving a stream, or aborting it, ends its command", async () => {
+  const started = [];
+  for await (const event of box.stream("sleep 600")) {
+    if (event.type === "started") started.push(event.process);
+    break;
+  }
+  const abort = new AbortController();
+  await assert.rejects(async () => {
+    for await (const event of box.stream("sleep 600", { signal: abort.signal })) {
+      if (event.type === "started") started.push(event.process);
+      abort.abort(new Error("enough"));
+    }
+  }, /enough/);
+  // Sooner than the gateway would end a command whose caller has gone.
+  const ends = started.map(async (process) => (await process.wait({ signal: AbortSignal.timeout(20_000) })).cancelled);
+  assert.deepEqual(await Promise.all(ends), [true, true]);
+  await assert.rejects(box.exec("true", { signal: abort.signal }), /enough/);
+});
+
+test("a process is found again by its id, and read from an offset", async () => {
+  const { id } = await box.start("printf 'abc\\377'");
+  assert.deepEqual([...(await box.process(id).wait()).raw.stdout], [97, 98, 99, 255]);
+  assert((await box.processes()).some((process) => process.id === id));
+  const seen = [];
+  for await (const event of box.process(id).attach({ stdoutOffset: 2 })) {
+    if (event.type === "stdout") seen.push(event.offset, ...event.data);
+  }
+  assert.deepEqual(seen, [2, 99, 255]);
+});
+
+test("large files go both ways, and an upload that fails changes nothing", async () => {
+  const content = randomBytes(20 << 20);
+  assert.equal((await box.files.write("/tmp/large", content)).sha256, sha256(content));
+  assert.equal(sha256(await box.files.read("/tmp/large")), sha256(content));
+  assert.equal((await failure(box.files.write("/tmp/large", content, { createOnly: true }))).reason, "FILE_EXISTS");
+
+  await box.files.write("kept", Readable.from(["a", Buffer.from("b")]));
+  async function* failing() {
+    yield await Promise.resolve("c");
+    throw new Error("the source failed");
+  }
+  await assert.rejects(box.files.write("kept", failing()), /the source failed/);
+  assert.equal(await box.files.readText("kept"), "ab");
+});
+
+test("a directory is copied, and its changes come back as a patch that applies", async () => {
+  const { files } = box;
+  await files.write("tree/a", "one\n");
+  await files.uploadDirectory("/tmp/copy/tree", await buffer(files.downloadDirectory("tree")));
+  await files.mark();
+  await files.edit("tree/a", "one", "two");
+  await files.chmod("tree/a", 0o755);
+  await files.applyPatch(await files.diff(), { directory: "/tmp/copy" });
+  assert.equal(await files.readText("/tmp/copy/tree/a"), "two\n");
+  assert.equal((await files.stat("/tmp/copy/tree/a")).info?.mode, 0o755);
+});
+
+test("a call can wait for an approver who watches", async () => {
+  const result = box.exec("touch watched", { approvalWait: 60, intent: "To test." });
+  for await (const { id, intent } of approver.approvals.watch({ thread: box.thread })) {
+    assert.equal(intent, "To test.");
+    await approver.approvals.approve(id);
+    break;
+  }
+  assert.equal((await result).exitCode, 0);
+});
+
+test("leaving a block destroys only an ephemeral sandbox, and an earlier turn's incarnation is checked", async () => {
+  const thread = randomUUID();
+  const isOpen = async () => (await client.sessions()).some((session) => session.thread === thread);
+  {
+    await using kept = await client.open(thread, { incarnation: "of an earlier session" });
+    assert((await failure(kept.exec("true"))) instanceof thimble.IncarnationChangedError);
+    assert.equal((await kept.exec("true")).incarnation, kept.incarnation);
+  }
+  assert(await isOpen());
+  {
+    await using passing = await client.open(thread, { ephemeral: true });
+    assert.equal(passing.created, false);
+  }
+  await eventually(async () => !(await isOpen()));
+});
