@@ -5,6 +5,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent / "src" / "thimble"
 WRITTEN_TWICE = {"__init__.py", "runtime.py"}
+# These would have the code written in ways that have no async form.
+EXEMPTIONS = "# ruff: noqa: SIM117, UP028, RUF100\n"
 REWRITES = [
     (r"\b(async|await) ", ""),
     (r"\bAsync(?=[A-Z])", ""),
@@ -18,5 +20,5 @@ for source in sorted((PACKAGE / "_async").glob("*.py")):
         text = source.read_text()
         for pattern, replacement in REWRITES:
             text = re.sub(pattern, replacement, text)
-        notice = f"# Generated from _async/{source.name} by `make generate`. Do not edit.\n# ruff: noqa: SIM117, UP028, RUF100\n"
-        (PACKAGE / "_sync" / source.name).write_text(notice + text)
+        notice = f"# Generated from _async/{source.name} by `make generate`. Do not edit.\n"
+        (PACKAGE / "_sync" / source.name).write_text(notice + EXEMPTIONS + text)

@@ -140,7 +140,7 @@ def from_rpc(error: Any) -> ThimbleError:
     for key, value in error.trailing_metadata() or ():
         if key == "grpc-status-details-bin":
             for detail in Status.FromString(value).details:
-                if detail.Is(info.DESCRIPTOR):
+                if detail.TypeName() == info.DESCRIPTOR.full_name:
                     detail.Unpack(info)
     code = error.code().name
     kind = _CLASSES.get(info.reason) or _CLASSES.get(code, ThimbleError)

@@ -1,0 +1,132 @@
+"""Real Deep Agents graphs on the backend, driven by a scripted model."""
+
+import asyncio
+import re
+
+import pytest
+from deepagents import create_deep_agent
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
+
+from harness import eventually
+from harness.scripted import Scripted, call, tool_results
+from harness.sdk import POLICY, client
+from thimble.deepagents import ThimbleBackend
+
+
+class Chat:
+    """One thread of a graph. With `restarts`, a new backend serves each step, as another replica would."""
+
+    def __init__(self, tenant, *turns, is_async=False, restarts=False):
+        self.tenant, self.is_async, self.restarts = tenant, is_async, restarts
+        self.model, self.saver, self.graph = Scripted(scripts={"Go.": turns}), InMemorySaver(), None
+
+    def send(self, input, thread="chat"):
+        if self.restarts or not self.graph:
+            backend = ThimbleBackend(client(self.tenant), approver=client(self.tenant, "approver"))
+            self.graph = create_deep_agent(self.model, backend=backend, checkpointer=self.saver)
+        config = {"configurable": {"thread_id": thread}}
+        return asyncio.run(self.graph.ainvoke(input, config)) if self.is_async else self.graph.invoke(input, config)
+
+    def start(self, thread="chat"):
+        return self.send({"messages": "Go."}, thread)
+
+    def decide(self, **decision):
+        return self.send(Command(resume={"decisions": [decision]}))
+
+    def files(self, thread="chat"):
+        return self.tenant.agent.Exec(thread=thread, command="ls").stdout.decode().split()
+
+
+def edit(command):
+    return {"type": "edit", "edited_action": {"name": "execute", "args": {"command": command}}}
+
+
+@pytest.mark.parametrize(("is_async", "restarts"), [(False, False), (True, True)], ids=["sync", "async-restarted"])
+def test_an_ask_interrupts_and_a_resume_approves_edits_or_rejects(new_tenant, is_async, restarts):
+    tenant = new_tenant(POLICY)
+    turns = [call("execute", command=f"touch {name}") for name in "abcdef"]
+    chat = Chat(tenant, *turns, is_async=is_async, restarts=restarts)
+
+    (asked,) = chat.start()["__interrupt__"]
+    approval = asked.value.pop("approval")
+    assert asked.value == {
+        "action_requests": [{"name": "execute", "args": {"command": "touch a"}, "description": approval["reason"]}],
+        "review_configs": [{"action_name": "execute", "allowed_decisions": ["approve", "edit", "reject", "respond"]}],
+    }
+    assert (approval["command"], approval["rule"], approval["thread"]) == ("touch a", "touching", "chat")
+    assert chat.files() == []
+
+    chat.decide(type="approve", on_behalf_of="on-call")
+    chat.decide(**edit("touch edited"))
+    chat.decide(type="reject", message="Not c.")
+    chat.decide(type="respond", message="Use e instead.")
+    chat.decide(**edit("git push"))
+    state = chat.send(Command(resume="yes"))
+
+    assert "__interrupt__" not in state
+    assert chat.files() == ["a", "edited"]
+    expected = ["exit code 0", "ran this instead: touch edited", "Not c.", "Use e instead.", "POLICY_DENIED", "Nothing"]
+    assert [text for text, result in zip(expected, tool_results(state), strict=True) if text not in result] == []
+    approvals = client(tenant, "approver").approvals(all=True)
+    assert sorted((each.command, each.state, each.on_behalf_of) for each in approvals) == [
+        ("touch a", "Used", "on-call"),
+        ("touch b", "Used", ""),
+        ("touch c", "Rejected", ""),
+        ("touch d", "Rejected", ""),
+        ("touch e", "Pending", ""),
+        ("touch f", "Pending", ""),
+    ]
+
+
+def test_each_parallel_call_gets_its_own_decision_and_a_rejection_outlasts_a_relaxed_policy(new_tenant):
+    tenant = new_tenant(POLICY)
+    chat = Chat(tenant, call("execute", command="touch a") + call("execute", command="touch b"))
+    asked = {each.value["approval"]["command"]: each.id for each in chat.start()["__interrupt__"]}
+    tenant.set_policy({"extends": "open"})
+    eventually(lambda: tenant.agent.Check(thread="chat", command="touch b").rule == "")
+    chat.send(Command(resume={asked["touch a"]: {"type": "approve"}, asked["touch b"]: {"type": "reject"}}))
+    assert chat.files() == ["a"]
+
+
+def test_one_backend_gives_each_thread_a_sandbox_where_large_results_and_deletions_work(new_tenant):
+    tenant = new_tenant("coding")
+    chat = Chat(
+        tenant,
+        call("execute", command="ls; echo x > mine; git push"),
+        call("execute", command="ls; echo x > mine"),
+        call("execute", command="seq 50000"),
+        call("read_file", file_path="/large_tool_results/call-2-0", offset=29999, limit=1),
+        call("delete", file_path="/workspace/mine"),
+    )
+    assert client(tenant).sessions() == []
+    other, state = chat.start("other"), chat.start()
+    denied, listed, large, line = tool_results(state)
+    assert re.search(r"POLICY_DENIED: .*Commit locally.*exit code 126", denied, re.DOTALL)
+    assert (listed, "mine" in listed) == (tool_results(other)[1], False)
+    assert ("/large_tool_results/call-2-0" in large, "30000" in line) == (True, True)
+
+    (asked,) = state["__interrupt__"]
+    assert asked.value["review_configs"] == [
+        {"action_name": "delete", "allowed_decisions": ["approve", "reject", "respond"]}
+    ]
+    chat.decide(type="approve")
+    assert (chat.files(), chat.files("other")) == ([], ["mine"])
+
+
+def test_the_backend_returns_errors_and_outlives_its_sessions_and_tokens(new_tenant):
+    tenant = new_tenant(POLICY)
+    assert "thread_id" in ThimbleBackend(client(tenant)).execute("true").output
+    backend = ThimbleBackend(client(tenant), thread="t")
+    commands = [("touch a", None), ("sleep 60", 1), ("true", 10**6)]
+    assert [backend.execute(command, timeout=timeout).exit_code for command, timeout in commands] == [126, 124, 125]
+    assert backend.execute("printf a; printf b >&2").output == "a\nb"
+
+    reviewer = backend.scoped("reviewer", restrict=["readonly"], ttl="3s")
+    assert reviewer.write("/workspace/a", "a").error.startswith("POLICY_DENIED")
+    first = reviewer.sandbox
+    eventually(lambda: reviewer.ls("/workspace").entries == [] and reviewer.sandbox is not first, every=0.5)
+
+    tenant.agent.CloseSession(thread="t")
+    assert backend.ls("/workspace").error.startswith("INCARNATION_CHANGED")
+    assert backend.ls("/workspace").entries == []
