@@ -62,6 +62,21 @@ export class ResourceExhaustedError extends ThimbleError {
   /** In seconds, if waiting will help. */
   readonly retryAfter = this.metadata.retry_after_seconds ? Number(this.metadata.retry_after_seconds) : undefined;
 }
+export class SessionNotFoundError extends NotFoundError {
+  declare protected isSessionNotFound: true;
+}
+export class FileNotFoundError extends NotFoundError {
+  declare protected isFileNotFound: true;
+}
+export class SessionExpiredError extends FailedPreconditionError {
+  declare protected isSessionExpired: true;
+}
+export class QuotaExceededError extends ResourceExhaustedError {
+  declare protected isQuotaExceeded: true;
+}
+export class RateLimitedError extends ResourceExhaustedError {
+  declare protected isRateLimited: true;
+}
 
 const BY_REASON: Record<string, typeof ThimbleError> = {
   POLICY_DENIED: PolicyDeniedError,
@@ -69,6 +84,11 @@ const BY_REASON: Record<string, typeof ThimbleError> = {
   APPROVAL_REJECTED: ApprovalRejectedError,
   INCARNATION_CHANGED: IncarnationChangedError,
   OUTCOME_UNKNOWN: OutcomeUnknownError,
+  SESSION_NOT_FOUND: SessionNotFoundError,
+  FILE_NOT_FOUND: FileNotFoundError,
+  SESSION_EXPIRED: SessionExpiredError,
+  QUOTA_EXCEEDED: QuotaExceededError,
+  RATE_LIMITED: RateLimitedError,
 };
 
 const BY_CODE: Record<string, [string, typeof ThimbleError]> = {

@@ -1,19 +1,23 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 
-export type { Approvals } from "./approvals.js";
 export { Client, type OpenOptions } from "./client.js";
 export {
   AlreadyExistsError,
   ApprovalRejectedError,
   ApprovalRequiredError,
   FailedPreconditionError,
+  FileNotFoundError,
   IncarnationChangedError,
   InvalidArgumentError,
   NotFoundError,
   OutcomeUnknownError,
   PermissionDeniedError,
   PolicyDeniedError,
+  QuotaExceededError,
+  RateLimitedError,
   ResourceExhaustedError,
+  SessionExpiredError,
+  SessionNotFoundError,
   ThimbleError,
   UnauthenticatedError,
   UnavailableError,
@@ -25,6 +29,6 @@ export { ChangeKind, type FileInfo, FileKind } from "./gen/thimble/v1/files_pb.j
 export { IssueTokenRequest_Operation as Operation, type Session } from "./gen/thimble/v1/sessions_pb.js";
 export type { Snapshot } from "./gen/thimble/v1/storage_pb.js";
 export type { Event, Process, Result } from "./process.js";
-export type { Check, Command, ExecOptions, Sandbox } from "./sandbox.js";
+export type { Check, Command, ExecOptions, Sandbox, Scope } from "./sandbox.js";
 export type { Settings } from "./settings.js";
 export type { CallOptions } from "./thread.js";

@@ -68,7 +68,7 @@ export class Process {
   }
 
   /** Its output from the given offsets, and then its result. Leaving the loop leaves it running. */
-  attach(options: CallOptions & { stdoutOffset?: number; stderrOffset?: number } = {}): AsyncGenerator<Event, void> {
+  output(options: CallOptions & { stdoutOffset?: number; stderrOffset?: number } = {}): AsyncGenerator<Event, void> {
     const offsets = {
       stdoutOffset: BigInt(options.stdoutOffset ?? 0),
       stderrOffset: BigInt(options.stderrOffset ?? 0),

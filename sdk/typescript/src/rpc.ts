@@ -46,9 +46,9 @@ export class Rpc {
   readonly #tenant: string;
   readonly #retryForMs: number;
 
-  constructor(settings: Settings) {
+  constructor(settings: Settings, connection?: Connection) {
     const { url, caFile, credential, tenant, retryFor } = resolve(settings);
-    this.#connection = new Connection(url, caFile);
+    this.#connection = connection ?? new Connection(url, caFile);
     this.#credential = credential;
     this.#tenant = tenant;
     this.#retryForMs = retryFor * 1000;
@@ -105,6 +105,11 @@ export class Rpc {
       pageToken = "nextPageToken" in page ? String(page.nextPageToken) : "";
     } while (pageToken);
     return found;
+  }
+
+  /** Another credential on the same connection. */
+  using(token: string): Rpc {
+    return new Rpc({ token, tenant: this.#tenant, retryFor: this.#retryForMs / 1000 }, this.#connection);
   }
 
   close(): void {

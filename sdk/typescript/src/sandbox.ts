@@ -4,10 +4,10 @@ import { Files } from "./files.js";
 import * as exec from "./gen/thimble/v1/exec_pb.js";
 import * as sessions from "./gen/thimble/v1/sessions_pb.js";
 import { type Snapshot, SnapshotService } from "./gen/thimble/v1/storage_pb.js";
-import { NotFoundError } from "./errors.js";
+import { SessionNotFoundError } from "./errors.js";
 import { type Event, events, Process, type Result, resultOf } from "./process.js";
 import type { Fields } from "./rpc.js";
-import { bytes, type CallOptions, type Data, type Options, REPEATABLE, type Thread } from "./thread.js";
+import { bytes, type CallOptions, type Data, type Options, REPEATABLE, Thread } from "./thread.js";
 
 const commands = exec.ExecService.method;
 const session = sessions.SessionService.method;
@@ -21,6 +21,8 @@ export type ExecOptions = Options<typeof exec.ExecRequestSchema, "command" | "ar
   /** In seconds. The policy's by default. */
   timeout?: number;
 };
+
+export type Scope = Fields<typeof sessions.IssueTokenRequestSchema, "agent">;
 
 export type Check = Omit<exec.CheckResponse, "verdict"> & { verdict: "allow" | "ask" | "deny" };
 
@@ -128,11 +130,14 @@ export class Sandbox implements AsyncDisposable {
   }
 
   /** A short-lived credential for a sub-agent. It works for this session alone, and can only narrow. */
-  issueToken(
-    agent: string,
-    options?: Fields<typeof sessions.IssueTokenRequestSchema, "agent">,
-  ): Promise<sessions.IssueTokenResponse> {
-    return this.#calls.call(session.issueToken, { ...options, agent }, REPEATABLE);
+  issueToken(agent: string, scope?: Scope): Promise<sessions.IssueTokenResponse> {
+    return this.#calls.call(session.issueToken, { ...scope, agent }, REPEATABLE);
+  }
+
+  /** This sandbox as a sub-agent has it, with a token from `issueToken`. */
+  async scoped(agent: string, scope?: Scope): Promise<Sandbox> {
+    const rpc = this.#calls.rpc.using((await this.issueToken(agent, scope)).token);
+    return new Sandbox(new Thread(rpc, this.thread, this.incarnation), false, false);
   }
 
   /** Fills a credential slot of the template's egress rules. The value never enters the sandbox. */
@@ -153,6 +158,11 @@ export class Sandbox implements AsyncDisposable {
     return this.#calls.call(session.updateSession, changes, REPEATABLE);
   }
 
+  /** Saves the files and releases the pod. Any later call resumes the session. */
+  suspend(): Promise<sessions.Session> {
+    return this.update({ suspend: true });
+  }
+
   /** Holds off suspension, but not the TTL. */
   keepAlive(): Promise<sessions.Session> {
     return this.#calls.call(session.keepAlive, {}, REPEATABLE);
@@ -163,7 +173,7 @@ export class Sandbox implements AsyncDisposable {
     try {
       await this.#calls.call(session.closeSession, {}, REPEATABLE);
     } catch (error) {
-      if (!(error instanceof NotFoundError && error.reason === "SESSION_NOT_FOUND")) throw error;
+      if (!(error instanceof SessionNotFoundError)) throw error;
     }
   }
 

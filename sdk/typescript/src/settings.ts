@@ -22,7 +22,7 @@ const POD_ADDRESS = "thimble-gateway.thimble-system.svc:443";
 const POD_SECRETS = "/var/run/secrets/thimble";
 const TOKEN_CACHE_MS = 1000;
 
-const variable = (name: string) => process.env[`THIMBLE_${name}`] || undefined;
+export const variable = (name: string) => process.env[`THIMBLE_${name}`] || undefined;
 const mounted = (name: string) => [`${POD_SECRETS}/${name}`].find((path) => existsSync(path));
 
 export function resolve(given: Settings) {

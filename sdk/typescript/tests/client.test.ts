@@ -26,7 +26,7 @@ test("a refusal has a class, a reason and the gateway's words", async () => {
   assert.match(denied.message, /Pushing is left to a person\./);
 
   const missing = await failure(box.files.read("naïve 100%"));
-  assert(missing instanceof thimble.NotFoundError);
+  assert(missing instanceof thimble.FileNotFoundError);
   assert.match(missing.message, /naïve 100%/);
   assert((await failure(box.exec(""))) instanceof thimble.InvalidArgumentError);
   assert((await failure(box.exec("cat", { stdin: Buffer.alloc(17 << 20) }))) instanceof thimble.InvalidArgumentError);
@@ -35,10 +35,9 @@ test("a refusal has a class, a reason and the gateway's words", async () => {
 });
 
 test("a rate limit says how long to wait", async () => {
-  const { token } = await box.issueToken("hasty", { limits: { callsPerMinute: 1 } });
-  const hasty = await new Client({ token }).open(box.thread);
+  const hasty = await box.scoped("hasty", { limits: { callsPerMinute: 1 } });
   const limited = await failure(Promise.all([hasty.exec("true"), hasty.exec("true"), hasty.exec("true")]));
-  assert(limited instanceof thimble.ResourceExhaustedError);
+  assert(limited instanceof thimble.RateLimitedError);
   assert(limited.retryAfter && limited.retryAfter <= 60);
 });
 
@@ -61,10 +60,10 @@ test("a token file is read again when its token is refused, and when it has mere
   assert.equal((await failure(rotating.sessions())).reason, "UNAUTHENTICATED");
 
   writeFileSync(tokenFile, `${setting("THIMBLE_TOKEN")}\n`);
-  assert.equal((await failure(rotating.approvals.list())).reason, "ROLE_REQUIRED");
+  assert.equal((await failure(rotating.approvals())).reason, "ROLE_REQUIRED");
 
   writeFileSync(tokenFile, setting("THIMBLE_APPROVER_TOKEN"));
-  await eventually(() => rotating.approvals.list().then(Array.isArray, () => false));
+  await eventually(() => rotating.approvals().then(Array.isArray, () => false));
 });
 
 test("a command whose connection breaks runs once, and gives its result when the gateway is back", async (t) => {
@@ -141,7 +140,7 @@ test("a process is found again by its id, and read from an offset", async () => 
   assert.deepEqual([...(await box.process(id).wait()).raw.stdout], [97, 98, 99, 255]);
   assert((await box.processes()).some((process) => process.id === id));
   const seen = [];
-  for await (const event of box.process(id).attach({ stdoutOffset: 2 })) {
+  for await (const event of box.process(id).output({ stdoutOffset: 2 })) {
     if (event.type === "stdout") seen.push(event.offset, ...event.data);
   }
   assert.deepEqual(seen, [2, 99, 255]);
@@ -176,9 +175,9 @@ test("a directory is copied, and its changes come back as a patch that applies",
 
 test("a call can wait for an approver who watches", async () => {
   const result = box.exec("touch watched", { approvalWait: 60, intent: "To test." });
-  for await (const { id, intent } of approver.approvals.watch({ thread: box.thread })) {
+  for await (const { id, intent } of approver.watchApprovals({ thread: box.thread })) {
     assert.equal(intent, "To test.");
-    await approver.approvals.approve(id);
+    await approver.approve(id);
     break;
   }
   assert.equal((await result).exitCode, 0);

@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 
 import { BaseChatModel } from "@langchain/core/language_models/chat_models";
 import { AIMessage, type BaseMessage, ToolMessage } from "@langchain/core/messages";
@@ -14,7 +15,10 @@ type Call = [name: string, args: Record<string, unknown>];
 
 /** Makes the tool calls that the user's message lists, all at once, and then stops. */
 class Scripted extends BaseChatModel {
-  _llmType = () => "scripted";
+  _llmType() {
+    return "scripted";
+  }
+
   override bindTools = () => this;
 
   _generate(messages: BaseMessage[]) {
@@ -25,7 +29,9 @@ class Scripted extends BaseChatModel {
   }
 }
 
-const backend = new ThimbleBackend({ approver });
+const backend = new ThimbleBackend();
+// Later backends have no approver.
+delete process.env.THIMBLE_APPROVER_TOKEN;
 const thread = randomUUID();
 const box = await backend.sandbox(thread);
 const execute = (command: string): Call => ["execute", { command }];
@@ -54,7 +60,7 @@ test("an ask pauses the graph with its details, and approving runs the command o
   const { call, resume } = chat();
   const command = "touch approved && echo ran >> approved";
   const request = (await call(execute(command))).asked[0]?.value;
-  const [pending] = await approver.approvals.list({ thread });
+  const [pending] = await approver.approvals({ thread });
   assert(request && pending);
   assert.deepEqual(request.actionRequests, [
     { name: "execute", args: { command }, description: `${pending.command}\n${pending.reason}` },
@@ -65,7 +71,7 @@ test("an ask pauses the graph with its details, and approving runs the command o
   const resumed = await resume({ decisions: [{ type: "approve", onBehalfOf: "user-1" }] });
   assert.deepEqual(resumed, { asked: [], said: "\n[Command succeeded with exit code 0]" });
   assert.equal(await box.files.readText("approved"), "ran\n");
-  const { state, onBehalfOf } = await approver.approvals.get(pending.id);
+  const { state, onBehalfOf } = await approver.approval(pending.id);
   assert.deepEqual({ state, onBehalfOf }, { state: "Used", onBehalfOf: "user-1" });
 });
 
@@ -107,7 +113,7 @@ test("with no approver's credential, a resume approves nothing, and a person's d
   await call(execute("touch outside"));
   assert.match((await resume({ type: "approve" })).said, /needs a person's approval.*exit code 126/s);
   const { asked } = await call(execute("touch outside"));
-  await approver.approvals.approve(String(asked[0]?.value.approval.id));
+  await approver.approve(String(asked[0]?.value.approval.id));
   assert.match((await resume({ type: "approve" })).said, /exit code 0/);
 });
 
@@ -134,6 +140,13 @@ test("each thread has its own sandbox, and one that has ended is replaced, with 
   await (await client.open(id)).close();
   assert.match((await call(execute("ls"))).said, /files were lost.*exit code 125/s);
   assert.equal((await call(execute("ls"))).said, "\n[Command succeeded with exit code 0]");
+});
+
+test("a sub-agent's backend is narrower, and renews its token", async () => {
+  const { call } = chat({ using: backend.scoped("reviewer", { restrict: ["readonly"], ttl: "3s" }) });
+  assert.match((await call(execute("mkdir reviewed"))).said, /exit code 126/);
+  await sleep(4000);
+  assert.equal((await call(execute("pwd"))).said, "/workspace\n\n[Command succeeded with exit code 0]");
 });
 
 test("file operations speak the protocol's dialect", async () => {

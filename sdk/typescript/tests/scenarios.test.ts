@@ -72,8 +72,8 @@ class Run {
       delete: () => files.delete(args.path, options),
       tools: async () => ({ names: (await box.tools()).map(({ name }) => name) }),
       call_tool: () => box.callTool(args.name, args.arguments),
-      approve: () => approver.approvals.approve(this.approval, options),
-      reject: () => approver.approvals.reject(this.approval, options),
+      approve: () => approver.approve(this.approval, options),
+      reject: () => approver.reject(this.approval, options),
       snapshot: async () => (this.snapshot = (await box.snapshot()).id),
       restore: () => box.restore(this.snapshot),
       scope: async () => {

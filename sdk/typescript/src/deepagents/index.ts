@@ -3,7 +3,8 @@ import type * as protocol from "deepagents";
 
 import { Client, type OpenOptions } from "../client.js";
 import { ApprovalRequiredError, InvalidArgumentError, ThimbleError } from "../errors.js";
-import type { Sandbox } from "../sandbox.js";
+import type { Sandbox, Scope } from "../sandbox.js";
+import { variable } from "../settings.js";
 import { type CallOptions, text } from "../thread.js";
 import { binaryType, executed, fileInfo, modifiedAt, notExecuted, transferError } from "./dialect.js";
 import { type Action, decide, review } from "./review.js";
@@ -11,15 +12,15 @@ import { Threads } from "./threads.js";
 
 export type { Decision, ReviewRequest } from "./review.js";
 
-export interface BackendOptions extends Omit<OpenOptions, "ephemeral" | "signal"> {
+export interface BackendOptions extends Omit<OpenOptions, "ephemeral" | "incarnation" | "signal"> {
   /** The agent's credential. By default, that of the environment. */
   client?: Client;
-  /** Passes on the decisions that the graph is resumed with. Without it, a person decides by other means first. */
+  /** Passes on the decisions that the graph is resumed with. By default, that of THIMBLE_APPROVER_TOKEN(_FILE). */
   approver?: Client;
   /** One thread for every run, in place of LangGraph's `thread_id`. */
   thread?: string;
   /** Where /large_tool_results and /conversation_history really are. By default in the home directory. */
-  artifactsRoot?: string;
+  artifacts?: string;
 }
 
 const ARTIFACTS = /^\/(large_tool_results|conversation_history)(\/|$)/;
@@ -32,21 +33,35 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   readonly id = "thimble";
   readonly #client: Client;
   readonly #approver?: Client;
-  readonly #threads: Threads;
+  #threads: Threads;
   readonly #thread?: string;
-  readonly #artifactsRoot: string;
+  readonly #artifacts: string;
 
-  constructor({ client = new Client(), approver, thread, artifactsRoot, ...options }: BackendOptions = {}) {
+  constructor({
+    client = new Client(),
+    approver = defaultApprover(),
+    thread,
+    artifacts,
+    ...options
+  }: BackendOptions = {}) {
     this.#client = client;
     this.#approver = approver;
-    this.#threads = new Threads(client, options);
+    this.#threads = new Threads((name, incarnation) => client.open(name, { ...options, incarnation }));
     this.#thread = thread;
-    this.#artifactsRoot = artifactsRoot ?? "/home/sandbox/.deepagents";
+    this.#artifacts = artifacts ?? "/home/sandbox/.deepagents";
   }
 
   /** The sandbox of a thread, by default the running graph's: to fill it beforehand, or for a tool of your own. */
   async sandbox(thread?: string): Promise<Sandbox> {
     return this.#threads.get(thread ?? this.#currentThread());
+  }
+
+  /** A backend for a sub-agent: the same sandboxes, each with a token that can only narrow. */
+  scoped(agent: string, scope?: Scope): ThimbleBackend {
+    const same = { client: this.#client, approver: this.#approver, thread: this.#thread, artifacts: this.#artifacts };
+    const backend = new ThimbleBackend(same);
+    backend.#threads = new Threads((name) => this.#threads.use(name, (sandbox) => sandbox.scoped(agent, scope)));
+    return backend;
   }
 
   execute(command: string): Promise<protocol.ExecuteResponse> {
@@ -174,7 +189,7 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   /** The tools' default path is the root, by which they mean the project. */
   #place(path: string): string {
     if (path === "/") return "/workspace";
-    return ARTIFACTS.test(path) ? this.#artifactsRoot + path : path;
+    return ARTIFACTS.test(path) ? this.#artifacts + path : path;
   }
 
   #currentThread(): string {
@@ -198,9 +213,9 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
       return await attempt().catch(async (error: unknown) => {
         if (!(error instanceof ApprovalRequiredError && action && config)) throw error;
         // On resume all of this runs again, and the gateway gives the same approval for the same call.
-        const decision = review(action, await this.#client.approvals.get(error.approvalId));
+        const decision = review(action, await this.#client.approval(error.approvalId));
         if (!decision || !this.#approver) throw error;
-        await decide(this.#approver.approvals, error.approvalId, decision);
+        await decide(this.#approver, error.approvalId, decision);
         return attempt();
       });
     } catch (error) {
@@ -208,6 +223,11 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
       throw error;
     }
   }
+}
+
+function defaultApprover(): Client | undefined {
+  const [token, tokenFile] = [variable("APPROVER_TOKEN"), variable("APPROVER_TOKEN_FILE")];
+  return (token ?? tokenFile) ? new Client({ token, tokenFile }) : undefined;
 }
 
 /** Outside a graph there is none, whatever its type says. */

@@ -3,7 +3,7 @@
 import { toJson } from "@bufbuild/protobuf";
 import { GraphValueError, interrupt } from "@langchain/langgraph";
 
-import type { Approvals } from "../approvals.js";
+import type { Client } from "../client.js";
 import { type Approval, ApprovalSchema } from "../gen/thimble/v1/approvals_pb.js";
 
 /** The tool call that needs approval, as the model made it. */
@@ -67,15 +67,15 @@ function parse(answer: unknown): Decision | undefined {
   return decision as Decision | undefined;
 }
 
-export function decide(approvals: Approvals, id: string, decision: Decision): Promise<Approval> {
+export function decide(approver: Client, id: string, decision: Decision): Promise<Approval> {
   const note = { message: decision.message, onBehalfOf: decision.onBehalfOf };
   switch (decision.type) {
     case "approve":
-      return approvals.approve(id, { ...note, forSession: decision.forSession === true });
+      return approver.approve(id, { ...note, forSession: decision.forSession === true });
     case "edit":
-      return approvals.approve(id, { ...note, editedCommand: decision.editedAction.args.command });
+      return approver.approve(id, { ...note, editedCommand: decision.editedAction.args.command });
     case "reject":
     case "respond":
-      return approvals.reject(id, note);
+      return approver.reject(id, note);
   }
 }

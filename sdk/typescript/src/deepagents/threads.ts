@@ -1,31 +1,26 @@
-import type { Client, OpenOptions } from "../client.js";
-import { ThimbleError } from "../errors.js";
+import { SessionExpiredError, SessionNotFoundError, UnauthenticatedError } from "../errors.js";
 import type { Sandbox } from "../sandbox.js";
 
 /** One that is forgotten is opened again at its next use. */
 const MAX_THREADS = 10_000;
-const ENDED = ["SESSION_NOT_FOUND", "SESSION_EXPIRED"];
+/** A sub-agent's token ends with time, or with its session. */
+const ENDINGS = [SessionNotFoundError, SessionExpiredError, UnauthenticatedError];
 
 /** The sandboxes of the threads in recent use. */
 export class Threads {
-  readonly #open = new Map<string, Promise<Sandbox>>();
-  readonly #client: Client;
-  readonly #options?: OpenOptions;
+  readonly #recent = new Map<string, Promise<Sandbox>>();
 
-  constructor(client: Client, options?: OpenOptions) {
-    this.#client = client;
-    this.#options = options;
-  }
+  constructor(readonly open: (thread: string, incarnation?: string) => Promise<Sandbox>) {}
 
   async get(thread: string): Promise<Sandbox> {
-    const opening = this.#open.get(thread) ?? this.#client.open(thread, this.#options);
-    this.#open.delete(thread);
-    this.#open.set(thread, opening);
-    if (this.#open.size > MAX_THREADS) this.#open.delete(this.#open.keys().next().value ?? "");
+    const opening = this.#recent.get(thread) ?? this.open(thread);
+    this.#recent.delete(thread);
+    this.#recent.set(thread, opening);
+    if (this.#recent.size > MAX_THREADS) this.#recent.delete(this.#recent.keys().next().value ?? "");
     try {
       return await opening;
     } catch (error) {
-      if (this.#open.get(thread) === opening) this.#open.delete(thread);
+      if (this.#recent.get(thread) === opening) this.#recent.delete(thread);
       throw error;
     }
   }
@@ -36,9 +31,10 @@ export class Threads {
     try {
       return await work(sandbox);
     } catch (error) {
-      if (!(error instanceof ThimbleError && ENDED.includes(error.reason))) throw error;
-      await this.#client.open(thread, this.#options);
-      return work(sandbox);
+      if (!ENDINGS.some((ending) => error instanceof ending)) throw error;
+      const fresh = await this.open(thread, sandbox.incarnation);
+      this.#recent.set(thread, Promise.resolve(fresh));
+      return work(fresh);
     }
   }
 }
