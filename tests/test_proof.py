@@ -1,0 +1,91 @@
+"""No command runs in a pod before the pod has been seen to be isolated; and `thimble doctor`."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from harness import HACK, SANDBOXES, eventually, get, install, refused, run, trail, unique, web, world
+
+pytestmark = pytest.mark.alone
+OPENINGS = "Nothing else opens the sandboxes' network"
+RESOURCES = "Tenants, templates and policies are valid"
+
+
+@pytest.fixture
+def outside(turn, tmp_path):
+    """A server that no rule allows."""
+    with web.serving(tmp_path) as site:
+        yield f"{world.OTHER}:{site.http}"
+
+
+@contextmanager
+def netpol(mode):
+    run(HACK, "netpol", mode)
+    try:
+        yield
+    finally:
+        run(HACK, "netpol", "strict")
+
+
+def doctor():
+    """The problems of each check that fails."""
+    done = run("thimble", "doctor", "-o", "json", check=False)
+    findings = [json.loads(line) for line in done.stdout.splitlines()]
+    failed = {finding["check"]: finding["problems"] for finding in findings if finding["problems"]}
+    assert (len(findings), done.returncode) == (6, int(bool(failed))), done
+    return failed
+
+
+def test_with_a_late_network_plugin_the_first_command_is_already_isolated(tenant, outside):
+    with netpol("lazy"):
+        for _ in range(2):
+            assert web.reachable(tenant.open(), outside) == []
+
+
+def test_without_enforcement_nothing_runs_until_the_chart_says_to_do_without(tenant, outside):
+    thread = unique("thread")
+    with netpol("off"):
+        with refused("NOT_ISOLATED") as refusal:
+            tenant.open(thread)
+        assert "must enforce NetworkPolicy" in refusal.message
+        with refused("NOT_ISOLATED"):
+            tenant.agent.Exec(thread=thread, command="touch ran")
+        with refused("NOT_ISOLATED"):
+            tenant.agent.Write(thread=thread, path="ran")
+        status = get("sandboxsession", tenant.agent.GetSession(thread=thread).name)["status"]
+        (ready,) = (condition for condition in status["conditions"] if condition["type"] == "Ready")
+        assert (status["phase"], ready["reason"], ready["message"]) == ("Pending", "NotIsolated", refusal.message)
+        eventually(lambda: trail.metric("operator", "thimble_unisolated_pods") >= 1, every=0.5)
+        # The pods that were warm and isolated before are withdrawn too.
+        eventually(lambda: trail.metric("operator", "thimble_warm_pods") == 0, every=0.5)
+
+        with install.reconfigured({"allowUnisolatedSandboxes": True}):
+            eventually(lambda: tenant.agent.GetSession(thread=thread).phase == "Ready", every=0.5)
+            box = tenant.open(thread)
+            assert (box.sh("ls"), web.reachable(box, outside)) == ("", [outside])
+            assert "allowUnisolatedSandboxes is set" in doctor()[OPENINGS][0]
+            box.CloseSession()
+            run(HACK, "netpol", "strict")
+
+
+def test_doctor_passes_a_sound_install_and_says_what_to_fix_in_another(tenant):
+    def is_healthy():
+        assert doctor() == {}
+        return True
+
+    eventually(is_healthy, every=1)
+    tenant.open()
+    spec = {
+        "podSelector": {"matchLabels": {"thimble.dev/template": tenant.id}},
+        "policyTypes": ["Egress"],
+        "egress": [{"to": [{"ipBlock": {"cidr": f"{world.OTHER}/32"}}]}],
+    }
+    metadata = {"name": tenant.id, "namespace": SANDBOXES}
+    tenant.apply({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec})
+    tenant.set_spec(templates=[tenant.id, "absent"])
+    found = doctor()
+    assert found.keys() == {OPENINGS, RESOURCES}
+    advice = "opens sandboxes further. Make it skip pods labelled thimble.dev/sandbox."
+    assert found[OPENINGS] == [f"The NetworkPolicy {SANDBOXES}/{tenant.id} {advice}"]
+    assert f'SandboxTenant {tenant.id}: its template "absent" does not exist.' in found[RESOURCES]
