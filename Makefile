@@ -42,5 +42,10 @@ e2e:
 	trap 'hack/cluster down' EXIT; hack/cluster down && $(MAKE) -C sdk build && PROFILE=dev hack/cluster up && \
 	  hack/e2e -q -n $(WORKERS) -m 'not alone' && hack/e2e -q -m alone
 
+bench:
+	hack/install checks
+	$(MAKE) -C sdk build
+	hack/bench/run $(BENCH)
+
 generate:
 	hack/generate

@@ -27,20 +27,15 @@ pub fn rejection(error: &ApiError) -> Problem {
     cause.because(format!("Kubernetes refuses the pod: {error}"))
 }
 
-/// The pods to delete, and how many to make. Pods that cannot start keep their places, so they cause no churn.
-fn plan(
-    mut pods: Vec<Arc<Sandbox>>,
-    revision: Option<&str>,
-    size: usize,
-    now: Timestamp,
-) -> (Vec<Arc<Sandbox>>, usize) {
+/// The pods to delete. Pods that cannot start keep their places, so they cause no churn.
+fn surplus(mut pods: Vec<Arc<Sandbox>>, revision: Option<&str>, size: usize, now: Timestamp) -> Vec<Arc<Sandbox>> {
     pods.retain(|pod| pod.deleted_at.is_none());
     pods.sort_by_key(|pod| (!pod.is_usable(), pod.created_at));
     let (mut kept, mut surplus): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| {
         Some(pod.revision.as_str()) == revision && !(pod.ended && now > pod.created_at + FAILURE_PAUSE)
     });
     surplus.extend(kept.drain(size.min(kept.len())..));
-    (surplus, size - kept.len())
+    surplus
 }
 
 pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
@@ -55,11 +50,12 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
         .map_or(0, |(template, _)| template.spec.warm);
 
     let pool = || cluster.pods.find(&Sandbox::in_pool(&key));
-    let (surplus, missing) = plan(pool(), wanted.map(|(_, blueprint)| blueprint.revision.as_str()), size, now);
-    for pod in surplus {
+    for pod in surplus(pool(), wanted.map(|(_, blueprint)| blueprint.revision.as_str()), size, now) {
         // It may be claimed at this very moment.
         cluster.pods.delete_unchanged(&pod.key(), &pod.uid, &pod.version).await?;
     }
+    // One that changed just now was not deleted, and keeps its place until the next pass.
+    let missing = size.saturating_sub(pool().iter().filter(|pod| pod.deleted_at.is_none()).count());
     let mut problem = blueprint.as_ref().and_then(|blueprint| blueprint.as_ref().err().cloned());
     for (template, blueprint) in wanted.into_iter().cycle().take(missing) {
         match cluster.pods.create(&key.0, &blueprint.warm_pod(template, &operator.term)).await {
@@ -113,10 +109,10 @@ mod tests {
             Sandbox { deleted_at: Some(now), ..pod("leaving", "new") },
         ];
         let outcome = |size| {
-            let (surplus, missing) = plan(pods.iter().cloned().map(Arc::new).collect(), Some("new"), size, now);
-            (surplus.iter().map(|pod| pod.name.clone()).collect::<Vec<_>>().join(", "), missing)
+            let surplus = surplus(pods.iter().cloned().map(Arc::new).collect(), Some("new"), size, now);
+            surplus.iter().map(|pod| pod.name.clone()).collect::<Vec<_>>().join(", ")
         };
-        assert_eq!(outcome(3), ("long dead, outdated".into(), 1));
-        assert_eq!(outcome(1), ("long dead, outdated, just rejected".into(), 0));
+        assert_eq!(outcome(3), "long dead, outdated");
+        assert_eq!(outcome(1), "long dead, outdated, just rejected");
     }
 }

@@ -5,8 +5,9 @@ use std::{sync::Arc, time::Duration};
 use thimble_proto::{
     Replies,
     internal::{
-        AbandonRequest, ArchiveRequest, Chunk, Empty, FreezeRequest, FreezeResponse, HelloResponse, ProbeRequest,
-        ProbeResponse, Report, RestoreRequest, RunRequest, StatusResponse, daemon_service_server::DaemonService,
+        AbandonRequest, ArchiveRequest, Chunk, Empty, FreezeRequest, FreezeResponse, HelloResponse, Outcome,
+        ProbeRequest, ProbeResponse, Report, RestoreRequest, RunRequest, StatusResponse,
+        daemon_service_server::DaemonService,
     },
     pod::UID_VARIABLE,
     v1::{
@@ -65,10 +66,10 @@ impl DaemonService for Daemon {
         Ok(Empty {}.into())
     }
 
-    async fn run(&self, request: Request<RunRequest>) -> Result<Response<Report>> {
+    async fn run(&self, request: Request<RunRequest>) -> Result<Response<Outcome>> {
         let cap = request.get_ref().max_output_bytes;
         let (process, replayed) = process::start(self.0.enter(&request)?, request.into_inner()).await?;
-        Ok(Reader::new(self.0.clone(), process, replayed).holding().result(cap).await?.into())
+        Ok(Outcome { report: Some(Reader::new(self.0.clone(), process, replayed).holding().result(cap).await?) }.into())
     }
 
     async fn stream(&self, request: Request<RunRequest>) -> Result<Response<Self::StreamStream>> {
@@ -93,10 +94,11 @@ impl DaemonService for Daemon {
         Ok(Empty {}.into())
     }
 
-    async fn wait(&self, request: Request<WaitProcessRequest>) -> Result<Response<Report>> {
+    async fn wait(&self, request: Request<WaitProcessRequest>) -> Result<Response<Outcome>> {
         let process = self.0.processes.find(&self.0.enter(&request)?.context.agent, &request.get_ref().process_id)?;
         let cap = request.get_ref().max_output_bytes;
-        Ok(Reader::new(self.0.clone(), process, false).quiet(cap == 0).result(cap).await?.into())
+        Ok(Outcome { report: Some(Reader::new(self.0.clone(), process, false).quiet(cap == 0).result(cap).await?) }
+            .into())
     }
 
     async fn attach(&self, request: Request<AttachProcessRequest>) -> Result<Response<Self::AttachStream>> {

@@ -4,7 +4,8 @@
 use std::{
     collections::BTreeMap,
     ffi::{CString, c_char, c_int, c_long, c_void},
-    io,
+    fs::File,
+    io::{self, Write},
     mem::MaybeUninit,
     os::fd::{AsRawFd, BorrowedFd, OwnedFd},
     ptr,
@@ -31,6 +32,10 @@ static TAG_PASSWORD: LazyLock<u64> =
     LazyLock::new(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
 /// The child between `clone` and `execve`, during which the main thread is suspended.
 static UNBORN: AtomicI32 = AtomicI32::new(0);
+
+/// Opened while the daemon still may. A child inherits its peak of memory, so that is reset first.
+static PEAK_RESET: LazyLock<Option<File>> =
+    LazyLock::new(|| File::options().write(true).open("/proc/self/clear_refs").ok());
 
 /// Where a program finds [`Spawn::script`].
 pub const SCRIPT_FD: c_int = 3;
@@ -69,6 +74,7 @@ pub fn spawn(spawn: &Spawn<'_>) -> io::Result<Pid> {
     let pointers = |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect();
     let mut handover =
         Handover { spawn, argv: pointers(&spawn.argv), env: pointers(&spawn.env), password: *TAG_PASSWORD, errno: 0 };
+    let _ = PEAK_RESET.as_ref().map(|mut file| file.write(b"5"));
     let mut stack = [MaybeUninit::<u128>::uninit(); 1024];
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
     // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `handover` outlive its
@@ -208,6 +214,7 @@ pub fn reap() -> Reaped {
 /// Being PID 1 keeps signals away, being non-dumpable keeps tracers away, and a seccomp filter, which children
 /// inherit, keeps them from changing the daemon's limits and scheduling or their own tags.
 pub fn protect_self() -> io::Result<()> {
+    LazyLock::force(&PEAK_RESET);
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::thread::set_no_new_privs(true)?;
     seccompiler::apply_filter(&filter().map_err(io::Error::other)?).map_err(io::Error::other)

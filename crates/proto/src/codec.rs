@@ -1,7 +1,11 @@
 //! Protobuf with a bound on how much memory a message can take. Two bytes on the wire can be an item of a list that
 //! takes two hundred when decoded, so the limit on a message's size is not enough.
 
-use std::{collections::HashMap, marker::PhantomData, sync::LazyLock};
+use std::{
+    collections::{HashMap, HashSet},
+    marker::PhantomData,
+    sync::LazyLock,
+};
 
 use bytes::Buf;
 use prost::{
@@ -51,11 +55,23 @@ fn count_items(message: &str, mut wire: &[u8]) -> Option<usize> {
     Some(items)
 }
 
-pub struct BoundedCodec<T, U>(PhantomData<(T, U)>);
+/// The messages that some call streams.
+static STREAMED: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let files = FileDescriptorSet::decode(DESCRIPTORS).unwrap_or_default().file;
+    let methods = files.iter().flat_map(|file| &file.service).flat_map(|service| &service.method);
+    let sides =
+        methods.flat_map(|it| [(it.client_streaming(), it.input_type()), (it.server_streaming(), it.output_type())]);
+    sides.filter(|(streams, _)| *streams).map(|(_, name)| name[1..].to_owned()).collect()
+});
+
+pub struct BoundedCodec<T, U> {
+    decoded: u64,
+    types: PhantomData<(T, U)>,
+}
 
 impl<T, U> Default for BoundedCodec<T, U> {
     fn default() -> Self {
-        Self(PhantomData)
+        Self { decoded: 0, types: PhantomData }
     }
 }
 
@@ -89,18 +105,26 @@ impl<T, U: Message + Name + Default> Decoder for BoundedCodec<T, U> {
     type Error = tonic::Status;
 
     fn decode(&mut self, wire: &mut DecodeBuf<'_>) -> tonic::Result<Option<U>> {
+        self.decoded += 1;
+        // tonic reads a call that has one answer to its end, however many follow.
+        if self.decoded == 2 && !STREAMED.contains(&U::full_name()) {
+            return Err(Reason::SandboxFault.because("A call that has one message had more."));
+        }
         decode(wire.copy_to_bytes(wire.remaining())).map(Some)
     }
 }
 
 fn decode<U: Message + Name + Default>(wire: bytes::Bytes) -> tonic::Result<U> {
+    // A reply that cannot be read is not the caller's fault.
+    let is_request = U::NAME.ends_with("Request") || U::NAME == "SessionRef";
+    let blame = |reason| if is_request { reason } else { Reason::SandboxFault };
     if wire.len() > 2 * MAX_ITEMS
         && count_items(&format!(".{}", U::full_name()), &wire).is_none_or(|items| items > MAX_ITEMS)
     {
-        return Err(Reason::TooLarge
+        return Err(blame(Reason::TooLarge)
             .because(format!("A message must be well formed, with at most {MAX_ITEMS} items in its lists.")));
     }
-    U::decode(wire).map_err(|error| Reason::InvalidArgument.because(error.to_string()))
+    U::decode(wire).map_err(|error| blame(Reason::InvalidArgument).because(error.to_string()))
 }
 
 #[cfg(test)]
@@ -118,7 +142,7 @@ mod tests {
         let flood = grep(MAX_ITEMS + 1).encode_to_vec();
         assert_eq!(
             decode::<GrepResponse>(flood.clone().into()).err().as_ref().and_then(Reason::of),
-            Some(Reason::TooLarge)
+            Some(Reason::SandboxFault)
         );
         let read = ReadResponse { content: flood.into(), ..Default::default() };
         assert_eq!(decode(read.encode_to_vec().into()).ok(), Some(read));

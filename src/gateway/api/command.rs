@@ -171,11 +171,7 @@ impl Order {
     pub async fn permit(self, call: Call, mode: Mode) -> tonic::Result<(Running, RunRequest)> {
         let (request, (tool_timeout, slot)) = (&self.request, self.limit_tool(&call)?);
         let (timeout, is_repeatable) = (self.timeout(&call, mode, tool_timeout)?, !request.request_id.is_empty());
-        let process_id = if is_repeatable {
-            short_hash([call.session.id(), call.member.agent(), &request.request_id])
-        } else {
-            random_id()
-        };
+        let process_id = if is_repeatable { process_of(&call, &request.request_id) } else { random_id() };
         let record = Record {
             call: process_id.clone(),
             request_id: request.request_id.clone(),
@@ -254,4 +250,9 @@ pub fn output_cap(call: &Call, asked: u32, has_changes: bool) -> u32 {
     let most =
         u32::try_from(call.limits.output_bytes).unwrap_or(u32::MAX).min(if has_changes { 1_000_000 } else { u32::MAX });
     if asked == 0 { most } else { asked.min(most) }
+}
+
+/// A request id names one process of one agent, whichever gateway is asked.
+pub fn process_of(call: &Call, request_id: &str) -> String {
+    short_hash([call.session.id(), call.member.agent(), request_id])
 }

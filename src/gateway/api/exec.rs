@@ -20,7 +20,7 @@ use tonic::{Request, Response, Result, Streaming};
 
 use super::{
     Api, at_most,
-    command::{Mode, Order, output_cap},
+    command::{Mode, Order, output_cap, process_of},
     invalid,
     running::Running,
     unwrap, wire_verdict,
@@ -123,7 +123,9 @@ impl ExecService for Api {
         let (caller, request) = unwrap(request)?;
         let (call, control) = (self.enter(caller, &request, EXEC)?, request.control.unwrap_or_default());
         at_most("process_id", request.process_id.len(), 64, "bytes")?;
-        send_control(call, &request.process_id, control, true).await?;
+        let id =
+            if request.request_id.is_empty() { request.process_id } else { process_of(&call, &request.request_id) };
+        send_control(call, &id, control, true).await?;
         Ok(v1::ControlProcessResponse {}.into())
     }
 
@@ -137,7 +139,7 @@ impl ExecService for Api {
             .permit
             .forward(running.limit, |daemon| async move { daemon.processes().wait(wait.clone()).await })
             .await?;
-        running.settle(report).await.map(Response::new)
+        running.settle(report.report.unwrap_or_default()).await.map(Response::new)
     }
 
     async fn attach_process(
@@ -218,7 +220,7 @@ async fn run(order: Order, call: Call) -> Result<ExecResponse> {
     let report =
         running.permit.forward(running.limit, |daemon| async move { daemon.processes().run(run.clone()).await }).await;
     let report = running.check(report)?;
-    let result = running.settle(report).await?;
+    let result = running.settle(report.report.unwrap_or_default()).await?;
     if running.permit.record.approval.is_empty() && !result.replayed {
         metrics::COMMAND_OVERHEAD.observe((began.elapsed().as_secs_f64() - result.duration_seconds).max(0.0));
     }

@@ -186,7 +186,7 @@ impl Running {
             self.permit.forward(self.limit, |daemon| async move { daemon.processes().wait(request()).await }).await
         };
         match outcome.await {
-            Ok(report) => drop(self.settle(report).await),
+            Ok(outcome) => drop(self.settle(outcome.report.unwrap_or_default()).await),
             Err(status) => self.permit.record_failure(&status),
         }
     }
