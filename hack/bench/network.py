@@ -1,0 +1,53 @@
+"""The cost of the egress proxy."""
+
+from collections.abc import Iterator
+
+from harness import eventually
+from harness.world import API, serve
+from measuring import Row, median, new_tenant, settle
+
+SIZE = 1 << 30
+# It answers any first bytes with as many as they name, and so serves as a tunnel's far end.
+SERVER = """
+import socket
+listener, block = socket.create_server(("0.0.0.0", 0)), memoryview(bytes(1 << 20))
+while True:
+    with listener.accept()[0] as client:
+        left = int(client.recv(32) or 0)
+        while left:
+            left -= client.send(block[:left])
+"""
+CLIENT = """
+import os, socket, sys, time
+from urllib.parse import urlsplit
+host, port, size, count = sys.argv[1], *map(int, sys.argv[2:])
+proxy, buffer = urlsplit(os.environ["HTTPS_PROXY"]), bytearray(1 << 20)
+for _ in range(count):
+    began, left, is_direct = time.perf_counter(), size, host[0].isdigit()
+    with socket.create_connection((host, port) if is_direct else (proxy.hostname, proxy.port), 5) as server:
+        if not is_direct:
+            server.sendall(f"CONNECT {host}:{port} HTTP/1.1\\r\\n\\r\\n".encode())
+            assert b" 200 " in server.recv(4096)
+        server.sendall(str(size).encode())
+        while left:
+            left -= server.recv_into(buffer) or sys.exit("cut short")
+    print((time.perf_counter() - began) * 1000)
+"""
+
+
+def measure() -> Iterator[Row]:
+    with serve(SERVER) as server:
+        rules = [{"hosts": ["packages.test"], "ports": [server.port]}, {"cidrs": [f"{API}/32"]}]
+        with new_tenant(template={"egress": rules}) as tenant:
+            box = tenant.open()
+            box.Write(path="fetch.py", content=CLIENT.encode())
+            eventually(lambda: box.Exec(command=f"python fetch.py {API} {server.port} 1 1").exit_code == 0)
+            settle()
+
+            def fetch(host: str, size: int, count: int) -> float:
+                return median(map(float, box.sh(f"python fetch.py {host} {server.port} {size} {count}").split()))
+
+            proxied, direct = (SIZE / 1000 / fetch(host, SIZE, 5) for host in ("packages.test", API))
+            yield Row("Download through the egress proxy", proxied, "MB/s", direct, "direct", at_least=0.7)
+            proxied, direct = (fetch(host, 1, 500) for host in ("packages.test", API))
+            yield Row("A connection's first byte through it", proxied, "ms", direct, "direct", at_most=2, over=True)
