@@ -54,7 +54,8 @@ impl Policy {
 
     /// A ruling for each fact, or `None` for one that needs none.
     pub(crate) fn rule_on(&self, facts: &[Fact]) -> Vec<Option<Ruling<'_>>> {
-        // For each wrapper around the current fact: where its facts end, and which of its command's words are spelled out.
+        // For each wrapper around the current fact: where its facts end, and which of its command's words are spelled
+        // out.
         let mut wrappers: Vec<(usize, Spelled)> = Vec::new();
         let rule = |(index, fact): (usize, &Fact)| match fact {
             Fact::Command(invocation) => {

@@ -24,7 +24,8 @@ pub struct PolicySpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Verdict")]
     pub default: Option<Verdict>,
-    /// `forbid` (the default) accepts one plain command. `analyze` accepts bash syntax and judges all that it could run.
+    /// `forbid` (the default) accepts one plain command. `analyze` accepts bash syntax and judges all that it could
+    /// run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Shell")]
     pub shell: Option<Shell>,
@@ -74,7 +75,8 @@ pub struct RuleSpec {
     pub name: String,
     /// What happens to a command that matches.
     pub verdict: Verdict,
-    /// Patterns of words. `*` matches within one word, but never a leading `-`. A last word `...` matches any more words.
+    /// Patterns of words. `*` matches within one word, but never a leading `-`. A last word `...` matches any more
+    /// words.
     #[serde(rename = "match")]
     #[schemars(length(min = 1, max = 1024), inner(length(max = 1024)))]
     pub patterns: Vec<String>,
@@ -94,7 +96,8 @@ pub struct RuleSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 128), inner(length(max = 128)))]
     pub except_flags: Vec<String>,
-    /// Options that an allow rule accepts between the program and the rest of a pattern, such as `--no-pager` or `-C *`.
+    /// Options that an allow rule accepts between the program and the rest of a pattern, such as `--no-pager` or `-C
+    /// *`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 128), inner(length(max = 128)))]
     pub leading_options: Vec<String>,
@@ -102,7 +105,8 @@ pub struct RuleSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(max = 1024)))]
     pub within: Vec<String>,
-    /// An allow rule also matches code given inline or on stdin to an interpreter. An ask or deny rule matches only that.
+    /// An allow rule also matches code given inline or on stdin to an interpreter. An ask or deny rule matches only
+    /// that.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inline_code: bool,
     /// Commands that the rule must and must not match. If one fails, the policy is invalid.

@@ -28,7 +28,8 @@ pub struct ToolSpec {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 4096))]
     pub description: String,
-    /// A JSON Schema for an object of strings, numbers and booleans. `format: workspace-path` keeps a path in /workspace.
+    /// A JSON Schema for an object of strings, numbers and booleans. `format: workspace-path` keeps a path in
+    /// /workspace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "any_object")]
     pub parameters: Option<Value>,

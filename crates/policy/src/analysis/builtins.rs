@@ -76,8 +76,9 @@ impl Walker {
             }
             Effect::Exit => {
                 is_followed = true;
-                // With too many arguments, or with `--help`, the shell goes on.
-                state.reachable &= args.len() > 2 || !args[1..].iter().all(Arg::is_number);
+                // With any other arguments, the shell may go on.
+                let is_status = |arg: &Arg| arg.literal().is_some_and(|status| status.parse::<u8>().is_ok());
+                state.reachable &= args.len() > 2 || !args[1..].iter().all(is_status);
             }
             Effect::Jump => {
                 is_followed = true;
@@ -121,7 +122,8 @@ impl Walker {
         if inline == Inline::Commands {
             self.glance_at_input(state)?;
         }
-        // Activating a virtualenv or a toolchain changes `PATH`, which its rule has accepted, and nothing that is followed.
+        // Activating a virtualenv or a toolchain changes `PATH`, which its rule has accepted, and nothing that is
+        // followed.
         if !script.is_some_and(|script| ["bin/activate", ".cargo/env"].iter().any(|end| script.suffix().ends_with(end)))
         {
             self.changes += 1;

@@ -60,8 +60,7 @@ fn try_analyze(request: &Request<'_>) -> Result<Analysis, Problem> {
     walker.finish()?;
 
     if let (Some(why), Command::Text(text)) = (unreadable, request.command) {
-        walker.undecidable(text, why);
-        walker.glance_at_fragments(text, &state)?;
+        walker.unreadable(text, why, &state)?;
         let run = Run::Script { text: text.to_owned(), needs_bash: true };
         return Ok(Analysis { facts: walker.facts, is_plain: false, normalized: text.to_owned(), run });
     }

@@ -7,6 +7,7 @@ use super::{
     walker::{Input, Walk, Walker},
 };
 use crate::{
+    Operation,
     arg::Arg,
     programs::{
         self,
@@ -63,7 +64,8 @@ impl Walker {
             && args[..=first_operand].iter().all(|arg| arg.origin.is_some());
         invocation.inline = Inline::Commands;
         if !is_understood {
-            // A script that is partly written out is in doubt. One that comes wholly from elsewhere is as good as piped.
+            // A script that is partly written out is in doubt. One that comes wholly from elsewhere is as good as
+            // piped.
             invocation.inline = if code.size() > 0 { Inline::Maybe } else { Inline::Commands };
             self.invoke(invocation);
             return self.glance_at_text(&code.text, &inner);
@@ -96,8 +98,7 @@ impl Walker {
         let Parsed { script, problem, .. } = self.parse(&text)?;
         let flow = self.script(&script, state)?;
         if let Some(Problem::Unreadable(why)) = problem {
-            self.glance_at_fragments(&text, &flow.failed)?;
-            self.undecidable(text, why);
+            self.unreadable(&text, why, &flow.failed)?;
             return Ok(flow);
         }
         let Printer { text: mut printed, needs_bash, .. } = Printer::new(&self.rewrites).whole(&script);
@@ -140,8 +141,10 @@ impl Walker {
         })
     }
 
-    /// Shows ask and deny rules what look like commands in text that does not parse.
-    pub fn glance_at_fragments(&mut self, text: &str, state: &State) -> Walk<()> {
+    /// Text that does not parse could run anything and write anywhere. Ask and deny rules see what look like commands.
+    pub fn unreadable(&mut self, text: &str, why: String, state: &State) -> Walk<()> {
+        self.undecidable(text, why);
+        self.open(Operation::Write, &Arg::unknown(), state)?;
         let fragments =
             text.split(['\n', ';', '&', '|', '(', ')', '{', '}', '`']).filter(|part| !part.trim().is_empty());
         for mut fragment in fragments.take(MAX_FRAGMENTS) {

@@ -174,8 +174,8 @@ const WRAPPERS: &[Wrapper] = &[
         grammar: options(
             "strace ltrace gdb lldb valgrind perf parallel chroot unshare nsenter setpriv prlimit chrt setarch \
              fakeroot proot bwrap firejail su runuser sg script entr hyperfine nodemon concurrently dotenv screen \
-             tmux uvx pipx:run tox:exec nx:exec lerna:exec meson:devenv pnpm:dlx yarn:dlx cargo:watch trace runpy ld.so ld-linux-x86-64.so.2 \
-             ld-linux-aarch64.so.1",
+             tmux uvx pipx:run tox:exec nx:exec lerna:exec meson:devenv pnpm:dlx yarn:dlx cargo:watch trace runpy \
+             ld.so ld-linux-x86-64.so.2 ld-linux-aarch64.so.1",
             "",
             "",
         ),

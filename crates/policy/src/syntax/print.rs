@@ -1,7 +1,7 @@
 //! Prints commands.
 //!
-//! A script is printed as one line or one group. After an expansion error bash drops the rest of a line and goes on with
-//! the next, which would run later commands in a state that nobody judged.
+//! A script is printed as one line or one group. After an expansion error bash drops the rest of a line and goes on
+//! with the next, which would run later commands in a state that nobody judged.
 
 use std::collections::BTreeMap;
 

@@ -157,17 +157,20 @@ fn a_reason_names_the_rule_and_says_what_to_do() {
         (
             "review",
             "echo > a",
-            "`write /workspace/a` is denied by the file rules of the policy \"review\". You may write /workspace/notes/**.",
+            "`write /workspace/a` is denied by the file rules of the policy \"review\". \
+             You may write /workspace/notes/**.",
         ),
         (
             "review",
             "ls /",
-            "`ls /` is denied by the default of the policy \"review\". No rule matches it. The rule \"look\" allows it only with paths in /workspace.",
+            "`ls /` is denied by the default of the policy \"review\". No rule matches it. \
+             The rule \"look\" allows it only with paths in /workspace.",
         ),
         (
             "review",
             "git log",
-            "`git log` is denied by the default of the policy \"review\". No rule matches it. The policy allows `git log --oneline`, `git show *`, `git status`.",
+            "`git log` is denied by the default of the policy \"review\". No rule matches it. \
+             The policy allows `git log --oneline`, `git show *`, `git status`.",
         ),
     ] {
         assert_eq!(judge(&named(policy), command).reason, reason);
@@ -224,7 +227,8 @@ fn a_refusing_policy_denies_everything_and_says_why() {
 #[test]
 fn patterns_match_as_documented() {
     let policies = written(
-        "{rules: [{name: a, verdict: allow, match: ['one *', 'any ...', 'file src/*.py', \"star '*'\", './run.sh', 'py3.* x']},
+        "{rules: [{name: a, verdict: allow,
+           match: ['one *', 'any ...', 'file src/*.py', \"star '*'\", './run.sh', 'py3.* x']},
           {name: b, verdict: allow, match: ['lint ...'], flags: [--check]},
           {name: c, verdict: allow, match: ['tool go'], leadingOptions: ['-q', '-C *']},
           {name: d, verdict: deny, match: ['any stop', 'any ./key ...']}]}",
@@ -277,7 +281,8 @@ fn inline_code_needs_a_rule_that_says_so() {
 fn a_rule_that_spells_out_a_wrapped_command_allows_it() {
     for shell in ["forbid", "analyze"] {
         let policies = written(&format!(
-            "{{shell: {shell}, rules: [{{name: a, verdict: allow, match: ['uv run pytest ...', 'env CI=1 timeout * make', 'npx ...', 'env * ls']}},
+            "{{shell: {shell}, rules: [{{name: a, verdict: allow,
+               match: ['uv run pytest ...', 'env CI=1 timeout * make', 'npx ...', 'env * ls']}},
               {{name: b, verdict: deny, match: ['pytest --pdb ...']}}]}}"
         ));
         assert_verdicts(

@@ -89,7 +89,8 @@ impl Sandbox {
             json!({"name": "find", "verdict": "allow", "match": ["find . -name a.txt ..."]}),
         ];
         let files = [json!({"verdict": "allow", "operations": ["read", "write"], "paths": [self.work.join("**")]})];
-        let spec = json!({"shell": "analyze", "rules": ([&rules, more_rules].concat()), "files": ([&files, more_files].concat())});
+        let (rules, files) = ([&rules, more_rules].concat(), [&files, more_files].concat());
+        let spec = json!({"shell": "analyze", "rules": rules, "files": files});
         let policy = Policy::compile("test", &serde_json::from_value(spec).unwrap()).unwrap();
         let request = Request { cwd: self.work.to_str().unwrap(), ..Request::new(Command::Text(script)) };
         let decision = Policies::new(Arc::new(policy), Vec::new()).judge(&request);
@@ -142,6 +143,18 @@ fn files_in(directory: &Path) -> Vec<PathBuf> {
     paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
 }
 
+/// Leaves out the scripts whose meaning printing changes on purpose.
+fn should_mean_the_same(script: &str) -> bool {
+    let has = |texts: &[&str]| texts.iter().any(|text| script.contains(text));
+    // After a failed assignment bash goes on at the next line, and the printed script has only one.
+    let may_fail_midway = has(&["readonly"]);
+    // Bash's shorthands are spelled out even for a shell that does not know them.
+    let has_shorthand_for_sh = script.replace("bash", "").contains("sh -c") && has(&["{a,b}", "{1..2}", "&>", "$'"]);
+    // In a substitution, bash 5.2 can lose the `;` between two commands that follow a here-document.
+    let may_trip_bash = has(&["eat <<"]) && has(&["$( ", "<( "]);
+    !(may_fail_midway || has_shorthand_for_sh || may_trip_bash)
+}
+
 fn seeds() -> std::ops::Range<u64> {
     let range = env::var("DIFFERENTIAL_SEEDS").unwrap_or_else(|_| "0..400".to_owned());
     let (first, end) = range.split_once("..").unwrap();
@@ -158,11 +171,7 @@ fn shells_run_nothing_that_was_not_judged() {
         if let Some(outcome) = sandbox.check(&script) {
             decidable += 1;
             runs += outcome.records.len();
-            // Two differences are intended. After a failed assignment bash goes on at the next line, and the printed
-            // script has only one. And braces are expanded even for a shell that has no brace expansion.
-            let has_braces_for_sh =
-                script.replace("bash", "").contains("sh -c") && (script.contains("{a,b}") || script.contains("..2}"));
-            if !script.contains("readonly") && !has_braces_for_sh {
+            if should_mean_the_same(&script) {
                 let original = sandbox.run(&["bash", "--noprofile", "--norc", "-c", &script]);
                 assert_eq!(outcome, original, "printing changed the meaning of seed {seed}:\n{script}");
             }

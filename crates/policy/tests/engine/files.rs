@@ -118,3 +118,8 @@ fn write_scopes_reach_the_nearest_literal_directory() {
         assert_eq!(policies.file_rules().write_scopes(), scopes);
     }
 }
+
+#[test]
+fn text_that_does_not_parse_could_write_anywhere() {
+    assert_eq!(judge(&written("{shell: analyze, default: allow}"), "coproc echo > /etc/hosts").verdict, Ask);
+}

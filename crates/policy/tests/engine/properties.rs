@@ -35,8 +35,12 @@ fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', "'\\''"))
 }
 
+fn config() -> ProptestConfig {
+    ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(config())]
 
     #[test]
     fn no_nesting_hides_a_denied_command(contexts in prop::collection::vec(select(&CONTEXTS[..]), 1..5)) {
@@ -45,7 +49,8 @@ proptest! {
         };
         let decision = judge(&named("coding"), &contexts.iter().fold("git push".to_owned(), nest));
         prop_assert_eq!(decision.rule.as_deref(), Some("push"));
-        prop_assert_eq!(judge(&named("coding"), &contexts.iter().fold("git status".to_owned(), nest)).verdict, Verdict::Allow);
+        let decision = judge(&named("coding"), &contexts.iter().fold("git status".to_owned(), nest));
+        prop_assert_eq!(decision.verdict, Verdict::Allow);
     }
 
     #[test]
@@ -82,7 +87,11 @@ proptest! {
     }
 
     #[test]
-    fn spliced_commands_have_something_to_run_unless_denied(first in known_command(), second in known_command(), at in 0..40_usize) {
+    fn spliced_commands_have_something_to_run_unless_denied(
+        first in known_command(),
+        second in known_command(),
+        at in 0..40_usize,
+    ) {
         let command: String = first.chars().take(at).chain(second.chars().skip(at / 2)).collect();
         let decision = judge(&named("coding"), &command);
         prop_assert_eq!(decision.run.is_none(), decision.verdict == Verdict::Deny);

@@ -24,8 +24,9 @@ fn every_preset_compiles_with_examples_and_survives_a_round_trip() {
 
 #[test]
 fn files_are_read_as_people_save_them() {
-    let text = "\u{feff}# Two policies.\r\n---\r\nkind: ConfigMap\r\nspec: {other: 1}\r\n---\r\n---\r\nkind: CommandPolicy\r\n\
-                metadata: {name: a}\r\nspec: {}\r\n---\r\nkind: List\r\nitems:\r\n- kind: CommandPolicy\r\n  metadata: {name: b}\r\n  \
+    let text = "\u{feff}# Two policies.\r\n---\r\nkind: ConfigMap\r\nspec: {other: 1}\r\n---\r\n---\r\n\
+                kind: CommandPolicy\r\nmetadata: {name: a}\r\nspec: {}\r\n---\r\nkind: List\r\nitems:\r\n\
+                - kind: CommandPolicy\r\n  metadata: {name: b}\r\n  \
                 spec: {rules: [{name: n, verdict: allow, match: [yes]}], permit: {ports: [80, 81-82]}}\r\n";
     let rules = json!([{"name": "n", "verdict": "allow", "match": ["yes"]}]);
     let expected = json!([["a", {}], ["b", {"rules": rules, "permit": {"ports": [80, "81-82"]}}]]);

@@ -84,7 +84,8 @@ fn a_sessions_variables_need_permission_for_tools_too() {
 
 #[test]
 fn a_restriction_judges_the_argv_unless_it_lists_the_tool() {
-    let listing = "{tools: [{name: extra, verdict: allow, argv: [id]}, {name: test, verdict: ask, timeout: 1h, rate: {calls: 20, per: 1h},
+    let listing = "{tools: [{name: extra, verdict: allow, argv: [id]},
+        {name: test, verdict: ask, timeout: 1h, rate: {calls: 20, per: 1h},
         argv: [x], parameters: {properties: {path: {}, failures: {}, filter: {}, style: {const: short}}}}]}";
     let base = Arc::new(compile(TOOLS).unwrap());
     for (restriction, verdicts) in
