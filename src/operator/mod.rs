@@ -194,10 +194,10 @@ async fn lead(
     anyhow::bail!("a task of the operator ended: {:?}", tasks.join_next().await)
 }
 
-/// Helm installs definitions but never upgrades them.
+/// Helm installs definitions but never upgrades them. They are applied in its name, or a later install would conflict.
 pub async fn install_definitions(kubernetes: &Kubernetes) -> Result<(), ApiError> {
     let (api, params) =
-        (Api::<CustomResourceDefinition>::all(kubernetes.client().clone()), PatchParams::apply("thimble").force());
+        (Api::<CustomResourceDefinition>::all(kubernetes.client().clone()), PatchParams::apply("helm").force());
     for definition in resources::definitions() {
         kubernetes.call(api.patch(&definition.name_any(), &params, &Patch::Apply(&definition))).await?;
     }

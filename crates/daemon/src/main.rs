@@ -14,7 +14,7 @@ mod server;
 mod service;
 mod sys;
 
-use std::{io, process::ExitCode};
+use std::{io, process::ExitCode, time::Duration};
 
 fn main() -> ExitCode {
     let outcome = match std::env::args().nth(1).as_deref() {
@@ -35,5 +35,7 @@ fn main() -> ExitCode {
 
 /// One thread does all spawning and reaping, so a child is always registered before it can be reaped.
 fn run(task: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(128).build()?.block_on(task)
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    // Spare threads count against the session's limit on processes.
+    runtime.enable_all().max_blocking_threads(128).thread_keep_alive(Duration::from_millis(200)).build()?.block_on(task)
 }

@@ -85,6 +85,9 @@ impl Sandbox {
 
 impl Guard for Call {
     fn allows(&self, access: Access, real_path: &Path) -> bool {
+        if real_path.starts_with(STATE_DIR) {
+            return false;
+        }
         let operation = match access {
             Access::Read => Operation::Read,
             Access::Write => Operation::Write,

@@ -39,8 +39,8 @@ static PEAK_RESET: LazyLock<Option<File>> =
 
 /// Where a program finds [`Spawn::script`].
 pub const SCRIPT_FD: c_int = 3;
-/// The main thread and the two that watch limits.
-pub const DAEMON_THREADS: u64 = 3;
+/// The main thread, the two that watch limits, and the pod's pause process and first container.
+pub const DAEMON_THREADS: u64 = 5;
 /// Keeps the daemon responsive when commands use all of the CPU.
 const NICENESS: c_int = 5;
 /// For each process. Runtimes commonly allow a million, or a billion.

@@ -124,7 +124,10 @@ impl Order {
             (_, _, []) => Stdin::None,
             (_, _, bytes) => Stdin::Bytes(bytes),
         };
-        Ok(policies.judge(&thimble_policy::Request { command, env: &self.env, cwd: &self.cwd, stdin }))
+        let judge = || policies.judge(&thimble_policy::Request { command, env: &self.env, cwd: &self.cwd, stdin });
+        // A contrived script can take a good part of a second, which other tenants' calls must not wait for.
+        let is_brief = edit.is_none() && request.encoded_len() < 512 && !request.command.contains(['{', ';', '\n']);
+        Ok(if is_brief { judge() } else { tokio::task::block_in_place(judge) })
     }
 
     /// Stands for all that decides what the command does.

@@ -11,7 +11,7 @@ use thimble_proto::{
 use tokio::time::{Instant, timeout_at};
 use tonic::Streaming;
 
-use super::exec::QUICK;
+use super::{command::absolute, exec::QUICK};
 use crate::{
     audit::{Kind, Record},
     gateway::{brakes::Trouble, pipeline::Permit},
@@ -115,7 +115,7 @@ impl Running {
             stdout_sha256: clip(&result.stdout_sha256, 64),
             stderr_bytes: result.stderr_bytes,
             stderr_sha256: clip(&result.stderr_sha256, 64),
-            changed_files: changed.map(|change| clip(&change.path, 512)).collect(),
+            changed_files: changed.map(|change| clip(&absolute(&change.path), 512)).collect(),
             anomalies: if counts { self.count(result, stopped_by) } else { Vec::new() },
             ..self.permit.result_record()
         });

@@ -3,7 +3,7 @@
 //! An approval is named after its exact request, so asking twice, even on two replicas, gives one. Using it is a write
 //! with a precondition, so it is used once.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -217,7 +217,13 @@ impl Call {
             alternative: decision.alternative.clone().unwrap_or_default(),
             asking_rules: decision.asking_rules().unwrap_or_default(),
             hidden_denials: few(&mut decision.hidden_denials.iter()),
-            files: few(&mut decision.files.iter().map(|(_, path)| path).chain(&decision.paths)),
+            files: few(&mut decision
+                .files
+                .iter()
+                .map(|(_, path)| path)
+                .chain(&decision.paths)
+                .collect::<BTreeSet<_>>()
+                .into_iter()),
             hosts: few(&mut decision.hosts.iter()),
             caller: self.member.name.clone(),
             holder: self.member.holder(),
