@@ -153,7 +153,7 @@ class Call {
   ) {
     const keep = (headers: IncomingHttpHeaders) => (this.#headers = headers);
     stream.on("response", keep).on("trailers", keep);
-    stream.on("error", (error) => (this.#streamError = error));
+    stream.on("error", (error: unknown) => (this.#streamError = error));
     if (signal) {
       const abort = () => this.#fail(signal.reason);
       signal.addEventListener("abort", abort);

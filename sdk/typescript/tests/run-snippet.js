@@ -14,6 +14,7 @@ try {
     target: ts.ScriptTarget.ES2023,
     module: ts.ModuleKind.NodeNext,
     types: ["node"],
+    typeRoots: [join(import.meta.dirname, "../node_modules/@types")],
     strict: true,
     skipLibCheck: true,
   });

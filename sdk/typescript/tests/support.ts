@@ -26,8 +26,9 @@ export async function failure(call: Promise<unknown>): Promise<ThimbleError> {
 }
 
 export async function eventually(holds: () => Promise<boolean>, seconds = 60): Promise<void> {
-  for (const end = Date.now() + seconds * 1000; !(await holds()); await sleep(100)) {
+  for (const end = Date.now() + seconds * 1000; !(await holds());) {
     assert(Date.now() < end, `still false after ${seconds} s: ${holds.toString()}`);
+    await sleep(100);
   }
 }
 

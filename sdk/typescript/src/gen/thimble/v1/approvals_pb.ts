@@ -60,7 +60,8 @@ export type Approval = Message<"thimble.v1.Approval"> & {
   cwd: string;
 
   /**
-   * The request's variables and stdin, which can change what a command does.
+   * The request's variables and stdin, which can change what a command does. For a file, `stdin` has the start of
+   * what is to be written.
    *
    * @generated from field: map<string, string> env = 8;
    */
