@@ -2,6 +2,7 @@
 
 import base64
 import socket
+from contextlib import contextmanager
 
 import pytest
 
@@ -119,10 +120,20 @@ def test_a_pod_that_inherits_an_address_inherits_nothing_else(new_tenant, site):
     assert [request["headers"].get("authorization") for request in site.requests()] == [f"Bearer {token}", None]
 
 
+@contextmanager
+def url_secret(url):
+    name = unique("upstream")
+    kubectl("create", "secret", "generic", name, f"--from-literal=url={url}", namespace=SYSTEM)
+    try:
+        yield name
+    finally:
+        kubectl("delete", "secret", name, namespace=SYSTEM)
+
+
 @pytest.mark.alone
 def test_allowed_traffic_goes_through_the_upstream_proxy_unless_it_is_bypassed(new_tenant, site, tmp_path):
-    with web.serving(tmp_path / "proxy") as parent:
-        upstream = {"url": f"http://me:p%40ss@{world.OTHER}:{parent.http}", "bypass": ["*.packages.test"]}
+    with web.serving(tmp_path / "proxy") as parent, url_secret(f"http://me:p%40ss@{world.OTHER}:{parent.http}") as name:
+        upstream = {"secretName": name, "bypass": ["*.packages.test"]}
         rules = [
             site.rule("api.test", "files.packages.test", "intranet.test"),
             site.rule("packages.test", credential={"slot": "index"}),

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import HACK, SANDBOXES, eventually, get, install, refused, run, trail, unique, web, world
+from harness import HACK, SANDBOXES, eventually, get, install, refused, run, trail, web, world
 
 pytestmark = pytest.mark.alone
 OPENINGS = "Nothing else opens the sandboxes' network"
@@ -44,8 +44,10 @@ def test_with_a_late_network_plugin_the_first_command_is_already_isolated(tenant
 
 
 def test_without_enforcement_nothing_runs_until_the_chart_says_to_do_without(tenant, outside):
-    thread = unique("thread")
     with netpol("off"):
+        # A session that a refused OpenSession made would not stay to be looked at.
+        thread = tenant.apply_session()
+        eventually(lambda: tenant.agent.ListSessions().sessions)
         with refused("NOT_ISOLATED") as refusal:
             tenant.open(thread)
         assert "must enforce NetworkPolicy" in refusal.message
@@ -53,9 +55,9 @@ def test_without_enforcement_nothing_runs_until_the_chart_says_to_do_without(ten
             tenant.agent.Exec(thread=thread, command="touch ran")
         with refused("NOT_ISOLATED"):
             tenant.agent.Write(thread=thread, path="ran")
-        status = get("sandboxsession", tenant.agent.GetSession(thread=thread).name)["status"]
+        status = get("sandboxsession", thread)["status"]
         (ready,) = (condition for condition in status["conditions"] if condition["type"] == "Ready")
-        assert (status["phase"], ready["reason"], ready["message"]) == ("Pending", "NotIsolated", refusal.message)
+        assert (status["phase"], ready["reason"], ready["message"]) == ("Failed", "NotIsolated", refusal.message)
         eventually(lambda: trail.metric("operator", "thimble_unisolated_pods") >= 1, every=0.5)
         # The pods that were warm and isolated before are withdrawn too.
         eventually(lambda: trail.metric("operator", "thimble_warm_pods") == 0, every=0.5)
