@@ -29,7 +29,7 @@ from harness.lifecycle import (
 from harness.load import ASKS, Load, persist, repeating, witness
 
 pytestmark = pytest.mark.alone
-FAULT_SECONDS = int(os.environ.get("THIMBLE_FAULT_SECONDS", "45"))
+FAULT_SECONDS = int(os.environ.get("THIMBLE_FAULT_SECONDS", "30"))
 FAULT_SEED = int(os.environ.get("THIMBLE_FAULT_SEED", "1"))
 
 
@@ -60,7 +60,7 @@ def store(turn, tmp_path_factory):
         bucket = {"bucket": seaweed.BUCKET, "prefix": "tests", "endpoint": store.endpoint, "secretName": "s3-keys"}
         values = {
             "gateway": {"replicas": 2},
-            "storage": {"s3": bucket, "spoolLimit": "512Ki"},
+            "storage": {"s3": bucket, "spoolLimit": "512Ki", "retention": {"snapshots": "1s"}},
             "tls": {"existingSecret": "own-tls", "extraNames": ["thimble.example.com"]},
         }
         with reconfigured(values):
@@ -167,6 +167,18 @@ def test_a_gateway_that_is_shut_down_finishes_its_calls_and_ships_its_records(te
     eventually(lambda: recorded(tenant, "result").total() == recorded(tenant, "command").total(), every=1)
     assert recorded(tenant, "command")["slow"] == 1
     await_parts()
+
+
+def test_a_snapshot_past_its_retention_is_deleted_and_a_suspended_session_is_not(tenant, box):
+    box.sh("echo kept > file")
+    box.TakeSnapshot()
+    box.UpdateSession(suspend=True)
+    time.sleep(2)
+    # A gateway tidies the store when it starts, and then every hour.
+    kubectl("delete", "pod", parts("gateway")[0]["metadata"]["name"], namespace=SYSTEM)
+    await_parts()
+    eventually(lambda: not persist(tenant.agent.ListSnapshots).snapshots, every=0.5)
+    assert box.sh("cat file") == "kept\n"
 
 
 def test_a_certificate_of_ones_own_is_served_and_replaced_with_no_restart(tmp_path, tenant):

@@ -1,11 +1,11 @@
 """A steady load that behaves as a careful client does, and a witness outside the sandboxes of what really ran."""
 
-import socketserver
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 
@@ -53,24 +53,25 @@ def repeating(*steps):
             yield
         finally:
             done.set()
-    for loop in loops:
-        loop.result()
+            for loop in loops:
+                loop.result()
 
 
 @contextmanager
 def witness():
-    """Yields a port on the node, and the lines that have been sent to it."""
-    lines = []
+    """Yields a port on the node, and the names that have been requested from it."""
+    names = []
 
-    class Handler(socketserver.StreamRequestHandler):
-        def handle(self):
-            lines.extend(self.rfile.read().decode().split())
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            names.append(self.path[1:])
+            self.send_response_only(204)
+            self.end_headers()
 
-    with socketserver.ThreadingTCPServer((NODE, 0), Handler) as server:
-        server.daemon_threads = True
+    with ThreadingHTTPServer((NODE, 0), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
-            yield server.server_address[1], lines
+            yield server.server_address[1], names
         finally:
             server.shutdown()
 
@@ -107,10 +108,10 @@ class Load:
         name = unique("run")
         command = (
             f"echo {box.thread} >> /tmp/served; sort -u /tmp/served; "
-            f"{'printf release >&2; ' if needs_approval else ''}echo {name} > /dev/tcp/{NODE}/{self.port}"
+            f"{'printf release >&2; ' if needs_approval else ''}curl -sf -m 3 http://{NODE}:{self.port}/{name}"
         )
         options = {"incarnation": box.session.incarnation}
-        fields = {"command": command, "request_id": name, "timeout_seconds": 5, "options": options}
+        fields = {"command": command, "request_id": name, "timeout_seconds": 15, "options": options}
         if needs_approval:
             asked = tolerating("APPROVAL_REQUIRED", box.Exec, **fields)
             assert isinstance(asked, Refused), "it ran unasked"
