@@ -63,22 +63,21 @@ export class Sandbox implements AsyncDisposable {
 
   /** Runs a command to its end. */
   async exec(command: Command, options?: ExecOptions): Promise<Result> {
-    return resultOf(await this.#calls.call(commands.exec, request(command, options), REPEATABLE));
+    const call = request(command, options);
+    return this.#result(this.#calls.call(commands.exec, call, REPEATABLE), call);
   }
 
   /** Runs a command, with its output as it comes. Leaving the loop early ends the command. */
   async *stream(command: Command, options?: ExecOptions): AsyncGenerator<Event, void> {
-    let running: Process | undefined;
+    const call = request(command, options);
+    let isRunning = false;
     try {
-      const replies = this.#calls.stream(commands.execStream, request(command, options), REPEATABLE);
-      for await (const event of events(this.#calls, replies)) {
-        if (event.type === "started") running = event.process;
-        if (event.type === "result") running = undefined;
+      for await (const event of events(this.#calls, this.#calls.stream(commands.execStream, call, REPEATABLE))) {
+        isRunning = event.type !== "result";
         yield event;
       }
     } finally {
-      // The gateway would wait for a retry first. If this fails, it still ends the command after that wait.
-      await running?.cancel({ signal: AbortSignal.timeout(5000) }).catch(() => undefined);
+      if (isRunning || call.signal?.aborted) await this.#cancel(call.requestId);
     }
   }
 
@@ -117,7 +116,7 @@ export class Sandbox implements AsyncDisposable {
       argumentsJson: JSON.stringify(args),
       requestId: options.requestId || randomUUID(),
     };
-    return resultOf(await this.#calls.call(commands.callTool, call, REPEATABLE));
+    return this.#result(this.#calls.call(commands.callTool, call, REPEATABLE), call);
   }
 
   snapshot(options: CallOptions & { description?: string } = {}): Promise<Snapshot> {
@@ -180,5 +179,21 @@ export class Sandbox implements AsyncDisposable {
   /** A thread outlives a chat turn, so leaving an `await using` block destroys only an ephemeral sandbox. */
   async [Symbol.asyncDispose](): Promise<void> {
     if (this.#ephemeral) await this.close();
+  }
+
+  async #result(reply: Promise<exec.ExecResponse>, call: CallOptions & { requestId?: string }): Promise<Result> {
+    try {
+      return resultOf(await reply);
+    } catch (error) {
+      if (call.signal?.aborted) await this.#cancel(call.requestId);
+      throw error;
+    }
+  }
+
+  /** Left alone, the gateway would wait for a retry before it ends the command. If this fails, it still does that. */
+  async #cancel(requestId?: string): Promise<void> {
+    const control = { action: { case: "cancel", value: true } } as const;
+    const call = { requestId, control, signal: AbortSignal.timeout(5000) };
+    await this.#calls.call(commands.controlProcess, call, REPEATABLE).catch(() => undefined);
   }
 }

@@ -116,7 +116,7 @@ test("a call that may have had its effect is told apart from one that was never 
   assert.equal(await exists("cut")(), false);
 });
 
-test("leaving a stream, or aborting it, ends its command", async () => {
+test("leaving a stream, or aborting a call, ends its command", async () => {
   const started = [];
   for await (const event of box.stream("sleep 600")) {
     if (event.type === "started") started.push(event.process);
@@ -129,9 +129,16 @@ test("leaving a stream, or aborting it, ends its command", async () => {
       abort.abort(new Error("enough"));
     }
   }, /enough/);
+  const stop = new AbortController();
+  const stopped = assert.rejects(box.exec("echo > stopped; sleep 600", { signal: stop.signal }), /stop/);
+  await eventually(exists("stopped"));
+  stop.abort(new Error("stop"));
+  await stopped;
+  for (const { id, command } of await box.processes())
+    if (/stopped.*sleep/s.test(command)) started.push(box.process(id));
   // Sooner than the gateway would end a command whose caller has gone.
   const ends = started.map(async (process) => (await process.wait({ signal: AbortSignal.timeout(20_000) })).cancelled);
-  assert.deepEqual(await Promise.all(ends), [true, true]);
+  assert.deepEqual(await Promise.all(ends), [true, true, true]);
   await assert.rejects(box.exec("true", { signal: abort.signal }), /enough/);
 });
 
