@@ -286,4 +286,4 @@ def test_the_cli_has_every_file_operation(tenant, box):
     assert files("grep", "-E", "-i", "^O") == "/workspace/src/final:1:one\n"
     files("rm", "-r", "src")
     missing = tenant.cli("files", "read", box.thread, "src/final", check=False)
-    assert (missing.returncode, missing.stdout, "does not exist" in missing.stderr) == (125, "", True)
+    assert (missing.returncode, missing.stdout, "does not exist" in missing.stderr) == (1, "", True)

@@ -81,7 +81,7 @@ def test_paths_that_are_spelled_outside_are_refused(views):
         assert_every_call_is_refused(held, folder)
     assert download_tree(free, "/tmp/outside") == OUTSIDE
     # These are closed whatever the policy allows.
-    for path in ("/proc/1/environ", "/proc/self/root/etc/passwd", "/.thimble/state/requests"):
+    for path in ("/proc/1/environ", "/proc/self/root/etc/passwd", "/.thimble/state/kept/requests"):
         with refused("POLICY_DENIED"):
             free.Read(path=path)
 

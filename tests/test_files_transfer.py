@@ -90,7 +90,7 @@ def test_cp_copies_files_in_and_out(tenant, box, tmp_path):
     tenant.cli("cp", "-", there + "piped", input=b"\0\xff", text=False)
     assert tenant.cli("cp", there + "piped", "-", text=False).stdout == b"\0\xff"
     for source, destination in ((there + "missing", tmp_path / "back"), (tmp_path / "missing", there + "piped")):
-        assert tenant.cli("cp", source, destination, check=False).returncode == 125
+        assert tenant.cli("cp", source, destination, check=False).returncode == 1
     assert (local_tree(tmp_path) == {"tool": data, "back": data}, read(box, "piped")) == (True, b"\0\xff")
 
 

@@ -15,7 +15,7 @@ from grpc_status import rpc_status
 
 from harness import Refused, eventually, refused
 from harness.processes import MIB, fields, flat_gateway, plateau
-from harness.stand_in import PORT, UNSCHEDULED, first_field, report, stand_in
+from harness.stand_in import PORT, UNSCHEDULED, first_field, outcome, report, stand_in
 
 PIECE = b"y" * (256 << 10)
 
@@ -29,7 +29,7 @@ def hostile(new_tenant):
 def daemon(hostile, box, tmp_path):
     """A stand-in. Through the test the gateway keeps its process and its size, and another session works after it."""
     with flat_gateway(), stand_in(hostile, tmp_path) as daemon:
-        daemon.answers["Run"] = lambda _: [report(result={"stdout": b"from the stand-in"})]
+        daemon.answers["Run"] = lambda _: [outcome(result={"stdout": b"from the stand-in"})]
         assert daemon.box.sh("true") == "from the stand-in"
         yield daemon
         assert box.sh("echo unharmed", deadline=20) == "unharmed\n"
@@ -87,7 +87,8 @@ def test_oversized_and_malformed_replies_are_refused_as_the_fault_of_the_sandbox
     assert reason_of(calls["List"]) == "SANDBOX_FAULT"
 
     for no_result in ([], [b""], [report(started={})]):
-        daemon.answers |= dict.fromkeys(("Run", "Stream"), lambda _, reply=no_result: reply)
+        daemon.answers["Stream"] = lambda _, reply=no_result: reply
+        daemon.answers["Run"] = lambda _, reply=no_result: map(first_field, reply)
         assert [reason_of(calls["Run"]), reason_of(calls["Stream"])] == ["SANDBOX_FAULT"] * 2
 
 
@@ -114,7 +115,7 @@ def test_a_daemon_cannot_speak_for_the_gateway(hostile, daemon):
     for seconds in (math.nan, math.inf, -1, 1e300, 1e18):
         counts = dict.fromkeys(("stdout_bytes", "stderr_bytes", "peak_memory_bytes"), 2**64 - 1)
         result = {"exit_code": -1, "duration_seconds": seconds, "cpu_seconds": seconds, **counts, **lies}
-        daemon.answers["Run"] = lambda _, result=result: [report(result=result | {"stdout_sha256": "x" * MIB})]
+        daemon.answers["Run"] = lambda _, result=result: [outcome(result=result | {"stdout_sha256": "x" * MIB})]
         given = daemon.box.Exec(command="true")
         assert fields(given, *truth) == truth
         assert 0 <= given.duration_seconds < 3600
@@ -143,7 +144,7 @@ def test_an_endless_stream_goes_no_faster_than_its_reader_and_ends_with_it(daemo
 
 def test_an_endless_reply_to_a_call_that_has_one_answer_is_cut_off(daemon):
     for method in ("Run", "Read"):
-        message = report(result={"stdout": PIECE}) if method == "Run" else first_field(PIECE)
+        message = outcome(result={"stdout": PIECE}) if method == "Run" else first_field(PIECE)
         answer = daemon.answers[method] = Endless(message)
         assert reason_of(calls_of(daemon.box)[method]) in ("success", "SANDBOX_FAULT")
         assert answer.ended.wait(20)

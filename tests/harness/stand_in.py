@@ -34,6 +34,11 @@ def report(**event):
     return first_field(ProcessEvent(**event).SerializeToString()) + b"\x10\x01"
 
 
+def outcome(**event):
+    """The same, as the one answer of Run."""
+    return first_field(report(**event))
+
+
 class StandIn(grpc.GenericRpcHandler):
     """`answers` has, for a method's name, a function from the call's context to the raw messages of its reply."""
 
