@@ -121,6 +121,16 @@ def test_the_backend_returns_errors_and_outlives_its_sessions_and_tokens(new_ten
     commands = [("touch a", None), ("sleep 60", 1), ("true", 10**6)]
     assert [backend.execute(command, timeout=timeout).exit_code for command, timeout in commands] == [126, 124, 125]
     assert backend.execute("printf a; printf b >&2").output == "a\nb"
+    assert backend.write("/workspace/a", "\ud83d").error.startswith("INVALID_ARGUMENT")
+
+    async def cancel():
+        running = asyncio.create_task(backend.aexecute("echo > /tmp/begun; sleep 99"))
+        await backend.aexecute("until [ -e /tmp/begun ]; do sleep 0.1; done")
+        running.cancel()
+        await asyncio.wait([running])
+
+    asyncio.run(cancel())
+    eventually(lambda: not any(process.running for process in backend.sandbox.processes()), within=15)
 
     reviewer = backend.scoped("reviewer", restrict=["readonly"], ttl="3s")
     assert reviewer.write("/workspace/a", "a").error.startswith("POLICY_DENIED")

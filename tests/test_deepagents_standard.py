@@ -24,11 +24,11 @@ OUTDATED = {
     ),
 }
 
-for name, test in vars(SandboxIntegrationTests).items():
+for name, member in vars(SandboxIntegrationTests).items():
     if name in OUTDATED:
-        pytest.mark.xfail(reason=OUTDATED[name], raises=AssertionError, strict=True)(test)
-    if inspect.iscoroutinefunction(test):
-        pytest.mark.asyncio(test)
+        pytest.mark.xfail(reason=OUTDATED[name], raises=AssertionError, strict=True)(member)
+    if inspect.iscoroutinefunction(member):
+        pytest.mark.asyncio(member)
 
 
 @pytest.fixture(scope="module")

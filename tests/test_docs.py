@@ -2,6 +2,7 @@
 
 Those are the python and typescript blocks, the yaml blocks of Thimble's resources (as a dry run on the server), and the
 sh blocks whose commands all start with one of RUNNABLE. `<!-- not run: reason -->` before a block leaves it out.
+Later blocks find a resource in the file NAME.yaml.
 """
 
 import fcntl
@@ -16,6 +17,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
+import yaml
 
 from harness import ROOT, Api, install, kubectl, run
 
@@ -107,6 +109,8 @@ def test_the_snippets_of_a_page_run(page, tmp_path):
                     run("node", ROOT / "sdk/typescript/tests/run-snippet.js", input=block.code, cwd=tmp_path, env=env)
                 elif block.language == "yaml":
                     kubectl("apply", "--dry-run=server", "-f", "-", input=block.code)
+                    name = next(yaml.safe_load_all(block.code))["metadata"]["name"]
+                    (tmp_path / f"{name}.yaml").write_text(block.code)
                 else:
                     run(
                         "bash",

@@ -74,7 +74,8 @@ def test_the_agent_repairs_the_code_within_its_policy_and_ends_with_evidence(fix
         "requested",
         "approved",
     ]
-    assert [path.removeprefix("/workspace/") for path in section(outcome.report, "Files changed")] == ["dates.py"]
+    uploaded = "/workspace"
+    assert section(outcome.report, "Files changed") == [uploaded, FILE]
 
 
 def test_an_agent_that_gets_nowhere_stops_at_its_limit_which_resumes_do_not_renew(fix):

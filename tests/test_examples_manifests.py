@@ -1,11 +1,13 @@
 """The manifests in deploy/examples, with the local cluster's image in place of theirs."""
 
 import os
+import re
 import sysconfig
 from pathlib import Path
 
 import pytest
 import yaml
+from grpc._cython import cygrpc
 
 import thimble
 from harness import PYTHON, ROOT, apply, eventually, kubectl, run, unique
@@ -85,6 +87,19 @@ def test_commands_reach_the_browser_sidecar(sandbox_of):
     eventually(lambda: sandbox.exec("sh visit.sh").stdout == "browser\n", every=0.5)
 
 
+def sdk_archive():
+    """The SDK and all that it needs, since the pod can install nothing. The image lacks gRPC's C++ library."""
+    packages = Path(sysconfig.get_path("purelib"))
+    library = Path(re.search(r"/\S+/libstdc\+\+\S+", run("ldd", cygrpc.__file__).stdout)[0])
+    parts = {
+        packages: ("grpc", "google/protobuf", "google/_upb", "google/rpc", "typing_extensions.py"),
+        library.parent: (library.name,),
+        ROOT / "sdk" / "python" / "src": ("thimble",),
+    }
+    arguments = [word for folder, names in parts.items() for word in ("-C", folder, *names)]
+    return run("tar", "-ch", *arguments, text=False).stdout
+
+
 def test_a_backend_pod_needs_no_settings(new_tenant):
     objects, namespace = load("backend"), unique("app")
     (access,) = objects.pop("SandboxTenant")["spec"]["access"]
@@ -101,14 +116,20 @@ def test_a_backend_pod_needs_no_settings(new_tenant):
         ca = f"--from-file=ca.crt={os.environ['THIMBLE_CA_FILE']}"
         kubectl("create", "configmap", "thimble-ca", ca, namespace=namespace)
         apply(*objects.values(), namespace=namespace)
-        packages = Path(sysconfig.get_path("purelib"))
-        needed = ("grpc", "google/protobuf", "google/_upb", "google/rpc", "typing_extensions.py")
-        archive = run("tar", "-c", "-C", packages, *needed, "-C", ROOT / "sdk/python/src", "thimble", text=False).stdout
         kubectl("rollout", "status", "deployment/backend", "--timeout=120s", namespace=namespace)
         code = "import thimble; print(thimble.Sandbox('t').open().exec('echo hello').stdout, end='')"
-        script = f'cd /tmp && tar -x && python -c "{code}"'
+        script = f'cd /tmp && tar -x && LD_LIBRARY_PATH=/tmp python -c "{code}"'
         done = kubectl(
-            "exec", "-i", "deployment/backend", "--", "sh", "-c", script, namespace=namespace, input=archive, text=False
+            "exec",
+            "-i",
+            "deployment/backend",
+            "--",
+            "sh",
+            "-c",
+            script,
+            namespace=namespace,
+            input=sdk_archive(),
+            text=False,
         )
         assert done.stdout == b"hello\n"
     finally:

@@ -133,6 +133,10 @@ def test_streams_and_processes(tenant, box):
             sandbox = thimble.AsyncSandbox(box.thread, client=other)
             async with aclosing(sandbox.stream("echo a; sleep 99")) as events:
                 await anext(events)
+            running = asyncio.create_task(sandbox.exec("touch begun; sleep 99"))
+            await sandbox.exec("until [ -e begun ]; do sleep 0.1; done")
+            running.cancel()
+            await asyncio.wait([running])
 
     asyncio.run(leave_early())
     with closing(sandbox.stream("echo a; sleep 99")) as events:

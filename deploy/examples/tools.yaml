@@ -22,10 +22,9 @@ spec:
         - python
         - -I
         - -c
-        - import operator, sys; print(getattr(operator, sys.argv[1])(float(sys.argv[2]), float(sys.argv[3])))
-        - "{operation}"
-        - "{a}"
-        - "{b}"
+        - import operator, sys; name, a, b = sys.argv[1].split(); print(getattr(operator, name)(float(a), float(b)))
+        # One argument, because a negative number that began one would look like an option, and be refused.
+        - "{operation} {a} {b}"
     - name: search
       description: Searches the documentation.
       verdict: allow

@@ -51,6 +51,7 @@ class AsyncConnection:
         request: Message | Iterator[Message],
         reply: type[Reply],
         is_repeatable: bool,
+        retries: bool,
     ) -> Reply:
         backoff = None
         while True:
@@ -59,8 +60,7 @@ class AsyncConnection:
                 answer: Reply = await stub(request, metadata=_settings.authorization(token))
                 return answer
             except grpc.RpcError as error:
-                # gRPC may have taken some of a stream's requests already.
-                backoff = backoff or Backoff(self._retry_for if isinstance(request, Message) else 0, is_repeatable)
+                backoff = backoff or Backoff(self._retry_for if retries else 0, is_repeatable)
                 await self._recover(error, backoff)
 
     async def stream(

@@ -2,6 +2,7 @@
 
 import json
 import os
+from asyncio import CancelledError
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, Self, Unpack
@@ -17,7 +18,7 @@ from thimble._types import (
     TokenOptions,
     encoded,
 )
-from thimble.errors import SessionNotFound
+from thimble.errors import SessionNotFound, ThimbleError
 from thimble.v1 import exec_pb2, sessions_pb2, storage_pb2
 
 from .client import AsyncClient
@@ -107,8 +108,15 @@ class AsyncSandbox:
 
     async def exec(self, command: Command, **options: Unpack[ExecOptions]) -> Result:
         """Runs bash text, or an argv, to its end. A command that fails is a result; a refusal is an exception."""
-        request = _exec_request(command, options)
-        return Result.of(await self._target.call("Exec", request, exec_pb2.ExecResponse, repeatable=True))
+        return await self._run("Exec", _exec_request(command, options))
+
+    async def cancel(self, request_id: str) -> None:
+        """Ends the command that was given this request id, if it can be reached at once."""
+        request = exec_pb2.ControlProcessRequest(
+            tenant=self.client.tenant, thread=self.thread, request_id=request_id, control=exec_pb2.Control(cancel=True)
+        )
+        with suppress(ThimbleError):
+            await self.client.call("ControlProcess", request, exec_pb2.ControlProcessResponse, retries=False)
 
     def stream(self, command: Command, **options: Unpack[ExecOptions]) -> AsyncGenerator[Output | Result, None]:
         """Gives all of a command's output as it comes, and last its result. Closing the stream ends the command."""
@@ -143,7 +151,7 @@ class AsyncSandbox:
     ) -> Result:
         fields = _call_fields(options)
         request = exec_pb2.CallToolRequest(name=name, arguments_json=json.dumps(dict(arguments or {})), **fields)
-        return Result.of(await self._target.call("CallTool", request, exec_pb2.ExecResponse, repeatable=True))
+        return await self._run("CallTool", request)
 
     async def snapshot(self, description: str = "") -> storage_pb2.Snapshot:
         """Copies the workspace and home. The copy outlives the session."""
@@ -175,6 +183,14 @@ class AsyncSandbox:
 
     async def blocked_hosts(self) -> list[sessions_pb2.BlockedHost]:
         return list((await self._ask("ListBlockedHosts", sessions_pb2.ListBlockedHostsResponse)).hosts)
+
+    async def _run(self, method: str, request: exec_pb2.ExecRequest | exec_pb2.CallToolRequest) -> Result:
+        try:
+            return Result.of(await self._target.call(method, request, exec_pb2.ExecResponse, repeatable=True))
+        except (CancelledError, KeyboardInterrupt):
+            # The request id would keep the command alive for a retry that is not coming.
+            await self.cancel(request.request_id)
+            raise
 
     async def _disconnect(self) -> None:
         if self._owns_client:

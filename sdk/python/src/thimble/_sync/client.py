@@ -121,10 +121,18 @@ class Client:
         return self.call("GetReport", request, audit_pb2.Report, repeatable=True)
 
     def call(
-        self, method: str, request: Message | Iterator[Message], reply: type[Reply], *, repeatable: bool = False
+        self,
+        method: str,
+        request: Message | Iterator[Message],
+        reply: type[Reply],
+        *,
+        repeatable: bool = False,
+        retries: bool = True,
     ) -> Reply:
         """Any method of the API that has one reply, by its name alone."""
-        return self._connection.call(self._token, method, request, reply, repeatable)
+        # gRPC may have taken some of a stream's requests already.
+        retries = retries and isinstance(request, Message)
+        return self._connection.call(self._token, method, request, reply, repeatable, retries)
 
     def stream(
         self, method: str, request: Message, reply: type[Reply], *, restarts: bool = False

@@ -53,6 +53,7 @@ class Connection:
         request: Message | Iterator[Message],
         reply: type[Reply],
         is_repeatable: bool,
+        retries: bool,
     ) -> Reply:
         backoff = None
         while True:
@@ -61,8 +62,7 @@ class Connection:
                 answer: Reply = stub(request, metadata=_settings.authorization(token))
                 return answer
             except grpc.RpcError as error:
-                # gRPC may have taken some of a stream's requests already.
-                backoff = backoff or Backoff(self._retry_for if isinstance(request, Message) else 0, is_repeatable)
+                backoff = backoff or Backoff(self._retry_for if retries else 0, is_repeatable)
                 self._recover(error, backoff)
 
     def stream(

@@ -4,6 +4,7 @@
 
 import json
 import os
+from asyncio import CancelledError
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, Self, Unpack
@@ -19,7 +20,7 @@ from thimble._types import (
     TokenOptions,
     encoded,
 )
-from thimble.errors import SessionNotFound
+from thimble.errors import SessionNotFound, ThimbleError
 from thimble.v1 import exec_pb2, sessions_pb2, storage_pb2
 
 from .client import Client
@@ -109,8 +110,15 @@ class Sandbox:
 
     def exec(self, command: Command, **options: Unpack[ExecOptions]) -> Result:
         """Runs bash text, or an argv, to its end. A command that fails is a result; a refusal is an exception."""
-        request = _exec_request(command, options)
-        return Result.of(self._target.call("Exec", request, exec_pb2.ExecResponse, repeatable=True))
+        return self._run("Exec", _exec_request(command, options))
+
+    def cancel(self, request_id: str) -> None:
+        """Ends the command that was given this request id, if it can be reached at once."""
+        request = exec_pb2.ControlProcessRequest(
+            tenant=self.client.tenant, thread=self.thread, request_id=request_id, control=exec_pb2.Control(cancel=True)
+        )
+        with suppress(ThimbleError):
+            self.client.call("ControlProcess", request, exec_pb2.ControlProcessResponse, retries=False)
 
     def stream(self, command: Command, **options: Unpack[ExecOptions]) -> Generator[Output | Result, None, None]:
         """Gives all of a command's output as it comes, and last its result. Closing the stream ends the command."""
@@ -141,7 +149,7 @@ class Sandbox:
     ) -> Result:
         fields = _call_fields(options)
         request = exec_pb2.CallToolRequest(name=name, arguments_json=json.dumps(dict(arguments or {})), **fields)
-        return Result.of(self._target.call("CallTool", request, exec_pb2.ExecResponse, repeatable=True))
+        return self._run("CallTool", request)
 
     def snapshot(self, description: str = "") -> storage_pb2.Snapshot:
         """Copies the workspace and home. The copy outlives the session."""
@@ -173,6 +181,14 @@ class Sandbox:
 
     def blocked_hosts(self) -> list[sessions_pb2.BlockedHost]:
         return list((self._ask("ListBlockedHosts", sessions_pb2.ListBlockedHostsResponse)).hosts)
+
+    def _run(self, method: str, request: exec_pb2.ExecRequest | exec_pb2.CallToolRequest) -> Result:
+        try:
+            return Result.of(self._target.call(method, request, exec_pb2.ExecResponse, repeatable=True))
+        except (CancelledError, KeyboardInterrupt):
+            # The request id would keep the command alive for a retry that is not coming.
+            self.cancel(request.request_id)
+            raise
 
     def _disconnect(self) -> None:
         if self._owns_client:

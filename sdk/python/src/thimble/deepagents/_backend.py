@@ -4,6 +4,7 @@ import asyncio
 import base64
 import copy
 import os
+import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -94,8 +95,22 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
         return other
 
     def execute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
+        return self._execute(command, timeout, secrets.token_hex(16))
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
+        request_id = secrets.token_hex(16)
+        try:
+            return await _in_thread(lambda: self._execute(command, timeout, request_id))
+        except asyncio.CancelledError:
+            with suppress(ThimbleError):
+                await _in_thread(lambda: self.sandbox.cancel(request_id))
+            raise
+
+    def _execute(self, command: str, timeout: int | None, request_id: str) -> protocol.ExecuteResponse:
         def run(sandbox: Sandbox) -> Result:
-            return sandbox.exec(command, timeout=timeout or 0, report_changes=self._report_changes)
+            return sandbox.exec(
+                command, timeout=timeout or 0, request_id=request_id, report_changes=self._report_changes
+            )
 
         try:
             result = self._approvals.run(self._threads, "execute", {"command": command}, run)
@@ -106,11 +121,6 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
         for part in filter(None, (result.stdout, result.stderr, *(f"[{remark}]" for remark in result.remarks))):
             output += part if not output or output.endswith("\n") else f"\n{part}"
         return protocol.ExecuteResponse(output, 124 if result.timed_out else result.exit_code, result.truncated)
-
-    async def aexecute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
-        return await asyncio.wrap_future(
-            _COMMANDS.submit(copy_context().run, lambda: self.execute(command, timeout=timeout))
-        )
 
     def ls(self, path: str) -> protocol.LsResult:
         try:
@@ -205,6 +215,10 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
 
     def _locate(self, path: str) -> str:
         return self._artifacts + path if f"{path}/".startswith(_ARTIFACTS) else path
+
+
+def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.wrap_future(_COMMANDS.submit(copy_context().run, work))
 
 
 def _read(files: Files, path: str, offset: int, limit: int) -> protocol.ReadResult:

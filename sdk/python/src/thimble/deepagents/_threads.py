@@ -12,6 +12,7 @@ from langgraph.config import get_config
 from thimble import (
     Client,
     ConfigurationError,
+    InvalidArgument,
     Sandbox,
     SessionExpired,
     SessionNotFound,
@@ -89,6 +90,9 @@ class Threads:
         except (SessionNotFound, SessionExpired, Unauthenticated):
             # The session or a sub-agent's token has ended. The old incarnation makes the gateway report lost files.
             return action(self._open(self.current(), sandbox.incarnation))
+        except ValueError as error:
+            # A model can send what protobuf cannot carry, such as half of a surrogate pair.
+            raise InvalidArgument(str(error), "INVALID_ARGUMENT") from None
 
     def _open(self, key: tuple[str, str], incarnation: str | None) -> Sandbox:
         client = self.client.using(tenant=key[0])

@@ -528,9 +528,12 @@ class ControlProcessRequest(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     PROCESS_ID_FIELD_NUMBER: _builtins.int
     CONTROL_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     thread: _builtins.str
     process_id: _builtins.str
+    request_id: _builtins.str
+    """In place of process_id: the request id of the call that started the process."""
     @_builtins.property
     def options(self) -> _common_pb2.CallOptions: ...
     @_builtins.property
@@ -543,10 +546,11 @@ class ControlProcessRequest(_message.Message):
         options: _common_pb2.CallOptions | None = ...,
         process_id: _builtins.str = ...,
         control: Global___Control | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "options", b"options", "process_id", b"process_id", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "options", b"options", "process_id", b"process_id", "request_id", b"request_id", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
