@@ -25,7 +25,8 @@ def test_node_suite(new_tenant, suite):
 
 def test_the_tarball_installed_elsewhere_runs_a_command_and_lets_node_exit(tenant, tmp_path):
     (tmp_path / "package.json").write_text("{}")
-    run("npm", "install", "--offline", "--cache", tmp_path / "cache", *(BUILD / "packs").glob("*.tgz"), cwd=tmp_path)
+    offline = ("--offline", "--no-audit", "--no-update-notifier", "--cache", tmp_path / "cache")
+    run("npm", "install", *offline, *(BUILD / "packs").glob("*.tgz"), cwd=tmp_path)
     script = """
         const box = await new Client().open("packed");
         process.stdout.write((await box.exec("echo hello")).stdout);
