@@ -49,14 +49,18 @@ def test_an_idle_session_resumes_on_a_warm_pod_with_the_same_files(new_tenant):
 def test_commands_that_race_with_suspension_each_run_once(box):
     with ThreadPoolExecutor() as pool:
         suspensions = pool.submit(lambda: [box.UpdateSession(suspend=True) for _ in range(3)])
-        count = 0
+        results = []
         while not suspensions.done():
-            # A suspension by hand stops what is running, but says so.
-            result = box.Exec(command=f"echo {count} >> log", options={"incarnation": box.session.incarnation})
-            count += result.exit_code == 0 or box.Exec(command=f"grep -qx {count} log").exit_code == 0
+            command = f"echo {len(results)} >> log"
+            results.append(box.Exec(command=command, options={"incarnation": box.session.incarnation}))
             time.sleep(0.02)
         suspensions.result()
-    assert box.sh("cat log").split() == [str(number) for number in range(count)]
+    # A suspension by hand stops a command that is running, and its result says so.
+    stopped = {number for number, result in enumerate(results) if result.exit_code != 0}
+    log = [int(line) for line in box.sh("cat log").split()]
+    assert len(stopped) <= 3
+    assert log == sorted({*log})
+    assert {*log} | stopped == {*range(len(results))}
 
 
 def test_commands_that_come_just_as_a_session_goes_idle_are_not_lost(tenant):

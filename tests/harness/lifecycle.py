@@ -4,7 +4,6 @@ import json
 import ssl
 import subprocess
 import threading
-import urllib.request
 from contextlib import contextmanager
 
 import grpc
@@ -60,13 +59,6 @@ def parts(component=None):
 def leader():
     holder = get("lease", "thimble-operator", namespace=SYSTEM)["spec"].get("holderIdentity")
     return next((pod for pod in parts("operator") if pod["metadata"]["name"] == holder), None)
-
-
-def metric(pod, series):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{pod['status']['podIP']}:9090/metrics", timeout=10) as page:
-        lines = page.read().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(series))
 
 
 @contextmanager
