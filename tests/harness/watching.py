@@ -31,7 +31,8 @@ class Watch(list):
 @contextmanager
 def watch(plural, selector):
     """Starts with the objects that exist, as ADDED."""
-    query = urlencode({"watch": "true", "labelSelector": selector})
+    # With no version, the watch of a kind that has not changed lately can fail, waiting for the API server's cache.
+    query = urlencode({"watch": "true", "resourceVersion": "0", "labelSelector": selector})
     path = f"/{GROUPS[plural]}/namespaces/{SANDBOXES}/{plural}?{query}"
     events = Watch()
     with subprocess.Popen(["kubectl", "get", "--raw", path], stdout=subprocess.PIPE) as process:
@@ -49,3 +50,4 @@ def watch(plural, selector):
         finally:
             process.kill()
             reader.join()
+            assert [item for _, change, item in events if change == "ERROR"] == []
