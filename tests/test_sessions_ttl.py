@@ -1,5 +1,6 @@
 """The end of a session's life."""
 
+import json
 import time
 from contextlib import contextmanager
 
@@ -80,5 +81,7 @@ def test_a_ttl_that_passes_with_the_operator_down_is_enforced_and_then_cleaned_u
             scale(replicas)
             kubectl("rollout", "status", "deployment/thimble-operator", namespace=SYSTEM)
         gone = [seen.deleted_at() for seen in watches]
-    led_from = seconds(get("lease", "thimble-operator", namespace=SYSTEM)["spec"]["acquireTime"])
+    leader = get("lease", "thimble-operator", namespace=SYSTEM)["spec"]["holderIdentity"]
+    log = map(json.loads, kubectl("logs", leader, namespace=SYSTEM).stdout.splitlines())
+    led_from = next(seconds(line["timestamp"]) for line in log if line.get("message") == "leading")
     assert down_until < led_from < min(gone) <= max(gone) < led_from + 5
