@@ -1,4 +1,4 @@
-.PHONY: demo up down test lint unit e2e generate bench
+.PHONY: demo up down test lint unit e2e packages generate bench
 
 SHELL := bash
 TOOLS := source hack/settings.sh &&
@@ -29,6 +29,7 @@ lint:
 	$(TOOLS) actionlint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	MYPYPATH=sdk/python/src:tests .venv/bin/mypy --strict --allow-untyped-calls --no-warn-return-any --follow-imports=silent hack
 	$(MAKE) -C sdk lint
 
 unit:
@@ -38,9 +39,15 @@ unit:
 e2e: export TESTBED_DIR = /var/tmp/thimble-test-cluster
 e2e: export TESTBED_PORT = 17453
 e2e: export THIMBLE_CLUSTER = testbed
-e2e:
-	trap 'hack/cluster down' EXIT; hack/cluster down && $(MAKE) -C sdk build && PROFILE=dev hack/cluster up && \
+e2e: packages
+	trap 'hack/cluster down' EXIT; hack/cluster down && PROFILE=dev hack/cluster up && \
 	  hack/e2e -q -n $(WORKERS) -m 'not alone' && hack/e2e -q -m alone
+
+# What the tests install as users would. The CLI is that of the last commit, built on the checkout's own dependencies.
+packages:
+	$(MAKE) -C sdk build
+	cargo install --quiet --locked --debug --force --config .cargo/config.toml --target-dir target \
+	  --root target/installed --git file://$(CURDIR) --rev $$(git rev-parse HEAD) thimble
 
 bench:
 	hack/install checks

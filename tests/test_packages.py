@@ -1,4 +1,4 @@
-"""The Python SDK as users install it. `make -C sdk build` gathers what these tests cannot download."""
+"""The Python SDK and the CLI as users install them. `make packages` gathers what these tests cannot download."""
 
 import os
 import shutil
@@ -44,3 +44,10 @@ def test_an_install_outside_the_checkout_runs_a_command_without_protoc(tenant, t
     offline = ("--no-index", "--no-cache-dir", "--no-compile", "--find-links", PACKAGE / "build" / "wheelhouse")
     run(sys.executable, "-m", "pip", "--python", python, "install", *offline, source(tmp_path), **options)
     assert run(python, "-c", PROGRAM, **options).stdout == "hello\n"
+
+
+def test_the_cli_installed_from_a_git_url_runs_a_command(tenant, box):
+    cli = ROOT / "target" / "installed" / "bin" / "thimble"
+    assert cli.exists(), "run `make packages` first"
+    settings = os.environ | {"THIMBLE_TOKEN": tenant.keys["agent"]}
+    assert run(cli, "exec", box.thread, "--", "echo", "hello", env=settings).stdout == "hello\n"

@@ -1,17 +1,21 @@
 //! A sandbox's workspace and home in the store: a tar of each, and a manifest that is written last.
 
-use std::time::Duration;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use object_store::{ObjectStoreExt, WriteMultipart, path::Path};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use thimble_proto::{
     Reason,
     internal::{ArchiveRequest, Empty, RestoreRequest, Root},
     transport::CHUNK,
 };
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::timeout,
+};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{Gateway, pipeline::Daemon};
@@ -41,6 +45,29 @@ pub struct Manifest {
     pub image: String,
     /// The size of each tar.
     pub bytes: Vec<u64>,
+}
+
+/// Each transfer holds some tens of MiB, so only so many run at once, and no tenant may have them all.
+pub struct Transfers {
+    all: Arc<Semaphore>,
+    by_tenant: Mutex<HashMap<String, Arc<Semaphore>>>,
+}
+
+impl Default for Transfers {
+    fn default() -> Self {
+        Self { all: Arc::new(Semaphore::new(16)), by_tenant: Mutex::default() }
+    }
+}
+
+impl Transfers {
+    async fn turn(&self, tenant: &str) -> impl Send + use<> {
+        let own = {
+            let mut by_tenant = self.by_tenant.lock();
+            by_tenant.retain(|_, places| Arc::strong_count(places) > 1);
+            by_tenant.entry(tenant.to_owned()).or_insert_with(|| Arc::new(Semaphore::new(6))).clone()
+        };
+        (own.acquire_owned().await, self.all.clone().acquire_owned().await)
+    }
 }
 
 pub fn snapshots(tenant: &str) -> Path {
@@ -85,7 +112,7 @@ impl Gateway {
             let replaced = of_session(&claim.tenant, &claim.session_uid);
             let (ignored, roots) =
                 if to.prefix_matches(&replaced) { (&replaced, &ROOTS[..]) } else { (to, &ROOTS[..2]) };
-            let _turn = self.transfers.acquire().await;
+            let _turn = self.transfers.turn(&claim.tenant).await;
             let mut room = self.storage_room(&claim.tenant, ignored).await?;
             for &(root, name) in roots {
                 let bytes = self
@@ -216,12 +243,13 @@ impl Gateway {
                 (path, manifest)
             }
         };
-        self.restore_archive(daemon, &path, &manifest, true).await
+        self.restore_archive(daemon, &claim.tenant, &path, &manifest, true).await
     }
 
     pub(super) async fn restore_archive(
         &self,
         daemon: Daemon,
+        tenant: &str,
         from: &Path,
         manifest: &Manifest,
         once: bool,
@@ -235,7 +263,7 @@ impl Gateway {
             }
             tars.push((root, path, bytes));
         }
-        let (last, _turn) = (tars.last().map(|(root, ..)| *root), self.transfers.acquire().await);
+        let (last, _turn) = (tars.last().map(|(root, ..)| *root), self.transfers.turn(tenant).await);
         let (sender, requests) = mpsc::channel(4);
         let send = async move {
             for (root, path, bytes) in tars {

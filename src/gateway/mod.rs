@@ -75,8 +75,7 @@ pub struct Gateway {
     spool: Spool,
     trail: Trail,
     store: Store,
-    /// Each transfer of an archive holds some tens of MiB.
-    transfers: tokio::sync::Semaphore,
+    transfers: archives::Transfers,
     /// Cancelled once no new call is taken.
     draining: CancellationToken,
 }
@@ -143,7 +142,7 @@ impl Gateway {
                 .context("cannot open the spool")?,
             trail: Trail::new(store.clone(), key(key::AUDIT)?, args.audit_retention.get())?,
             draining: CancellationToken::new(),
-            transfers: tokio::sync::Semaphore::new(16),
+            transfers: archives::Transfers::default(),
             store,
             cluster,
         });

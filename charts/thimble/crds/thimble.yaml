@@ -1126,10 +1126,12 @@ spec:
                 pattern: ^[a-z0-9][a-z0-9.-]*$
                 type: string
               quota:
-                description: "For each id. Omitted: 20 sessions and 100Gi of storage, with no other limit."
+                description: "For each id. Omitted: 20 sessions, 100000 threads and 100Gi of storage, with no other limit."
                 properties:
                   cpu:
-                    description: The sum of those sessions' limits, as are `memory` and `disk`.
+                    description: >-
+                      The sum of the limits of the sessions that have a pod, as are `memory` and
+                      `disk`.
                     maxLength: 24
                     minimum: 0.0
                     nullable: true
@@ -1153,12 +1155,19 @@ spec:
                     minimum: 0.0
                     type: integer
                   storage:
-                    description: Snapshots, checkpoints and the files of suspended sessions.
+                    description: >-
+                      Snapshots, checkpoints and the files of suspended sessions. Volume claims are
+                      held to it too, apart from those.
                     maxLength: 24
                     minimum: 0.0
                     nullable: true
                     pattern: ^([0-9]{1,16}(\.[0-9]{1,3})?|\.[0-9]{1,3})(m|k|[MGTP]i?|Ki)?$
                     x-kubernetes-int-or-string: true
+                  threads:
+                    description: Sessions that have started and not ended, the suspended ones too.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
                 type: object
               templates:
                 default:
@@ -1173,7 +1182,9 @@ spec:
                 description: "For all of its ids together. Omitted: no limit."
                 properties:
                   cpu:
-                    description: The sum of those sessions' limits, as are `memory` and `disk`.
+                    description: >-
+                      The sum of the limits of the sessions that have a pod, as are `memory` and
+                      `disk`.
                     maxLength: 24
                     minimum: 0.0
                     nullable: true
@@ -1197,12 +1208,19 @@ spec:
                     minimum: 0.0
                     type: integer
                   storage:
-                    description: Snapshots, checkpoints and the files of suspended sessions.
+                    description: >-
+                      Snapshots, checkpoints and the files of suspended sessions. Volume claims are
+                      held to it too, apart from those.
                     maxLength: 24
                     minimum: 0.0
                     nullable: true
                     pattern: ^([0-9]{1,16}(\.[0-9]{1,3})?|\.[0-9]{1,3})(m|k|[MGTP]i?|Ki)?$
                     x-kubernetes-int-or-string: true
+                  threads:
+                    description: Sessions that have started and not ended, the suspended ones too.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
                 type: object
             type: object
           status:
@@ -1870,6 +1888,9 @@ spec:
                 items:
                   type: string
                 type: array
+              holder:
+                description: Stands for the caller's credential, which cannot approve this.
+                type: string
               hosts:
                 items:
                   type: string
@@ -1902,6 +1923,7 @@ spec:
             - cwd
             - expiresAt
             - fingerprint
+            - holder
             - kind
             - policy
             - reason

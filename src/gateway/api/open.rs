@@ -12,7 +12,10 @@ use super::{Api, at_most, invalid, parse, parse_all, parse_given};
 use crate::{
     audit::Record,
     cluster::Key,
-    gateway::{auth::Member, pipeline::parse_thread},
+    gateway::{
+        auth::Member,
+        pipeline::{CATCH_UP, parse_thread},
+    },
     resources::{EgressRule, Env, PodPeer, Resources, SandboxSession, SandboxSessionSpec},
 };
 
@@ -82,8 +85,17 @@ impl Api {
         let mut session = SandboxSession::new(&key.1, spec);
         session.metadata.namespace = Some(key.0.clone());
         session.labels_mut().insert(SandboxSession::OPENED_BY_API.into(), "true".into());
-        cluster.terms(&session)?.refused.map_or(Ok(()), Err)?;
-        self.check_policies_exist(&key.0, session.spec.restrict.iter().map(|name| &**name))?;
+        let check = || {
+            let terms = cluster.terms(&session)?;
+            terms.refused.map_or(Ok(()), Err)?;
+            self.check_policies_exist(&key.0, session.spec.restrict.iter().map(|name| &**name))?;
+            Ok::<_, tonic::Status>(gateway.policies.get(&Key::new(&key.0, &terms.template.spec.policy)).is_some())
+        };
+        // Its template and policies may have been applied a moment ago, together with its tenant.
+        let is_complete = || check().ok().filter(|&has_policy| has_policy);
+        if tokio::time::timeout(CATCH_UP, cluster.kubernetes.until(is_complete)).await.is_err() {
+            check()?;
+        }
         if let Some(id) = &session.spec.snapshot {
             gateway.snapshot_manifest(&member.tenant, id).await?;
         }

@@ -75,7 +75,7 @@ impl SnapshotService for Api {
         // A caller that goes away must not leave half of the files.
         let restore = tokio::spawn(async move {
             gateway
-                .restore_archive(permit.connect().await?, &path, &manifest, false)
+                .restore_archive(permit.connect().await?, &permit.call.member.tenant, &path, &manifest, false)
                 .await
                 .inspect_err(|status| permit.record_failure(status))
         });

@@ -22,6 +22,7 @@ use thimble_proto::{
 pub use self::{
     links::{Daemon, Links},
     permit::Permit,
+    readiness::CATCH_UP,
 };
 use super::{
     Gateway,

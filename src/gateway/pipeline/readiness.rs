@@ -18,6 +18,8 @@ const PATIENCE: Duration = Duration::from_mins(3);
 /// A node may be on its way, but the caller should not have to guess why nothing happens.
 const SCHEDULING_PATIENCE: Duration = Duration::from_secs(8);
 
+pub const CATCH_UP: Duration = Duration::from_millis(1500);
+
 enum Readiness {
     Ready(Arc<Sandbox>),
     Resting(Arc<SandboxSession>),
@@ -64,6 +66,8 @@ impl Gateway {
                 Cause::Unschedulable => waited > SCHEDULING_PATIENCE,
                 // A container that has crashed before is started again after a pause.
                 Cause::PodFailed => session.state().incarnation.is_none() || waited > SCHEDULING_PATIENCE * 4,
+                // Each kind has a watch of its own, so the operator may not yet have seen what was just applied.
+                Cause::TenantNotFound | Cause::TemplateNotFound | Cause::NotGranted => waited > CATCH_UP,
                 _ => true,
             };
             session.problem().filter(|problem| is_final(problem.cause)).map(|problem| Readiness::Stuck(problem.into()))

@@ -38,8 +38,10 @@ const BUNDLE_VARIABLES: [&str; 8] = [
 /// The image's variables, without those that tell of the cluster.
 static IMAGE_ENV: LazyLock<BTreeMap<OsString, OsString>> = LazyLock::new(|| {
     let hidden = |name: &OsString| ["THIMBLE_", "KUBERNETES_"].iter().any(|p| name.to_string_lossy().starts_with(p));
-    let defaults = [("PATH", DEFAULT_PATH), ("LANG", "C.UTF-8")].map(|(name, value)| (name.into(), value.into()));
-    defaults.into_iter().chain(std::env::vars_os().filter(|(name, _)| !hidden(name))).collect()
+    [("PATH".into(), DEFAULT_PATH.into())]
+        .into_iter()
+        .chain(std::env::vars_os().filter(|(name, _)| !hidden(name)))
+        .collect()
 });
 /// Never looked up in a request's PATH, where a command could have put its own.
 static BASH: LazyLock<Option<&str>> = LazyLock::new(|| {
