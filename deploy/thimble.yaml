@@ -1,4 +1,9 @@
-# Rendered
+# Rendered from the chart by `make generate`. Apply crds/ first, and set the image.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: thimble-system
+  labels: {pod-security.kubernetes.io/enforce: restricted}
 ---
 # Source: thimble/templates/sandbox-namespaces.yaml
 apiVersion: v1
@@ -523,6 +528,25 @@ spec:
     app.kubernetes.io/name: thimble
     app.kubernetes.io/component: gateway
   ports: [{name: internal, port: 8444}]
+---
+# Source: thimble/templates/monitoring.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: thimble-metrics
+  namespace: thimble-system
+  labels:
+    app.kubernetes.io/name: thimble
+    app.kubernetes.io/instance: thimble
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: metrics
+spec:
+  clusterIP: None
+  # A part that is not ready is the one whose metrics matter most.
+  publishNotReadyAddresses: true
+  selector: {app.kubernetes.io/name: thimble}
+  ports: [{name: metrics, port: 9090, targetPort: metrics}]
+
 ---
 # Source: thimble/templates/egress.yaml
 apiVersion: apps/v1

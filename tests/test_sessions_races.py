@@ -3,6 +3,8 @@
 import time
 from collections import Counter
 
+import pytest
+
 from harness import BUSYBOX, PYTHON, Refused, eventually, get
 from harness.outcomes import await_ready, await_reason, outcome
 from harness.watching import watch
@@ -22,6 +24,7 @@ def test_fifty_concurrent_opens_of_a_thread_give_one_pod(tenant):
         assert len(pods.names()) == 1
 
 
+@pytest.mark.alone
 def test_thirty_threads_racing_for_a_quota_of_ten_get_exactly_ten(new_tenant):
     tenant = new_tenant(template={"image": BUSYBOX, "warm": 2}, quota={"sessions": 10})
     tenant.await_warm()

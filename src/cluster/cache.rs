@@ -129,6 +129,10 @@ impl<T: Cached> Cache<T> {
         self.state.read().index.get(term).map(|found| found.values().cloned().collect()).unwrap_or_default()
     }
 
+    pub fn count(&self, term: &str) -> usize {
+        self.state.read().index.get(term).map_or(0, HashMap::len)
+    }
+
     pub fn all(&self) -> Vec<Arc<T>> {
         self.state.read().entries.values().filter_map(|entry| entry.object.clone()).collect()
     }

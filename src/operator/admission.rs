@@ -148,7 +148,7 @@ impl Usage {
 
     fn check(self, quota: Quota, tenant: &str, field: &str) -> Result<(), Problem> {
         let exceeded = self.against(quota).find(|(_, used, limit)| used > limit);
-        exceeded.map_or(Ok(()), |(name, _, limit)| Err(no_room(tenant, field, name, limit)))
+        exceeded.map_or(Ok(()), |(name, _, limit)| Err(Quota::no_room(tenant, field, name, limit)))
     }
 
     pub fn fullest_share(self, quota: Quota) -> f64 {
@@ -168,7 +168,7 @@ fn check_lasting(
     let exceeds =
         |&most: &u32| sessions.len() > most as usize && sessions.iter().filter(counts).count() > most as usize;
     if let Some(most) = quota.threads.filter(exceeds) {
-        return Err(no_room(tenant, field, "threads", most));
+        return Err(Quota::no_room(tenant, field, "threads", most));
     }
     let volume = |session: &Arc<SandboxSession>| {
         let terms = cluster.terms(session).ok()?;
@@ -179,11 +179,5 @@ fn check_lasting(
     quota
         .storage
         .filter(|&most| has_volume && claimed() > most)
-        .map_or(Ok(()), |most| Err(no_room(tenant, field, "storage", most)))
-}
-
-fn no_room(tenant: &str, field: &str, name: &str, limit: impl std::fmt::Display) -> Problem {
-    Cause::QuotaExceeded.because(format!(
-        "Tenant {tenant} has no room within its {field} ({name}: {limit}). Close a session, or wait for one to end."
-    ))
+        .map_or(Ok(()), |most| Err(Quota::no_room(tenant, field, "storage", most)))
 }

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use thimble_policy::Rate;
 
-use super::{Condition, Quantity, is_default};
+use super::{Cause, Condition, Problem, Quantity, is_default};
 use crate::names::ObjectName;
 
 /// Who may act for a tenant, and how much it may use.
@@ -158,6 +158,14 @@ pub struct SandboxTenantStatus {
     pub observed_generation: Option<i64>,
     #[serde(default)]
     pub conditions: Vec<Condition>,
+}
+
+impl Quota {
+    pub fn no_room(tenant: &str, field: &str, name: &str, limit: impl std::fmt::Display) -> Problem {
+        Cause::QuotaExceeded.because(format!(
+            "Tenant {tenant} has no room within its {field} ({name}: {limit}). Close a session, or wait for one to end."
+        ))
+    }
 }
 
 impl SandboxTenant {

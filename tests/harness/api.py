@@ -10,6 +10,7 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
+
 from thimble.v1 import approvals_pb2, audit_pb2, exec_pb2, files_pb2, sessions_pb2, storage_pb2
 
 METHODS = {
@@ -95,4 +96,6 @@ def refused(expected):
         yield refusal
     except grpc.RpcError as error:
         vars(refusal).update(vars(Refused.of(error)))
-    assert expected in (refusal.code, refusal.reason), f"expected {expected}, got {refusal if refusal.code else 'success'}"
+    assert expected in (refusal.code, refusal.reason), (
+        f"expected {expected}, got {refusal if refusal.code else 'success'}"
+    )

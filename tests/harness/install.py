@@ -36,13 +36,26 @@ def current_values():
 def upgrade(values, *flags):
     """Installs the chart with exactly these values, and returns once only its new pods are left and serve."""
     chart = ROOT / "charts" / "thimble"
-    helm("upgrade", "--install", "thimble", chart, "--reset-values", "--wait", *flags, "-f", "-", input=json.dumps(values))
+    helm(
+        "upgrade",
+        "--install",
+        "thimble",
+        chart,
+        "--reset-values",
+        "--wait",
+        *flags,
+        "-f",
+        "-",
+        input=json.dumps(values),
+    )
     eventually(lambda: "Terminating" not in run("kubectl", "-n", SYSTEM, "get", "pods").stdout, within=90, every=0.5)
     eventually(lambda: run("thimble", "sessions", check=False).returncode == 0)
 
 
 def merged(base, changes):
-    both = {key: merged(base[key], value) for key, value in changes.items() if isinstance(base.get(key), dict) and value}
+    both = {
+        key: merged(base[key], value) for key, value in changes.items() if isinstance(base.get(key), dict) and value
+    }
     return base | changes | both
 
 

@@ -1,3 +1,4 @@
+# Generated from src/resources by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -1621,23 +1622,23 @@ spec:
                       maxItems: 128
                       type: array
                     inlineCode:
-                      description: >-
-                        An allow rule also matches code given inline or on stdin to an interpreter. An
-                        ask or deny rule matches only that.
+                      description: |-
+                        An allow rule also matches code given inline or on stdin to an interpreter. An ask or deny rule matches only
+                        that.
                       type: boolean
                     leadingOptions:
-                      description: >-
-                        Options that an allow rule accepts between the program and the rest of a
-                        pattern, such as `--no-pager` or `-C *`.
+                      description: |-
+                        Options that an allow rule accepts between the program and the rest of a pattern, such as `--no-pager` or `-C
+                        *`.
                       items:
                         maxLength: 128
                         type: string
                       maxItems: 128
                       type: array
                     match:
-                      description: >-
-                        Patterns of words. `*` matches within one word, but never a leading `-`. A last
-                        word `...` matches any more words.
+                      description: |-
+                        Patterns of words. `*` matches within one word, but never a leading `-`. A last word `...` matches any more
+                        words.
                       items:
                         maxLength: 1024
                         type: string
@@ -1678,7 +1679,9 @@ spec:
                 maxItems: 4096
                 type: array
               shell:
-                description: "`forbid` (the default) accepts one plain command. `analyze` accepts bash syntax and judges all that it could run."
+                description: |-
+                  `forbid` (the default) accepts one plain command. `analyze` accepts bash syntax and judges all that it could
+                  run.
                 enum:
                 - forbid
                 - analyze
@@ -1715,7 +1718,9 @@ spec:
                       minLength: 1
                       type: string
                     parameters:
-                      description: "A JSON Schema for an object of strings, numbers and booleans. `format: workspace-path` keeps a path in /workspace."
+                      description: |-
+                        A JSON Schema for an object of strings, numbers and booleans. `format: workspace-path` keeps a path in
+                        /workspace.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     rate:

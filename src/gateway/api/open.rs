@@ -96,6 +96,7 @@ impl Api {
         if tokio::time::timeout(CATCH_UP, cluster.kubernetes.until(is_complete)).await.is_err() {
             check()?;
         }
+        gateway.check_room(&session)?;
         if let Some(id) = &session.spec.snapshot {
             gateway.snapshot_manifest(&member.tenant, id).await?;
         }

@@ -39,7 +39,7 @@ pub enum Principal {
         groups: Vec<String>,
         claims: Value,
     },
-    SubAgent(Scope),
+    SubAgent(Box<Scope>),
 }
 
 /// Only [`Gateway::authenticate`] makes one.
@@ -105,7 +105,7 @@ impl Gateway {
         let token =
             token.ok_or_else(|| unauthenticated("the call has no `authorization: Bearer TOKEN` header"))?.1.trim();
         if let Some(scope) = Scope::read(token, &self.authenticator.token_key) {
-            return Ok(Arc::new(Principal::SubAgent(scope?)));
+            return Ok(Arc::new(Principal::SubAgent(Box::new(scope?))));
         }
         let hash = sha256(token.as_bytes());
         if let Some(principal) = self.authenticator.verifier.remembered(&hash, token) {

@@ -10,7 +10,7 @@ use super::Call;
 use crate::{
     cluster::{Key, Sandbox},
     gateway::Gateway,
-    resources::{Cause, Phase, SandboxSession},
+    resources::{Cause, Phase, Problem, Quota, SandboxSession},
 };
 
 /// An image may have to be pulled first.
@@ -60,6 +60,8 @@ impl Gateway {
             Some(Readiness::Ready(pod))
         } else if session.is_resting() {
             (session.state().phase == Phase::Suspended).then_some(Readiness::Resting(session))
+        } else if let Err(problem) = self.check_room(&session) {
+            Some(Readiness::Stuck(problem.into()))
         } else {
             let is_final = |cause| match cause {
                 Cause::Starting | Cause::Suspended | Cause::RestoreFailed => false,
@@ -72,6 +74,25 @@ impl Gateway {
             };
             session.problem().filter(|problem| is_final(problem.cause)).map(|problem| Readiness::Stuck(problem.into()))
         }
+    }
+
+    /// The operator decides who gets a pod. But where others hold every place, its refusal need not be waited for.
+    pub fn check_room(&self, session: &SandboxSession) -> Result<(), Problem> {
+        let (cluster, tenant) = (&self.cluster, &session.spec.tenant);
+        let (most, term) =
+            (cluster.tenant(tenant).ok().and_then(|account| account.quota().sessions), Sandbox::of_tenant(tenant));
+        let holds_place = |pod: &&Arc<Sandbox>| {
+            let holder = pod.claim.as_ref().and_then(|claim| cluster.session(&claim.session_uid));
+            holder.is_some_and(|holder| {
+                holder.spec.thread != session.spec.thread && cluster.is_live(&holder) && !holder.is_resting()
+            })
+        };
+        let is_full = |&most: &u32| {
+            cluster.pods.count(&term) >= most as usize
+                && cluster.pod_of(session).is_none()
+                && cluster.pods.find(&term).iter().filter(holds_place).count() >= most as usize
+        };
+        most.filter(is_full).map_or(Ok(()), |most| Err(Quota::no_room(tenant, "quota", "sessions", most)))
     }
 
     async fn wake(&self, session: &SandboxSession) -> tonic::Result<()> {

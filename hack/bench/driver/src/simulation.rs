@@ -44,10 +44,9 @@ pub async fn play_kubelet(template: &str) -> anyhow::Result<Value> {
             "metadata": {"annotations": {"thimble.dev/inspection": inspection.to_string()}},
             "status": {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}], "containerStatuses": [container]},
         });
-        pods.patch_status(&name, &params, &Patch::Merge(patch))
-            .await
-            .map(drop)
-            .unwrap_or_else(|error| eprintln!("{name}: {error}"));
+        if let Err(error) = pods.patch_status(&name, &params, &Patch::Merge(patch)).await {
+            eprintln!("{name}: {error}");
+        }
     };
     let arrivals = watcher(pods.clone(), pending)
         .default_backoff()
