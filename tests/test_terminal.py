@@ -14,7 +14,8 @@ SIZE = {"rows": 24, "columns": 80}
 
 
 def test_a_terminal_has_a_size_that_can_change_and_keys_that_signal(box):
-    script = "trap 'stty size' WINCH; test -t 0 -a -t 2 && stty size >&2; while :; do read -t 0.1; done"
+    # bash ignores an interrupt that comes just as a child ends, so the size is printed only after stty has gone.
+    script = "trap 'echo $(stty size)' WINCH; test -t 0 -a -t 2 && stty size >&2; while :; do read -t 0.1; done"
     with interaction(box, command=script, terminal=SIZE) as (events, send):
         events.until(b"24 80\r\n")
         send(resize={"rows": 50, "columns": 132})

@@ -91,7 +91,9 @@ impl Supervisor {
                 _ = stops.wait_for(Option::is_some) => {}
             }
             let leader = process.pid.get().copied();
-            leader.inspect(|&leader| tree::ask_to_end(process.tag, leader));
+            // For memory and disk there is no time to ask, and the watcher is already killing it.
+            let may_ask = matches!(*process.stop.borrow(), Some(Stop::Timeout | Stop::Cancelled));
+            leader.filter(|_| may_ask).inspect(|&leader| tree::ask_to_end(process.tag, leader));
             let polite = timeout(GRACE, &mut exit).await;
             tree::kill(process.tag, leader).await;
             let exit = match polite {
