@@ -21,7 +21,7 @@ use thimble_proto::{
     pod::DAEMON_PORT,
     transport::{self, CONNECTION_WINDOW, FRAME_SIZE, Part, STREAM_WINDOW},
 };
-use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::net::ToSocketAddrs;
 use tokio_rustls::TlsConnector;
 use tonic::transport::{Channel, Endpoint};
 
@@ -74,7 +74,8 @@ impl Dialer {
             async move {
                 let config =
                     config.ok_or_else(|| io::Error::other("the operator has not issued a certificate yet"))??;
-                let tcp = TcpStream::connect(address).await?;
+                let addresses: Vec<_> = tokio::net::lookup_host(address).await?.collect();
+                let (tcp, _) = transport::connect_eagerly(&addresses[..]).await?;
                 tcp.set_nodelay(true)?;
                 let name = ServerName::try_from(name).map_err(io::Error::other)?;
                 TlsConnector::from(config).connect(name, tcp).await.map(TokioIo::new)

@@ -65,6 +65,7 @@ def measure() -> Iterator[Row]:
         before = switches()
         time.sleep(10)
         yield Row("`thimbled` idle, resident", status_of(daemon)["VmRSS"] / 1024, "MiB", at_most=8)
+        yield Row("of which not pages of its binary", status_of(daemon)["RssAnon"] / 1024, "MiB")
         yield Row("`thimbled` idle, wake-ups in 10 s", switches() - before, "", at_most=0)
 
         assert not drive(tenant, "burst", "many", tenant.id, 50)["errors"]

@@ -27,7 +27,9 @@ def edit(box: Box, scale: int) -> Callable[[], object]:
 
 def diff(box: Box, _: int) -> Callable[[], object]:
     box.Mark()
-    box.sh("find . -name '*0.txt' | xargs sed -i '1s/^/changed /'")
+    script = "import pathlib\nfor path in pathlib.Path().rglob('*0.txt'): path.open('a').write('more')"
+    box.Write(path="change.py", content=script.encode())
+    box.sh("python change.py")
     return lambda: list(box.Diff())
 
 

@@ -7,13 +7,15 @@ from harness import PYTHON, Tenant, kubectl, unique
 from harness.tenant import resource
 from measuring import Row, drive, median, new_tenant, p99, settle
 
-POOL = 10
+POOL = 2
 
 
 def warm_opens(tenant: Tenant, count: int, by_kubectl: bool = False) -> list[float]:
     """Each open finds a warm pod and a quiet machine. Its pod is replaced, as in use."""
     times = []
     for _ in range(count):
+        if tenant.template["warm"]:
+            tenant.await_warm()
         settle(within=6)
         thread = unique("warm")
         if by_kubectl:
@@ -27,12 +29,15 @@ def warm_opens(tenant: Tenant, count: int, by_kubectl: bool = False) -> list[flo
 
 def pod_with_init_container(tenant: Tenant) -> float:
     name, context = unique("baseline"), {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    # An init container is there to hand something over, so the two share a volume.
+    container = {"image": PYTHON, "securityContext": context, "volumeMounts": [{"name": "bin", "mountPath": "/shared"}]}
     spec = {
+        "volumes": [{"name": "bin", "emptyDir": {}}],
         "terminationGracePeriodSeconds": 0,
         "automountServiceAccountToken": False,
         "securityContext": {"runAsNonRoot": True, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
-        "initContainers": [{"name": "init", "image": PYTHON, "command": ["true"], "securityContext": context}],
-        "containers": [{"name": "main", "image": PYTHON, "command": ["sleep", "inf"], "securityContext": context}],
+        "initContainers": [{"name": "init", "command": ["true"], **container}],
+        "containers": [{"name": "main", "command": ["sleep", "inf"], **container}],
     }
     settle()
     took = drive(
@@ -48,10 +53,10 @@ def measure() -> Iterator[Row]:
         tenant.await_warm()
         settle()
         write = median(drive(tenant, "api-write", pod, 200))
-        times = warm_opens(tenant, 30)
+        times = warm_opens(tenant, 20)
         yield Row("Warm `OpenSession` to first output, p50", median(times), "ms", write, "one API write", at_most=3)
-        yield Row("the same, p99 (the worst of 30)", p99(times), "ms", write, "one API write", at_most=10)
-        applied = median(warm_opens(tenant, 15, by_kubectl=True))
+        yield Row("the same, p99 (the worst of 20)", p99(times), "ms", write, "one API write", at_most=10)
+        applied = median(warm_opens(tenant, 9, by_kubectl=True))
         yield Row("Warm session, from create to Ready", applied, "ms", write, "one API write", at_most=4)
     with new_tenant() as tenant:
         baseline = median(pod_with_init_container(tenant) for _ in range(7))

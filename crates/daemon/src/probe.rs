@@ -1,11 +1,12 @@
 //! Looks, from inside, at whether the pod's NetworkPolicy is in force.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::join_all;
 use thimble_proto::{
     internal::{probe_request::Target, probe_response::Finding},
     pod::WHOAMI_PATH,
+    transport::connect_eagerly,
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -38,25 +39,19 @@ async fn probe_one(target: &Target, pod_uid: &str) -> Finding {
     await_control(&target.control, pod_uid).await.map_or(Finding::NoControl, |_| Finding::Isolated)
 }
 
-/// A new pod's first packets may be dropped, and TCP would wait a second to send them again.
+/// The time of a round trip, once the proxy answers and knows this pod.
 async fn await_control(address: &str, pod_uid: &str) -> Option<Duration> {
-    let (begun, mut wait) = (Instant::now(), Duration::from_millis(15));
-    while begun.elapsed() < PATIENCE {
-        let attempt = Instant::now();
-        match timeout(wait, TcpStream::connect(address)).await {
-            Ok(Ok(tcp)) => {
-                let round_trip = attempt.elapsed();
-                if timeout(PATIENCE, whoami(tcp)).await.ok()?.is_ok_and(|answer| answer.ends_with(pod_uid)) {
-                    return Some(round_trip);
-                }
-                sleep(wait).await;
+    let attempts = async {
+        loop {
+            if let Ok((tcp, round_trip)) = connect_eagerly(address).await
+                && whoami(tcp).await.is_ok_and(|answer| answer.ends_with(pod_uid))
+            {
+                return round_trip;
             }
-            Ok(Err(_)) => sleep(wait).await,
-            Err(_) => {}
+            sleep(Duration::from_millis(15)).await;
         }
-        wait += wait / 8;
-    }
-    None
+    };
+    timeout(PATIENCE, attempts).await.ok()
 }
 
 async fn whoami(mut tcp: TcpStream) -> std::io::Result<String> {

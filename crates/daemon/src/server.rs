@@ -28,6 +28,7 @@ pub async fn serve() -> io::Result<()> {
         return Err(io::Error::other("must be PID 1, or commands could kill it"));
     }
     sys::protect_self()?;
+    sys::keep_transfer_buffers();
     let sandbox = Sandbox::start()?;
     let identity = identity().map_err(io::Error::other)?;
     let listener = transport::listen(DAEMON_PORT).await?;

@@ -211,6 +211,16 @@ pub fn reap() -> Reaped {
     Reaped::Child(pid, exit)
 }
 
+/// Otherwise each piece of a transfer is handed back to the kernel, and faulted in again for the next.
+pub fn keep_transfer_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only set thresholds of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
 /// Being PID 1 keeps signals away, being non-dumpable keeps tracers away, and a seccomp filter, which children
 /// inherit, keeps them from changing the daemon's limits and scheduling or their own tags.
 pub fn protect_self() -> io::Result<()> {

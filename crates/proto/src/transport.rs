@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     io,
     sync::{Arc, LazyLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustls::{
@@ -14,7 +14,7 @@ use rustls::{
     server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpStream, ToSocketAddrs},
     sync::{Semaphore, mpsc},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
@@ -130,6 +130,19 @@ pub async fn accept(listener: &TcpListener) -> TcpStream {
             Ok(_) => {}
             Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
         }
+    }
+}
+
+/// Connects, and gives the time that the handshake took. A new pod's first packets may be dropped, and TCP would wait a
+/// second to send them again, so this begins anew after a wait that grows. The caller sets the deadline.
+pub async fn connect_eagerly(address: impl ToSocketAddrs + Clone) -> io::Result<(TcpStream, Duration)> {
+    let mut wait = Duration::from_millis(15);
+    loop {
+        let began = Instant::now();
+        if let Ok(tcp) = tokio::time::timeout(wait, TcpStream::connect(address.clone())).await {
+            return Ok((tcp?, began.elapsed()));
+        }
+        wait += wait / 8;
     }
 }
 

@@ -34,6 +34,8 @@ use crate::{
 
 /// How long an expired session that the API made stays, to tell callers why it is refused.
 const KEEP_EXPIRED: Duration = Duration::from_mins(10);
+/// The gateway does not wait for the status, and writing it would compete with the first command.
+const STATUS_AFTER_CLAIM: Duration = Duration::from_millis(15);
 const RETRY_REJECTED: Duration = Duration::from_secs(5);
 
 /// One reconcile of one session.
@@ -70,7 +72,12 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
         (Step::Expire, _) => Some(pass.expire(pod.as_deref(), expires_at).await?),
         (Step::Acquire, _) => match pass.acquire().await? {
             // The pod's arrival brings the next pass, which writes the status once rather than twice.
-            Ok(()) => return Ok(Some(pass.look_again_in)),
+            Ok(()) => {
+                if pass.session.labels().contains_key(SandboxSession::OPENED_BY_API) {
+                    tokio::time::sleep(STATUS_AFTER_CLAIM).await;
+                }
+                return Ok(Some(pass.look_again_in));
+            }
             Err(problem) => Some(problem),
         },
         (Step::Serve, Some(pod)) => pass.serve(pod).await?,
