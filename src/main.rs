@@ -1,4 +1,4 @@
-/// The system's allocator hands each piece of a transfer back to the kernel, and faults it in again for the next.
+/// A call makes many small allocations on several threads, which the system's allocator is slower at.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

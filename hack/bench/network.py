@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from harness import eventually
+from harness import eventually, run
+from harness.install import STATE
 from harness.world import API, serve
 from measuring import Row, median, new_tenant, settle
 
@@ -16,6 +17,18 @@ while True:
         left = int(client.recv(32) or 0)
         while left:
             left -= client.send(block[:left])
+"""
+HTTPS_SERVER = """
+import socket, ssl, sys
+context, block = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), bytes(1 << 20)
+context.load_cert_chain(sys.argv[1])
+listener = context.wrap_socket(socket.create_server(("0.0.0.0", 0)), server_side=True)
+while True:
+    with listener.accept()[0] as client:
+        client.recv(4096)
+        client.sendall(b"HTTP/1.1 200 OK\\r\\nContent-Length: %d\\r\\n\\r\\n" % (512 << 20))
+        for _ in range(512):
+            client.sendall(block)
 """
 CLIENT = """
 import os, socket, sys, time
@@ -36,9 +49,12 @@ for _ in range(count):
 
 
 def measure() -> Iterator[Row]:
-    with serve(SERVER) as server:
-        rules = [{"hosts": ["packages.test"], "ports": [server.port]}, {"cidrs": [f"{API}/32"]}]
-        with new_tenant(template={"egress": rules}) as tenant:
+    key = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "-")
+    pair = STATE / "bench.pem"
+    pair.write_text(run("openssl", "req", "-x509", *key, "-subj", "/CN=packages.test").stdout)
+    with serve(SERVER) as server, serve(HTTPS_SERVER, pair) as https:
+        rules = [{"hosts": ["packages.test"], "ports": [server.port, https.port]}, {"cidrs": [f"{API}/32"]}]
+        with new_tenant({"extends": "coding", "overrides": {"network": "allow"}}, {"egress": rules}) as tenant:
             box = tenant.open()
             box.Write(path="fetch.py", content=CLIENT.encode())
             eventually(lambda: box.Exec(command=f"python fetch.py {API} {server.port} 1 1").exit_code == 0)
@@ -47,7 +63,15 @@ def measure() -> Iterator[Row]:
             def fetch(host: str, size: int, count: int) -> float:
                 return median(map(float, box.sh(f"python fetch.py {host} {server.port} {size} {count}").split()))
 
+            def download(host: str) -> float:
+                curl = f"curl -fsSk -o /dev/null -w '%{{speed_download}}' https://{host}:{https.port}/"
+                return median(float(box.sh(curl)) for _ in range(5)) / 1e6
+
+            proxied, direct = download("packages.test"), download(API)
+            yield Row(
+                "HTTPS download by curl through the egress proxy", proxied, "MB/s", direct, "direct", at_least=0.7
+            )
             proxied, direct = (SIZE / 1000 / fetch(host, SIZE, 5) for host in ("packages.test", API))
-            yield Row("Download through the egress proxy", proxied, "MB/s", direct, "direct", at_least=0.7)
+            yield Row("Bare TCP through it", proxied, "MB/s", direct, "direct", at_least=0.7)
             proxied, direct = (fetch(host, 1, 500) for host in ("packages.test", API))
             yield Row("A connection's first byte through it", proxied, "ms", direct, "direct", at_most=2, over=True)
