@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import Tenant, install
+from harness import Tenant, install, web
 
 
 @contextmanager
@@ -51,3 +51,9 @@ def tenant(new_tenant):
 @pytest.fixture
 def box(tenant):
     return tenant.open()
+
+
+@pytest.fixture
+def site(turn, tmp_path):
+    with web.serving(tmp_path) as site:
+        yield site

@@ -3,17 +3,10 @@
 import base64
 import json
 
-import pytest
 import yaml
 
 from harness import ROOT, eventually, get, kubectl, refused, run, trail, unique, web
 from harness.web import CA, WITHOUT_PROXY, curl, secret, trusting
-
-
-@pytest.fixture
-def site(turn, tmp_path):
-    with web.serving(tmp_path) as site:
-        yield site
 
 
 def sent(site, box, url, *args, header="authorization"):

@@ -10,12 +10,6 @@ from harness import BUSYBOX, HACK, SANDBOXES, SYSTEM, eventually, get, install, 
 from harness.web import CA, NO_RULE, curl, reachable, trusting
 
 
-@pytest.fixture
-def site(turn, tmp_path):
-    with web.serving(tmp_path) as site:
-        yield site
-
-
 def test_a_cidrs_rule_is_reached_directly_by_its_names_and_only_at_its_ports(new_tenant, site):
     direct = {"cidrs": [f"{world.API}/32"], "ports": [site.http], "names": ["api.test"]}
     box = new_tenant(template={"egress": [direct, site.rule("packages.test")]}).open()

@@ -12,12 +12,6 @@ PRIVATE = "it resolves to a private or cluster address, which the rule's allowRa
 
 
 @pytest.fixture
-def site(turn, tmp_path):
-    with web.serving(tmp_path) as site:
-        yield site
-
-
-@pytest.fixture
 def usual_site(turn, tmp_path):
     with web.serving_on_web_ports(tmp_path) as site:
         yield site
