@@ -1,10 +1,13 @@
 //! Turns rulings into a decision that a model or an approver can act on.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeSet, HashSet},
+    mem, ptr,
+};
 
 use crate::{
     Decision, Part, Verdict,
-    ruling::{Basis, Ruling},
+    ruling::{Basis, Hidden, Ruling},
 };
 
 /// The most parts that a decision lists. Those that are not allowed come first when some must go.
@@ -111,6 +114,18 @@ fn heaviest<T>(items: impl Iterator<Item = T>, ruling: impl Fn(&T) -> &Ruling<'_
     items.min_by_key(|item| std::cmp::Reverse(ruling(item).weight()))
 }
 
+fn hidden_denials<'a>(rulings: impl Iterator<Item = &'a Ruling<'a>>) -> Vec<String> {
+    let mut expanded = HashSet::new();
+    let adds_names = |ruling: &&'a Ruling<'a>| match &ruling.hidden {
+        Hidden::Named(_) => true,
+        all @ (Hidden::AllRules | Hidden::AllFileRules) => {
+            expanded.insert((ptr::from_ref(ruling.policy), mem::discriminant(all)))
+        }
+    };
+    let names: BTreeSet<_> = rulings.filter(adds_names).flat_map(Ruling::hidden_names).collect();
+    names.into_iter().map(str::to_owned).collect()
+}
+
 /// A decision with nothing to run yet. `base` is named if no policy had anything to say.
 pub fn decide(base: &str, judged: &[Judged<'_>], normalized: String) -> Decision {
     let mut seen = BTreeSet::new();
@@ -126,7 +141,6 @@ pub fn decide(base: &str, judged: &[Judged<'_>], normalized: String) -> Decision
     }
     let verdict = deciding.map_or(Verdict::Allow, |(_, ruling)| ruling.verdict);
     let stopping = || judged.iter().flat_map(|part| &part.rulings).filter(|ruling| ruling.verdict != Verdict::Allow);
-    let hidden: BTreeSet<_> = stopping().flat_map(|ruling| ruling.hidden.iter().copied()).collect();
     let asking =
         stopping().map(Ruling::approvable).collect::<Option<BTreeSet<_>>>().filter(|_| verdict == Verdict::Ask);
     let part = |(text, ruling): &(&str, &Ruling<'_>)| Part {
@@ -143,7 +157,7 @@ pub fn decide(base: &str, judged: &[Judged<'_>], normalized: String) -> Decision
         alternative: deciding
             .and_then(|(_, ruling)| if let Basis::Rule(rule) = ruling.basis { rule.alternative.clone() } else { None }),
         undecidable: stopping().any(Ruling::is_undecidable),
-        hidden_denials: hidden.into_iter().map(str::to_owned).collect(),
+        hidden_denials: hidden_denials(stopping()),
         parts: parts.iter().map(part).collect(),
         files: Vec::new(),
         paths: Vec::new(),

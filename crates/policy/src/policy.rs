@@ -40,6 +40,9 @@ pub struct Policy {
     /// Why everything is denied, for a policy that is missing or invalid.
     pub(crate) refusal: Option<String>,
     pub(crate) default: Verdict,
+    /// The verdict for what could be any command.
+    #[serde(skip)]
+    pub(crate) undecidable: Verdict,
     pub(crate) shell: Shell,
     pub(crate) rules: Rules,
     pub(crate) files: FilePolicy,
@@ -77,6 +80,7 @@ impl Policy {
             requires_confinement: whole.require_confinement,
             ..Self::refusing(name, "")
         };
+        let policy = Self { undecidable: default.max(policy.strictest_rule().min(Verdict::Ask)), ..policy };
         let example_count = policy.check_examples(spec)?;
         Ok(Self { example_count, ..policy }.versioned())
     }
@@ -93,6 +97,7 @@ impl Policy {
             example_count: 0,
             refusal: Some(reason.to_owned()),
             default: Verdict::Deny,
+            undecidable: Verdict::Deny,
             shell: Shell::Forbid,
             rules: Rules::default(),
             files: FilePolicy::default(),
@@ -116,6 +121,11 @@ impl Policy {
     /// How many examples were checked, not counting those of a preset that this extends.
     pub fn example_count(&self) -> usize {
         self.example_count
+    }
+
+    fn strictest_rule(&self) -> Verdict {
+        let of_files = self.files.rules().iter().map(|rule| rule.verdict);
+        self.rules.iter().map(|rule| rule.verdict).chain(of_files).max().unwrap_or(Verdict::Allow)
     }
 
     fn versioned(self) -> Self {

@@ -1,5 +1,7 @@
 //! One policy's verdict on each thing that a request does.
 
+use std::collections::HashSet;
+
 use crate::{
     Operation, Policy, Shell, Verdict,
     analysis::{Fact, Inline, Invocation, Need},
@@ -12,8 +14,19 @@ pub struct Ruling<'a> {
     pub policy: &'a Policy,
     pub verdict: Verdict,
     pub basis: Basis<'a>,
-    /// Deny rules that this might be hiding.
-    pub hidden: Vec<&'a str>,
+    pub hidden: Hidden<'a>,
+}
+
+/// The deny rules that a ruling might be hiding. Thousands of rulings can each hide thousands, so few list them.
+pub enum Hidden<'a> {
+    /// Less those that the policy's earlier rulings on the request name.
+    Named(Vec<&'a str>),
+    AllRules,
+    AllFileRules,
+}
+
+impl Hidden<'_> {
+    const NONE: Self = Self::Named(Vec::new());
 }
 
 pub enum Basis<'a> {
@@ -36,6 +49,29 @@ pub enum Basis<'a> {
     Refused(String),
 }
 
+impl<'a> Ruling<'a> {
+    pub fn hidden_names(&self) -> Vec<&'a str> {
+        let denied = |verdict, name: &'a String| (verdict == Verdict::Deny).then_some(name.as_str());
+        let Policy { rules, files, .. } = self.policy;
+        match &self.hidden {
+            Hidden::Named(names) => names.clone(),
+            Hidden::AllRules => rules.iter().filter_map(|rule| denied(rule.verdict, &rule.name)).collect(),
+            Hidden::AllFileRules => files.rules().iter().filter_map(|rule| denied(rule.verdict, &rule.name)).collect(),
+        }
+    }
+
+    fn without_repeats(mut self, named: &mut HashSet<&'a str>) -> Self {
+        // What an allowed command hides is not reported, so it cannot stand for a later ruling.
+        if let Hidden::Named(names) = &mut self.hidden
+            && self.verdict != Verdict::Allow
+        {
+            names.retain(|name| named.insert(name));
+            names.shrink_to_fit();
+        }
+        self
+    }
+}
+
 impl Policy {
     pub(crate) fn ruling<'a>(&'a self, verdict: Verdict, basis: Basis<'a>) -> Ruling<'a> {
         match &self.refusal {
@@ -46,9 +82,9 @@ impl Policy {
                     "{}. Nothing can run until an administrator fixes this",
                     why.trim_end_matches('.')
                 )),
-                hidden: Vec::new(),
+                hidden: Hidden::NONE,
             },
-            None => Ruling { policy: self, verdict, basis, hidden: Vec::new() },
+            None => Ruling { policy: self, verdict, basis, hidden: Hidden::NONE },
         }
     }
 
@@ -57,18 +93,19 @@ impl Policy {
         // For each wrapper around the current fact: where its facts end, and which of its command's words are spelled
         // out.
         let mut wrappers: Vec<(usize, Spelled)> = Vec::new();
+        let mut named = HashSet::new();
         let rule = |(index, fact): (usize, &Fact)| match fact {
             Fact::Command(invocation) => {
                 wrappers.retain(|(last, _)| index <= *last);
                 let spelled = wrappers.last().map_or(Spelled::NONE, |(_, spelled)| *spelled);
                 let (ruling, spelled) = self.command(invocation, spelled);
                 wrappers.extend(invocation.runs.map(|(start, facts)| (index + facts, spelled.starting_at(start))));
-                ruling
+                ruling.map(|ruling| ruling.without_repeats(&mut named))
             }
             Fact::File { operation, place, .. } => Some(self.file(*operation, place.as_ref())),
             Fact::Variable { name } if self.permit.has_variable(name) => None,
             Fact::Variable { .. } => {
-                Some(Ruling { hidden: self.denials(), ..self.ruling(self.default.max(Verdict::Ask), Basis::Variable) })
+                Some(Ruling { hidden: Hidden::AllRules, ..self.ruling(self.default.max(Verdict::Ask), Basis::Variable) })
             }
             Fact::Terminal => {
                 Some(self.permission("terminal", self.permit.terminal, "Run the command without a terminal."))
@@ -101,35 +138,24 @@ impl Policy {
             }
             (None, Some(_) | None) => {
                 let basis = Basis::Undecidable("which file it opens is not known until it runs".to_owned());
-                let denying = self.files.rules().iter().filter(|rule| rule.verdict == Verdict::Deny);
-                Ruling {
-                    hidden: denying.map(|rule| rule.name.as_str()).collect(),
-                    ..self.ruling(self.default.max(Verdict::Ask), basis)
-                }
+                Ruling { hidden: Hidden::AllFileRules, ..self.ruling(self.default.max(Verdict::Ask), basis) }
             }
         }
     }
 
-    fn denials(&self) -> Vec<&str> {
-        self.rules.iter().filter(|rule| rule.verdict == Verdict::Deny).map(|rule| rule.name.as_str()).collect()
-    }
-
     fn could_be_anything(&self, why: &str) -> Ruling<'_> {
-        let verdicts =
-            self.rules.iter().map(|rule| rule.verdict).chain(self.files.rules().iter().map(|rule| rule.verdict));
-        let verdict = self.default.max(verdicts.max().unwrap_or(Verdict::Allow).min(Verdict::Ask));
-        Ruling { hidden: self.denials(), ..self.ruling(verdict, Basis::Undecidable(why.to_owned())) }
+        Ruling { hidden: Hidden::AllRules, ..self.ruling(self.undecidable, Basis::Undecidable(why.to_owned())) }
     }
 
     fn by_default(&self, invocation: &Invocation, inline: Inline) -> Ruling<'_> {
         let (hidden, advice) = if self.default == Verdict::Allow {
-            (Vec::new(), None)
+            (Hidden::NONE, None)
         } else if inline == Inline::No {
             let near = self.rules.near(invocation).into_iter().filter(|rule| rule.verdict == Verdict::Deny);
-            (near.map(|rule| rule.name.as_str()).collect(), self.rules.hint(invocation))
+            (Hidden::Named(near.map(|rule| rule.name.as_str()).collect()), self.rules.hint(invocation))
         } else {
             (
-                self.denials(),
+                Hidden::AllRules,
                 Some("Code given inline or on stdin needs a rule that says so. Put it in a file.".to_owned()),
             )
         };
@@ -173,9 +199,9 @@ impl Policy {
             );
             let denying = matches.iter().filter(|found| found.rule.verdict == Verdict::Deny);
             let hidden = if inline == Inline::No {
-                denying.map(|found| found.rule.name.as_str()).collect()
+                Hidden::Named(denying.map(|found| found.rule.name.as_str()).collect())
             } else {
-                self.denials()
+                Hidden::AllRules
             };
             Ruling { hidden, ..self.ruling(verdict, Basis::Undecidable(why)) }
         };
@@ -192,5 +218,28 @@ impl Policy {
             (None, None) => Some(self.by_default(invocation, inline)),
         };
         (ruling, spelled)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Command, Request, analysis, policies};
+
+    #[test]
+    fn rulings_hold_each_hidden_rule_at_most_once() {
+        let rule = |n| json!({"name": format!("r{n}"), "verdict": "deny", "match": [format!("git sub{n} ...")]});
+        let spec = json!({"shell": "analyze", "rules": (0..50).map(rule).collect::<Vec<_>>()});
+        let policy = Policy::compile("test", &serde_json::from_value(spec).unwrap()).unwrap();
+        for (command, expected) in [("$x;", 0), ("PATH=a;", 0), ("node -e 1;", 0), ("git $x;", 50), ("git a;", 50)] {
+            let text = command.repeat(20);
+            let request = Request::new(Command::Text(&text));
+            let rulings = policy.rule_on(&analysis::analyze(&request).unwrap().facts);
+            let held = |ruling: &Ruling<'_>| if let Hidden::Named(names) = &ruling.hidden { names.len() } else { 0 };
+            assert_eq!(rulings.iter().flatten().map(held).sum::<usize>(), expected, "{command}");
+            assert_eq!(policies::judge(&[&policy], &request).hidden_denials.len(), 50, "{command}");
+        }
     }
 }
