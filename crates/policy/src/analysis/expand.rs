@@ -7,7 +7,7 @@ use super::{
 use crate::{
     arg::{Arg, Fill},
     programs::{interpreters, listed, variables},
-    syntax::{Command, Expansion, Kind, Operator, Parameter, Piece, Script, Subscript, Target, Word, is_digits},
+    syntax::{Command, Expansion, Groups, Kind, Operator, Parameter, Piece, Script, Subscript, Target, Word, is_digits},
 };
 
 /// Builds arguments from the pieces of one word.
@@ -298,6 +298,9 @@ pub fn scalar(name: &str, state: &State) -> Arg {
 fn without_extension(value: &Value, sign: &str, pattern: &Word) -> Option<Arg> {
     let Value::One(value) = value else { return None };
     let extension = pattern.literal().filter(|text| sign.starts_with('%') && text.starts_with('.'))?;
+    if pattern.groups() != Groups::None {
+        return None;
+    }
     let stem = value.suffix().strip_suffix(&*extension)?;
     Some(value.fill().map_or_else(|| Arg::known(stem), |fill| Arg::with_gap(&value.text, fill, stem)))
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{
-    Expansion, Operator, Parameter, Piece, Script, Subscript, Word, name_length,
+    Expansion, Groups, Operator, Parameter, Piece, Script, Subscript, Word, name_length,
     parser::{Parse, Parser, Problem, unreadable},
     words::expand_tildes,
 };
@@ -106,6 +106,9 @@ impl Parser<'_> {
             Operator::Fallback(sign, self.operand(&['}'], quoted)?)
         } else if let Some(sign) = self.eat_any(&EDITS) {
             let pattern = self.operand(if sign.starts_with('/') { &['}', '/'] } else { &['}'] }, false)?;
+            if pattern.groups() == Groups::Tangled {
+                return unreadable("a pattern in `${...}` has a group and a stray parenthesis, which needs a backslash");
+            }
             let replacement = self.eat("/").then(|| self.operand(&['}'], false)).transpose()?;
             Operator::Edit { sign, pattern, replacement }
         } else if self.eat(":") {

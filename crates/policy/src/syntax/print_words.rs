@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt::Write};
 
-use super::{Expansion, Operator, Parameter, Piece, Printer, RESERVED, Script, Subscript, Word};
+use super::{Expansion, Groups, Operator, Parameter, Piece, Printer, RESERVED, Script, Subscript, Word};
 
 const ESCAPED_IN_QUOTES: [char; 4] = ['$', '`', '\\', '"'];
 
@@ -219,15 +219,16 @@ impl Printer<'_> {
             Operator::Transform(letter) => self.push_bash(&format!("@{letter}")),
             Operator::Fallback(sign, word) => {
                 self.push(sign);
-                if in_quotes { self.quoted_operand(word) } else { self.unquoted_operand(word) }
+                if in_quotes { self.quoted_operand(word) } else { self.unquoted_operand(word, "") }
             }
             Operator::Edit { sign, pattern, replacement } => {
                 self.needs_bash |= !sign.starts_with(['#', '%']);
                 self.push(sign);
-                self.unquoted_operand(pattern);
+                self.unquoted_operand(pattern, if pattern.groups() == Groups::Plain { "(|)" } else { "" });
                 if let Some(replacement) = replacement {
                     self.push("/");
-                    self.unquoted_operand(replacement);
+                    // From bash 5.2, `&` stands for what matched.
+                    self.unquoted_operand(replacement, "&");
                 }
             }
             Operator::Slice { offset, length } => {
@@ -241,13 +242,13 @@ impl Printer<'_> {
     }
 
     /// Backslashes are the one kind of quoting that means the same in a pattern inside and outside double quotes.
-    fn unquoted_operand(&mut self, word: &Word) {
+    fn unquoted_operand(&mut self, word: &Word, also_live: &str) {
         for piece in &word.pieces {
             let Some(text) = piece.text() else {
                 self.word(&Word::of(vec![piece.clone()]));
                 continue;
             };
-            let is_live = |c| piece.bare().is_some() && (is_safe(c) || is_glob_syntax(c) || c == ' ');
+            let is_live = |c| piece.bare().is_some() && (is_safe(c) || is_glob_syntax(c) || c == ' ' || also_live.contains(c));
             self.push(if text.is_empty() { "\"\"" } else { "" });
             for (index, line) in text.split('\n').enumerate() {
                 self.push(if index > 0 { "\"\n\"" } else { "" });

@@ -128,6 +128,15 @@ pub enum Piece {
     Array(Vec<Word>),
 }
 
+/// Whether a pattern has what `extglob` reads as groups, such as `+(a|b)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Groups {
+    None,
+    /// Every unquoted parenthesis opens or closes one, so none can start or end a substitution.
+    Plain,
+    Tangled,
+}
+
 #[derive(Debug)]
 pub enum Expansion {
     Parameter(Parameter),
@@ -243,6 +252,24 @@ impl Word {
             in_bracket |= byte == b'[';
             matches!(byte, b'*' | b'?') || (in_bracket && byte == b']')
         })
+    }
+
+    pub fn groups(&self) -> Groups {
+        let (mut depth, mut has_closed, mut has_stray) = (0_usize, false, false);
+        for text in self.pieces.iter().filter_map(Piece::bare) {
+            for (index, sign) in text.match_indices(['(', ')']) {
+                match sign {
+                    "(" if text[..index].ends_with(['?', '*', '+', '@', '!']) => depth += 1,
+                    ")" if depth > 0 => (depth, has_closed) = (depth - 1, true),
+                    _ => has_stray = true,
+                }
+            }
+        }
+        match (has_closed, has_stray || depth > 0) {
+            (false, _) => Groups::None,
+            (true, false) => Groups::Plain,
+            (true, true) => Groups::Tangled,
+        }
     }
 
     pub fn push_bare(&mut self, text: &str) {

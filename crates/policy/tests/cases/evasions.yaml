@@ -60,6 +60,7 @@ review:
     - echo $HOME $((1 + 2)) ${#PATH} "${x:-none}"
     - echo '$(id)' "\$(id)" \`id\` $'$(id)'
     - echo a#b; ls
+    - echo "${x##+([[:space:]])}" "${x#*(}" "${x/a/<&>}"
     - echo x >&2; echo y > /dev/stderr
     - ls &> notes/out.txt
     - ls 2>&1 >/dev/null | wc -l
@@ -119,6 +120,7 @@ review:
     - cat .$!./etc/passwd
     - x='a /etc/passwd'; cat $x
     - x=.; cat $x$x/etc/passwd
+    - x='a.@(/../../etc)'; cat "${x%.@(/../../etc)}"
     - x=a; x+=/../../etc/passwd; cat $x
     - x=a; true && x=/etc/passwd; cat $x
     - x=/etc/passwd; (x=a); cat $x
@@ -207,6 +209,8 @@ review:
     - echo "a $(echo "b $(id)")"
     - echo "${x:+`id`}"
     - echo ${x/a/$(id)}
+    - echo ${x#+(a|$(id))}
+    - echo ${x#+(a)(b)}
     - echo ${x:-<(id)}
     - echo $(( $(id) ))
     - echo $[ $(id) ]

@@ -15,7 +15,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use thimble_policy::{Command, HOME, Policies, Policy, Request, Run, Verdict};
 
-use crate::generator::{Generator, STAND_INS};
+use crate::{
+    generator::{Generator, STAND_INS},
+    support::{judge, named},
+};
 
 const REAL_PROGRAMS: [&str; 7] = ["bash", "sh", "env", "nice", "timeout", "xargs", "find"];
 const BUILTINS: &str = "cd set shift read wait break continue return export [[";
@@ -181,4 +184,38 @@ fn shells_run_nothing_that_was_not_judged() {
     let total = seeds().count();
     println!("{decidable} of {total} scripts decidable, with {runs} runs; {damaged} damaged scripts run too");
     assert!(decidable * 2 >= total && runs >= total);
+}
+
+#[test]
+fn patterns_and_replacements_keep_their_meaning() {
+    let sandbox = Sandbox::new();
+    for expansion in [
+        "${x//+([0-9])/}",
+        "${x##@(a|b)}",
+        "${x%%*([[:space:]]|+([0-9]))}",
+        "${x/?(a)!(z)/-}",
+        r"${x/+(\(|\))/-}",
+        r"${x/+\(1\)/-}",
+        "${x/@($y|'|')/-}",
+        "${x#*(}",
+        "${x%)*}",
+        "${x/(|)/-}",
+        "${x/a/<&>}",
+        "${x//[0-9]/&&}",
+        r"${x/a/\&'&'\\&}",
+        "${x/a/&(no)&}",
+        r"${x/@(a)/\$(no)\<(no)}",
+    ] {
+        // Under `extglob`, bash matches nothing with a group that is never closed; printed, its `(` is plain text.
+        let options: &[_] = if expansion == "${x#*(}" { &["-u"] } else { &["-s", "-u"] };
+        for option in options {
+            let uses = format!("say {expansion} \"{expansion}\" \"$(say {expansion})\"\neat <<END\n{expansion}\nEND");
+            let script = format!("shopt {option} extglob\nx='a(|)+(1) 12'; y=1; {uses}");
+            let Some(Run::Script { text, .. }) = judge(&named("open"), &script).run else { panic!("{script}") };
+            assert_ne!(text, script, "it was not printed");
+            let [printed, original] = [&text, &script].map(|text| sandbox.run(&["bash", "--norc", "-c", text]));
+            assert_eq!(printed, original, "{script}\nwas printed as:\n{text}");
+            assert_eq!(printed.records.len(), 4, "{script}");
+        }
+    }
 }
