@@ -29,6 +29,8 @@ pub struct Grammar {
     pub long_with_one_dash: bool,
     /// No option takes `--` as its value.
     pub dashes_always_end: bool,
+    /// Every word after the first operand is another.
+    pub options_come_first: bool,
     /// Options after the first operand belong to that subcommand.
     pub has_subcommands: bool,
     pub operands: Operands,
@@ -75,6 +77,7 @@ impl Grammar {
         lists_all_values: false,
         long_with_one_dash: false,
         dashes_always_end: false,
+        options_come_first: false,
         has_subcommands: false,
         operands: Operands::Unknown,
     };
@@ -130,8 +133,16 @@ const GRAMMARS: &[Grammar] = &[
     Grammar { names: "md5sum sha1sum sha256sum sha512sum", indirect: "-c --check", ..Grammar::FILES },
     Grammar { names: "cut", texts: "-b -c -d -f --delimiter --fields --output-delimiter", ..Grammar::FILES },
     Grammar { names: "stat", texts: "-c --format --printf", ..Grammar::FILES },
-    Grammar { names: "uniq", texts: "-f -s -w", operands: Operands::InputThenOutput, ..Grammar::FILES },
-    Grammar { names: "xxd", texts: "-c -g -l -o -s -n", operands: Operands::InputThenOutput, ..Grammar::FILES },
+    Grammar { names: "uniq", texts: "-f -s -w --skip-fields --skip-chars --check-chars", operands: Operands::InputThenOutput, ..Grammar::FILES },
+    Grammar {
+        names: "xxd",
+        texts: "-c -g -l -o -s -n -R -cols -groupsize -len -offset -seek -skip -name -a -b -C -d -e -E -i -p -r -u",
+        // It has no clusters: a switch ignores the rest of its word, so `-ps` is `-p`.
+        optional: "-a -b -C -d -e -E -i -p -r -u",
+        options_come_first: true,
+        operands: Operands::InputThenOutput,
+        ..Grammar::FILES
+    },
     Grammar { names: "tree", texts: "-L -P -I -H -T", outputs: "-o", ..Grammar::FILES },
     Grammar { names: "shuf", texts: "-n -i", outputs: "-o --output", ..Grammar::FILES },
     Grammar { names: "mkdir", texts: "-m --mode", ..Grammar::FILES },

@@ -161,6 +161,7 @@ impl Reading {
                     break;
                 }
                 may_be_value = may_be_flag;
+                ended |= grammar.options_come_first;
             }
             index += 1;
         }

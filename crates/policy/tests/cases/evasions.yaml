@@ -337,6 +337,10 @@ readonly:
     - sed -n '1,20p' a.txt
     - awk '$1 > 2 {print $2}' a.txt
     - sort a.txt | uniq -c
+    - uniq --skip-fields 1 --check-chars 4 a.txt
+    - xxd -len 16 -seek 4 a.bin
+    - xxd -g1 -l 64 a.bin
+    - xxd -r -ps a.hex
   deny:
     - echo x > /tmp/a
     - ls | tee a
@@ -351,6 +355,12 @@ readonly:
     - sort --out=a a
     - uniq a b
     - xxd -r a b
+    - xxd -r -ps a b
+    - xxd -rl a b
+    - xxd -bits a b
+    - xxd -len 16 a b
+    - xxd a -p
+    - uniq --skip-fields 1 a b
     - find . -fls a
     - rg --pre=./x y
     - git diff --output=a
@@ -583,6 +593,7 @@ coding:
     - cd /etc && echo x > hosts
     - echo x | tee -a /etc/hosts
     - sort -o /etc/hosts a.txt
+    - xxd -r -ps a.hex /etc/hosts
     - git diff --output=/etc/hosts
     - dd if=a of=/dev/sda
   stopped:
