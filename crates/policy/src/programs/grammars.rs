@@ -22,6 +22,8 @@ pub struct Grammar {
     pub optional: &'static str,
     /// Options that make the program open files that no argument names.
     pub indirect: &'static str,
+    /// Options besides `-r` that make the program enter directories, or `ALWAYS`.
+    pub recursive: &'static str,
     pub synonyms: &'static [&'static str],
     pub option_signs: &'static str,
     /// Short options that are not listed take no value.
@@ -72,6 +74,7 @@ impl Grammar {
         commands: "",
         optional: "",
         indirect: "",
+        recursive: "",
         synonyms: &[],
         option_signs: "-",
         lists_all_values: false,
@@ -82,6 +85,7 @@ impl Grammar {
         operands: Operands::Unknown,
     };
     const FILES: Self = Self { lists_all_values: true, operands: Operands::Paths, ..Self::UNKNOWN };
+    const COPY: Self = Self { paths: "-S -t --suffix --target-directory", ..Self::FILES };
     const GIT: Self = Self { outputs: "--output", ..Self::UNKNOWN };
 
     pub fn takes_value(&self, name: &str) -> bool {
@@ -105,6 +109,7 @@ impl Grammar {
     }
 }
 
+pub const ALWAYS: &str = "*";
 pub const FIND_COMMANDS: &str = "-exec -execdir -ok -okdir";
 
 pub fn find(program: &str, subcommand: &str) -> &'static Grammar {
@@ -128,6 +133,7 @@ const GRAMMARS: &[Grammar] = &[
         texts: "-d -B -t --max-depth --exclude",
         paths: "-X --files0-from",
         indirect: "--files0-from",
+        recursive: ALWAYS,
         ..Grammar::FILES
     },
     Grammar { names: "md5sum sha1sum sha256sum sha512sum", indirect: "-c --check", ..Grammar::FILES },
@@ -143,11 +149,13 @@ const GRAMMARS: &[Grammar] = &[
         operands: Operands::InputThenOutput,
         ..Grammar::FILES
     },
-    Grammar { names: "tree", texts: "-L -P -I -H -T", outputs: "-o", ..Grammar::FILES },
+    Grammar { names: "tree", texts: "-L -P -I -H -T", outputs: "-o", recursive: ALWAYS, ..Grammar::FILES },
     Grammar { names: "shuf", texts: "-n -i", outputs: "-o --output", ..Grammar::FILES },
     Grammar { names: "mkdir", texts: "-m --mode", ..Grammar::FILES },
     Grammar { names: "touch", texts: "-d -t --date", paths: "-r --reference", ..Grammar::FILES },
-    Grammar { names: "cp mv ln", paths: "-S -t --suffix --target-directory", ..Grammar::FILES },
+    Grammar { names: "cp", recursive: "-a --archive", ..Grammar::COPY },
+    Grammar { names: "mv", recursive: ALWAYS, ..Grammar::COPY },
+    Grammar { names: "ln", ..Grammar::COPY },
     Grammar { names: "chmod chown chgrp", paths: "--reference", ..Grammar::FILES },
     Grammar { names: "tee", operands: Operands::Outputs, ..Grammar::FILES },
     Grammar { names: "dd", operands: Operands::Settings { output: "of=" }, ..Grammar::UNKNOWN },
@@ -173,6 +181,7 @@ const GRAMMARS: &[Grammar] = &[
         names: "grep",
         texts: "-e -m -A -B -C -d -D --regexp --max-count --include --exclude --exclude-dir --label",
         paths: "-f --file --exclude-from",
+        recursive: "-d --directories --dereference-recursive",
         operands: Operands::TextThenPaths { unless: "-e -f --regexp --file" },
         ..Grammar::FILES
     },
@@ -182,6 +191,7 @@ const GRAMMARS: &[Grammar] = &[
         texts: "-e -m -A -B -C -g -t -T -r -j -M -E -d --regexp --glob --iglob --type --type-not --replace --max-count",
         paths: "-f --file --ignore-file",
         commands: "--pre --hostname-bin",
+        recursive: ALWAYS,
         operands: Operands::TextThenPaths { unless: "-e -f --regexp --file --files" },
         ..Grammar::FILES
     },
@@ -189,6 +199,7 @@ const GRAMMARS: &[Grammar] = &[
         names: "fd",
         texts: "-e -t -d -E -S -c -j -o --extension --type --exclude --max-depth",
         commands: "-x -X --exec --exec-batch",
+        recursive: ALWAYS,
         ..Grammar::FILES
     },
     Grammar {
@@ -218,6 +229,7 @@ const GRAMMARS: &[Grammar] = &[
         paths: "-newer -anewer -cnewer -samefile -files0-from",
         outputs: "-fprint -fprint0 -fprintf -fls",
         indirect: "-files0-from",
+        recursive: ALWAYS,
         long_with_one_dash: true,
         operands: Operands::Expression,
         ..Grammar::UNKNOWN
@@ -230,6 +242,7 @@ const GRAMMARS: &[Grammar] = &[
         commands: "-I -F --to-command --use-compress-program --checkpoint-action --rsh-command --rmt-command \
                    --info-script --new-volume-script",
         indirect: "-T -P --files-from --absolute-names",
+        recursive: ALWAYS,
         ..Grammar::UNKNOWN
     },
     // Networks.
@@ -246,7 +259,7 @@ const GRAMMARS: &[Grammar] = &[
         operands: Operands::Hosts,
         ..Grammar::UNKNOWN
     },
-    Grammar { names: "rsync", commands: "-e --rsh", ..Grammar::UNKNOWN },
+    Grammar { names: "rsync", commands: "-e --rsh", recursive: "-a --archive", ..Grammar::UNKNOWN },
     // Git.
     Grammar {
         names: "git",
@@ -265,7 +278,7 @@ const GRAMMARS: &[Grammar] = &[
         texts: "-S -G -L --grep --author --since --until",
         ..Grammar::GIT
     },
-    Grammar { names: "git:archive", outputs: "-o --output", commands: "--exec", ..Grammar::UNKNOWN },
+    Grammar { names: "git:archive", outputs: "-o --output", commands: "--exec", recursive: ALWAYS, ..Grammar::UNKNOWN },
     Grammar {
         names: "git:commit git:tag git:merge git:notes",
         texts: "-m --message",
@@ -289,6 +302,7 @@ const GRAMMARS: &[Grammar] = &[
         paths: "-f",
         commands: "-O --open-files-in-pager",
         optional: "-O --open-files-in-pager",
+        recursive: ALWAYS,
         operands: Operands::TextThenPaths { unless: "-e -f" },
         ..Grammar::FILES
     },

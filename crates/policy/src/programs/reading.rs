@@ -10,6 +10,8 @@ use crate::arg::Arg;
 pub struct Reading {
     pub flags: Vec<Flag>,
     pub operands: Vec<Operand>,
+    /// That of the subcommand, if there is one.
+    grammar: Option<&'static Grammar>,
 }
 
 #[derive(Debug)]
@@ -114,6 +116,12 @@ impl Reading {
         self.operands.iter().any(|operand| operand.may_be_flag)
     }
 
+    /// Whether the command also works on what lies under the directories that it is given.
+    pub fn is_recursive(&self) -> bool {
+        self.has("-r -R --recursive")
+            || self.grammar.is_some_and(|grammar| grammar.recursive == grammars::ALWAYS || self.has(grammar.recursive))
+    }
+
     pub fn named<'a>(&'a self, list: &'a str) -> impl Iterator<Item = &'a Flag> {
         self.flags.iter().filter(move |flag| flag.abbreviates(list))
     }
@@ -140,6 +148,7 @@ impl Reading {
     }
 
     fn read(&mut self, args: &[Arg], start: usize, grammar: &'static Grammar, stops_at_operand: bool) -> usize {
+        self.grammar = Some(grammar);
         let first_operand = self.operands.len();
         let mut index = start;
         let (mut may_be_value, mut ended) = (false, false);
@@ -235,7 +244,7 @@ impl Reading {
 
     /// The arguments of `find`. The commands in it are left out.
     fn of_expression(args: &[Arg], grammar: &'static Grammar) -> Self {
-        let mut reading = Self::default();
+        let mut reading = Self { grammar: Some(grammar), ..Self::default() };
         let mut index = 1;
         while let Some(arg) = args.get(index) {
             let Some(name) = arg.literal().filter(|text| text.starts_with('-')) else {

@@ -132,8 +132,7 @@ fn touches(directories: &[String], invocation: &Invocation) -> Fit {
     if directories.is_empty() {
         return Fit::Yes;
     }
-    let is_recursive = invocation.reading.has("-r -R --recursive")
-        || programs::listed("find rg fd tar mv du tree", invocation.family());
+    let is_recursive = invocation.reading.is_recursive();
     let fits = |Place { path, or_below }: &Place| {
         let holds = directories.iter().any(|directory| is_within(directory, path));
         let is_inside = directories.iter().any(|directory| is_within(path, directory));

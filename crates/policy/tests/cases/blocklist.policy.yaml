@@ -9,4 +9,7 @@ spec:
     - {name: push, verdict: deny, match: ["git push ..."], exceptFlags: [--dry-run]}
     - {name: wipe, verdict: deny, match: ["rm -rf / ..."]}
     - {name: cluster, verdict: ask, match: ["kubectl delete ...", "terraform apply -auto-approve ..."]}
-    - {name: secrets, verdict: deny, match: ["cat ...", "grep ..."], within: [/workspace/secrets]}
+    - name: secrets
+      verdict: deny
+      match: ["cat ...", "grep ...", "cp ...", "rsync ...", "git grep ...", "rg ...", "du ..."]
+      within: [/workspace/secrets]

@@ -699,6 +699,9 @@ blocklist:
     - rm -rf build
     - cat README.md src/*.py
     - grep secrets README.md
+    - cp -a src /tmp/src
+    - cp /tmp/a .
+    - git grep key -- src
     - python -c 'print(1)'
   ask:
     - $CMD
@@ -727,4 +730,12 @@ blocklist:
     - cat README.md secrets/key
     - cd secrets && cat key
     - grep -r key .
+    - grep -d recurse key .
+    - grep --dereference-recursive key .
+    - git grep key
+    - rg key
+    - du
+    - cp -a . /tmp/copy
+    - cp --archive /workspace /tmp/copy
+    - rsync -av . /tmp/copy
     - echo x > /etc/hosts
