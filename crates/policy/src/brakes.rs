@@ -5,9 +5,29 @@ use std::{num::NonZeroU32, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{LimitsSpec, Rate, Span};
+use crate::{LimitsSpec, Span};
 
 const DEFAULT_RATE: Rate = Rate { calls: NonZeroU32::new(20_000).unwrap(), per: Span::from_secs(60) };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(inline, !deny_unknown_fields)]
+pub struct Rate {
+    /// The most calls in one period.
+    #[schemars(range(max = u32::MAX), extend("format" = "int64"))]
+    pub calls: NonZeroU32,
+    /// The period.
+    pub per: Span,
+}
+
+impl Rate {
+    /// A rate that exceeds neither, in a burst or over time.
+    pub(crate) fn within(self, other: Self) -> Self {
+        let pace = |a: Self, b: Self| u128::from(a.calls.get()) * b.per.get().as_millis();
+        let slower = if pace(self, other) <= pace(other, self) { self } else { other };
+        Self { calls: self.calls.min(other.calls), per: slower.per }
+    }
+}
 
 /// What a session may use in its whole life, its sub-agents included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -22,7 +22,7 @@ mod tools;
 mod touched;
 mod wildcard;
 
-pub use brakes::{Brakes, BreakerSpec, BudgetSpec};
+pub use brakes::{Brakes, BreakerSpec, BudgetSpec, Rate};
 pub use decision::{Command, Decision, Part, Request, Run, Stdin, Verdict};
 pub use documents::{PRESETS, parse_documents};
 pub use files::{FileRules, Operation, WriteScope};
@@ -34,4 +34,4 @@ pub use policy::{Policy, PolicyError};
 pub use span::{Span, SpanError};
 pub use spec::{FileRuleSpec, PolicyExamples, PolicySpec, RuleExamples, RuleSpec, Shell};
 pub use syntax::{MAX_COMMAND_BYTES, MAX_DEPTH, MAX_WORDS};
-pub use tools::{Rate, ToolError, ToolInfo, ToolSpec};
+pub use tools::{ToolError, ToolInfo, ToolSpec};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Span, Verdict, WORKSPACE, analysis,
+    Rate, Span, Verdict, WORKSPACE, analysis,
     arg::{Arg, Fill},
     paths,
 };
@@ -54,26 +54,6 @@ pub struct ToolSpec {
 
 fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(inline, !deny_unknown_fields)]
-pub struct Rate {
-    /// The most calls in one period.
-    #[schemars(range(max = u32::MAX), extend("format" = "int64"))]
-    pub calls: NonZeroU32,
-    /// The period.
-    pub per: Span,
-}
-
-impl Rate {
-    /// A rate that exceeds neither, in a burst or over time.
-    pub(crate) fn within(self, other: Self) -> Self {
-        let pace = |a: Self, b: Self| u128::from(a.calls.get()) * b.per.get().as_millis();
-        let slower = if pace(self, other) <= pace(other, self) { self } else { other };
-        Self { calls: self.calls.min(other.calls), per: slower.per }
-    }
 }
 
 /// A tool as an agent sees it.
