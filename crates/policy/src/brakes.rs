@@ -23,9 +23,14 @@ pub struct Rate {
 impl Rate {
     /// A rate that exceeds neither, in a burst or over time.
     pub(crate) fn within(self, other: Self) -> Self {
-        let pace = |a: Self, b: Self| u128::from(a.calls.get()) * b.per.get().as_millis();
-        let slower = if pace(self, other) <= pace(other, self) { self } else { other };
-        Self { calls: self.calls.min(other.calls), per: slower.per }
+        let calls = self.calls.min(other.calls);
+        Self { calls, per: self.time_for(calls).max(other.time_for(calls)) }
+    }
+
+    /// How long that many calls take at this pace, rounded up.
+    fn time_for(self, calls: NonZeroU32) -> Span {
+        let millis = (self.per.get().as_millis() * u128::from(calls.get())).div_ceil(self.calls.get().into());
+        Span::from_millis(millis.try_into().unwrap_or(u64::MAX))
     }
 }
 

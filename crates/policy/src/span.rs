@@ -24,7 +24,11 @@ pub struct SpanError(String);
 impl Span {
     /// Values out of range become the nearest span there is.
     pub const fn from_secs(seconds: u64) -> Self {
-        let millis = match seconds.saturating_mul(1_000) {
+        Self::from_millis(seconds.saturating_mul(1_000))
+    }
+
+    pub(crate) const fn from_millis(millis: u64) -> Self {
+        let millis = match millis {
             0 => 1,
             millis @ 1..MAX_MILLIS => millis,
             MAX_MILLIS.. => MAX_MILLIS,

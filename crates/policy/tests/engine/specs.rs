@@ -125,6 +125,24 @@ fn limits_have_defaults_and_the_smallest_wins() {
 }
 
 #[test]
+fn two_rates_give_the_smaller_burst_at_the_slower_pace() {
+    let limited =
+        |(calls, per): (u32, &str)| Arc::new(compile(&json!({"limits": {"rate": {"calls": calls, "per": per}}}).to_string()).unwrap());
+    for (first, second, (calls, per)) in [
+        ((10, "1s"), (1_000, "1h"), (10, "36s")),
+        ((100_000, "1h"), (20_000, "1m"), (20_000, "12m")),
+        ((5, "1m"), (100, "1m"), (5, "1m")),
+        ((1, "1ms"), (3, "1s"), (1, "334ms")),
+        ((u32::MAX, "36500d"), (u32::MAX, "1ms"), (u32::MAX, "36500d")),
+    ] {
+        for (base, restriction) in [(first, second), (second, first)] {
+            let rate = Policies::new(limited(base), vec![limited(restriction)]).limits().brakes.rate;
+            assert_eq!(json!(rate), json!({"calls": calls, "per": per}));
+        }
+    }
+}
+
+#[test]
 fn spans_are_read_as_people_type_them() {
     let schema = json!(schemars::schema_for!(Span));
     for (text, printed) in

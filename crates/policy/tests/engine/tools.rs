@@ -100,7 +100,7 @@ fn a_restriction_judges_the_argv_unless_it_lists_the_tool() {
     let policies = Policies::new(base, vec![Arc::new(compile(listing).unwrap())]);
     assert!(policies.call_tool("test", &arguments("style", json!("long"))).is_err());
     let test = policies.tools().pop().unwrap();
-    assert_eq!(json!([test.timeout, test.rate]), json!(["5m", {"calls": 10, "per": "1h"}]));
+    assert_eq!(json!([test.timeout, test.rate]), json!(["5m", {"calls": 10, "per": "30m"}]));
 }
 
 #[test]
