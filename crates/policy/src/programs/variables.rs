@@ -75,10 +75,13 @@ fn fits(patterns: &str, text: &str) -> bool {
 pub fn is_guarded(name: &str, value: Option<&str>) -> bool {
     static PATTERNS: LazyLock<Vec<&str>> =
         LazyLock::new(|| GUARDED.iter().flat_map(|list| list.split_ascii_whitespace()).collect());
-    if !is_name(name) {
-        // Bash imports functions from names such as `BASH_FUNC_ls%%`.
-        return !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) || name.starts_with(['.', 'B']);
+    // Bash imports functions from names such as `BASH_FUNC_ls%%`.
+    let has_odd_sign = !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    if has_odd_sign || (!is_name(name) && name.starts_with(['.', 'B'])) {
+        return true;
     }
+    // To npm, `npm_config_script-shell` and `npm_config_script_shell` are one setting.
+    let name = &name.replace(['-', '.'], "_");
     let upper = name.to_ascii_uppercase();
     let name = if fits("NPM_CONFIG_* YARN_* PNPM_*", &upper) { &upper } else { name };
     let is_plain = |value: &str| value.chars().all(|c| c.is_ascii_alphanumeric() || " _-+=:,.".contains(c));

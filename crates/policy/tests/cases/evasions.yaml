@@ -396,6 +396,7 @@ coding:
     - awk '{ print ($1 > $2) }' a.txt
     - trap 'echo done' EXIT; make
     - PAGER=cat git log
+    - env my-app.mode=test npm_config_update-notifier=false npm test
     - for d in */; do git -C "$d" status; done
     - python -m service.main && ./bin/service --port 8080
     - cargo run --release -- --config a.toml
@@ -635,6 +636,8 @@ coding:
     - LD_PRELOAD=/tmp/a.so ls
     - NODE_OPTIONS='--require /tmp/a.js' npm test
     - npm_config_script_shell=/tmp/a npm test
+    - env npm_config_script-shell=/tmp/a npm test
+    - env NPM_CONFIG_NODE-OPTIONS=--require=/tmp/a.js npm test
     - make SHELL=/tmp/a
     - make X='$(shell git push)'
     - echo 'a:; git push' | make -f -
