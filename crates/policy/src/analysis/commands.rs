@@ -8,7 +8,7 @@ use super::{
 use crate::{
     Operation,
     arg::Arg,
-    paths::base_name,
+    paths::{Directories, base_name},
     programs::{
         builtins,
         grammars::{self, Operands},
@@ -160,6 +160,15 @@ impl Walker {
             | Operands::Expression => None,
         };
         outputs.extend(invocation.operands().enumerate().filter_map(written));
-        outputs.iter().try_for_each(|output| self.open(Operation::Write, output, state))
+        if outputs.is_empty() {
+            return Ok(());
+        }
+        let mut state = state.clone();
+        let moves = flags.iter().filter(|flag| flag.abbreviates(flag.grammar.moves));
+        for directory in moves.filter_map(|flag| flag.value.as_ref()) {
+            self.spend(0, state.cwd.size())?;
+            state.cwd = Directories::of(directory.places(&state.cwd));
+        }
+        outputs.iter().try_for_each(|output| self.open(Operation::Write, output, &state))
     }
 }

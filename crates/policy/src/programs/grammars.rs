@@ -16,6 +16,8 @@ pub struct Grammar {
     pub paths: &'static str,
     /// Options whose value is a file to write, as with a redirection.
     pub outputs: &'static str,
+    /// Options that change the directory, each from where the last one led.
+    pub moves: &'static str,
     /// Options whose value is a command to run.
     pub commands: &'static str,
     /// Options that take a value only if it is attached.
@@ -71,6 +73,7 @@ impl Grammar {
         texts: "",
         paths: "",
         outputs: "",
+        moves: "",
         commands: "",
         optional: "",
         indirect: "",
@@ -267,6 +270,7 @@ const GRAMMARS: &[Grammar] = &[
                    --version --help",
         texts: "-c --namespace",
         paths: "-C --git-dir --work-tree",
+        moves: "-C",
         commands: "--config-env --exec-path",
         optional: "--exec-path",
         has_subcommands: true,

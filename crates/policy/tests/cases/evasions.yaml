@@ -381,6 +381,9 @@ coding:
     - git --no-pager grep push
     - git checkout -b push
     - git branch -d merged
+    - git -C src diff --output=../a.diff
+    - git -C /etc diff --output=/tmp/a.diff
+    - git diff -C --output=a.diff
     - npm run publish-docs
     - npm test -- publish
     - cargo test publish
@@ -596,6 +599,8 @@ coding:
     - sort -o /etc/hosts a.txt
     - xxd -r -ps a.hex /etc/hosts
     - git diff --output=/etc/hosts
+    - git -C /etc diff --output=hosts
+    - git -C / -C etc log --output hosts
     - dd if=a of=/dev/sda
   stopped:
     - $(echo git) push
@@ -607,6 +612,7 @@ coding:
     - git $! push
     - git $x status
     - git -C $d status
+    - git -C "$d" diff --output=a.diff
     - /usr/bin/gi[t] push
     - echo push | xargs git
     - echo git push | xargs -I{} sh -c {}
