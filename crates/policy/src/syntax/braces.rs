@@ -39,6 +39,7 @@ pub fn expand(word: Word, totals: &mut Totals, mut emit: impl FnMut(Word, &mut T
             None if atoms.is_empty() => {}
             None => emit(assemble(&atoms), totals),
             Some((group, choices)) => {
+                totals.decorated = true;
                 for choice in choices.iter().rev() {
                     let expanded = [&atoms[..group.start], choice, &atoms[group.end..]].concat();
                     totals.count_brace_bytes(expanded.iter().map(size).sum::<usize>() + WORD_BYTES)?;

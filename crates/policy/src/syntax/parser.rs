@@ -91,7 +91,6 @@ impl Totals {
     }
 
     pub fn count_brace_bytes(&mut self, bytes: usize) -> Parse<()> {
-        self.decorated = true;
         self.brace_bytes = self.brace_bytes.saturating_add(bytes);
         if self.brace_bytes > MAX_BRACE_BYTES { unreadable("its braces expand to too much") } else { Ok(()) }
     }
