@@ -119,11 +119,13 @@ impl Policies {
         let mut judged = vec![Judged { text: text.clone(), rulings }];
         judged.extend(rule_on_facts(&listing, &variables));
         judged.extend(rule_on(&others, &analysis, &text));
-        Ok(finish(
-            decide(self.base.name(), &judged, text),
-            analysis.as_ref().map_or(&[], |a| &a.facts),
-            Run::Argv(argv),
-        ))
+        let (facts, normalized, run) = match analysis {
+            // A verdict on a command holds for it as printed, where a shell has lost its `-l`.
+            Ok(Analysis { facts, normalized, run, .. }) if !others.is_empty() => (facts, normalized, run),
+            Ok(Analysis { facts, .. }) => (facts, text, Run::Argv(argv)),
+            Err(_) => (Vec::new(), text, Run::Argv(argv)),
+        };
+        Ok(finish(decide(self.base.name(), &judged, normalized), &facts, run))
     }
 
     /// The smallest of each limit.

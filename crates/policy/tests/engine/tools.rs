@@ -115,3 +115,14 @@ fn a_parameter_may_be_a_scripts_argument() {
         assert_eq!(compile(&format!("{{tools: [{{name: t, argv: {argv}, parameters: {parameters}}}]}}")).err(), None);
     }
 }
+
+#[test]
+fn a_tool_runs_as_a_restriction_judged_it() {
+    let base = Arc::new(compile("{tools: [{name: t, verdict: allow, argv: [bash, -lc, 'git  status']}]}").unwrap());
+    for (restrictions, argv) in
+        [(vec![], ["bash", "-lc", "git  status"]), (vec![policy("readonly")], ["bash", "-c", "git status"])]
+    {
+        let decision = Policies::new(base.clone(), restrictions).call_tool("t", &json!({})).unwrap();
+        assert_eq!((decision.verdict, decision.run), (Allow, Some(Run::Argv(strings(&argv)))));
+    }
+}
