@@ -1,7 +1,7 @@
 //! Programs that run another command.
 
 use super::{
-    Inline, Invocation, Need,
+    Fact, Inline, Invocation, Need,
     commands::Lookup,
     shells::joined,
     state::{Flow, State},
@@ -14,8 +14,10 @@ use crate::{
     programs::{
         self,
         grammars::FIND_COMMANDS,
+        interpreters::KNOWN_SHELLS,
         listed,
         reading::{Reading, command_end},
+        variables::NEEDED,
         wrappers::{self, Form, Kind, Wrapper},
     },
 };
@@ -73,9 +75,11 @@ impl Walker {
         if is_transparent && (command < args.len() || wrapper.form == Form::Appended || args[0].is("exec")) {
             invocation.need = Need::Wrapper;
         }
+        let first_fact = self.facts.len();
         let flow = self.invoke_around(invocation, command, |walker| {
             walker.nested(|walker| walker.wrapped(wrapper, &options, &args[command..], inner))
         })?;
+        self.record_unset(wrapper, &options, first_fact);
         if wrapper.form == Form::Builtin {
             // `builtin` fails for a name that is none, and `command` keeps a builtin from ending the shell.
             state = state.either(&flow.failed);
@@ -91,10 +95,21 @@ impl Walker {
         if let Some(directory) = options.values(wrapper.directory).last() {
             state.move_to(Directories::of(directory.places(&state.cwd)));
         }
-        if wrapper.kind != Kind::Transparent || options.has(wrapper.unsets) {
+        if wrapper.kind != Kind::Transparent || options.has(wrapper.unsets) || options.has(wrapper.clears) {
             state.unexport();
         }
         Ok(())
+    }
+
+    /// Taking away a needed variable counts as `unset` does. An empty environment misleads only a shell.
+    fn record_unset(&mut self, wrapper: &Wrapper, options: &Reading, first_fact: usize) {
+        let is_shell = |fact: &Fact| matches!(fact, Fact::Command(run) if listed(KNOWN_SHELLS, run.family()));
+        let clears_for_shell = options.has(wrapper.clears) && self.facts[first_fact..].iter().any(is_shell);
+        for name in NEEDED.split_ascii_whitespace() {
+            if clears_for_shell || options.values(wrapper.unsets).any(|unset| unset.could_be(name)) {
+                self.record(Fact::Variable { name: name.to_owned() });
+            }
+        }
     }
 
     fn wrapped(&mut self, wrapper: &Wrapper, options: &Reading, command: &[Arg], state: State) -> Walk<Flow> {

@@ -16,8 +16,10 @@ pub struct Wrapper {
     pub directory: &'static str,
     /// Options that name a file to read.
     pub inputs: &'static str,
-    /// Options that take variables away.
+    /// Options that name a variable to take away.
     pub unsets: &'static str,
+    /// Options that take all variables away.
+    pub clears: &'static str,
     /// Options with which nothing is run.
     pub inert: &'static str,
 }
@@ -59,6 +61,7 @@ const PLAIN: Wrapper = Wrapper {
     directory: "",
     inputs: "",
     unsets: "",
+    clears: "",
     inert: "",
 };
 const RUNNER: Wrapper = Wrapper { kind: Kind::Runner, ..PLAIN };
@@ -84,7 +87,8 @@ const WRAPPERS: &[Wrapper] = &[
         },
         form: Form::Variables,
         directory: "-C --chdir",
-        unsets: "-i -u --ignore-environment --unset",
+        unsets: "-u --unset",
+        clears: "-i --ignore-environment",
         ..PLAIN
     },
     Wrapper {

@@ -74,6 +74,7 @@ review:
     - show() { cat "$1"; }; show README.md
     - env -i LANG=C nice -n 5 timeout -s KILL 5 ls
     - command ls
+    - env -u LANG bash -c ls
     - exec ls
     - time ls
     - /bin/sh -ec 'cat "$1"' sh README.md
@@ -297,6 +298,10 @@ review:
     - PATH+=:/tmp; ls
     - export PATH=/tmp; ls
     - unset PATH; ls
+    - env -u PATH bash -c ls
+    - env --unset=PATH bash -c ls
+    - env -u "$x" bash -c ls
+    - env -i nice bash -c ls
     - for PATH in /tmp; do ls; done
     - echo ${BASH_ENV:=notes/a.sh}
     - echo $((PATH=0)); ls
