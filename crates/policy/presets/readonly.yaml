@@ -49,11 +49,27 @@ spec:
 
     - name: sort
       verdict: allow
-      match: [sort ..., tree ..., file ...]
-      exceptFlags: ["-o", "--output", "--compress-program", "-R", "-C", "--compile"]
+      match: [sort ...]
+      exceptFlags: ["-o", "--output", "--compress-program"]
       examples:
         match: ["sort -u a.txt"]
         noMatch: ["sort -uo a.txt a.txt"]
+
+    - name: tree
+      verdict: allow
+      match: [tree ...]
+      exceptFlags: ["-o", "-R"]
+      examples:
+        match: ["tree -L 2"]
+        noMatch: ["tree -R -L 1 -H ."]
+
+    - name: file-type
+      verdict: allow
+      match: [file ...]
+      exceptFlags: ["-C", "--compile"]
+      examples:
+        match: ["file a.bin"]
+        noMatch: ["file -C -m magic"]
 
     - name: filter
       verdict: allow

@@ -342,6 +342,9 @@ readonly:
     - sed -n '1,20p' a.txt
     - awk '$1 > 2 {print $2}' a.txt
     - sort a.txt | uniq -c
+    - sort -R a.txt
+    - sort -C a.txt
+    - tree -C
     - uniq --skip-fields 1 --check-chars 4 a.txt
     - xxd -len 16 -seek 4 a.bin
     - xxd -g1 -l 64 a.bin
@@ -358,6 +361,9 @@ readonly:
     - awk -i inplace 1 a
     - sort -o a a
     - sort --out=a a
+    - tree -o a
+    - tree -R -L 1
+    - file -C -m a
     - uniq a b
     - xxd -r a b
     - xxd -r -ps a b
