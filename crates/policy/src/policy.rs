@@ -81,6 +81,7 @@ impl Policy {
             ..Self::refusing(name, "")
         };
         let policy = Self { undecidable: default.max(policy.strictest_rule().min(Verdict::Ask)), ..policy };
+        spec.check_bounds().map_err(|problem| PolicyError::Field { field: "spec", problem })?;
         let example_count = policy.check_examples(spec)?;
         Ok(Self { example_count, ..policy }.versioned())
     }

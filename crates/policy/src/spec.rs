@@ -1,7 +1,8 @@
 //! A `CommandPolicy` as it is written. Doc comments on fields are the resource's API reference.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::LazyLock};
 
+use jsonschema::{PatternOptions, Validator};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +55,21 @@ pub struct PolicySpec {
     /// Commands and the verdicts that they must get. If one gets another, the policy is invalid.
     #[serde(default, skip_serializing_if = "is_default")]
     pub examples: PolicyExamples,
+}
+
+impl PolicySpec {
+    /// Holds the spec to the bounds in its schema, so that a file is refused wherever the API server would refuse it.
+    pub(crate) fn check_bounds(&self) -> Result<(), String> {
+        static VALIDATOR: LazyLock<Result<Validator, String>> = LazyLock::new(|| {
+            let options = jsonschema::options().with_pattern_options(PatternOptions::regex());
+            options.build(schemars::schema_for!(PolicySpec).as_value()).map_err(|error| error.to_string())
+        });
+        let written = serde_json::to_value(self).map_err(|error| error.to_string())?;
+        VALIDATOR.as_ref()?.validate(&written).map_err(|error| {
+            let field = error.instance_path().to_string().trim_start_matches('/').replace('/', ".");
+            error.masked_with(field).to_string()
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -89,6 +89,26 @@ fn an_error_names_what_is_wrong() {
 }
 
 #[test]
+fn what_the_api_server_refuses_is_invalid() {
+    let tool = |concurrency: usize| json!({"tools": [{"name": "t", "argv": ["a"], "concurrency": concurrency}]});
+    let rule = |bytes| json!({"rules": [{"name": "r", "verdict": "deny", "match": ["a"], "reason": "a".repeat(bytes)}]});
+    let breaker = |count: &str, most: usize| json!({"limits": {"breaker": {count: most}}});
+    let specs: [(_, _, &dyn Fn(usize) -> Value); 6] = [
+        ("limits.concurrency", 256, &|most| json!({"limits": {"concurrency": most}})),
+        ("limits.breaker.denials", 10_000, &|most| breaker("denials", most)),
+        ("limits.breaker.timeouts", 10_000, &|most| breaker("timeouts", most)),
+        ("limits.breaker.failures", 10_000, &|most| breaker("failures", most)),
+        ("tools.0.concurrency", 256, &tool),
+        ("rules.0.reason", 1024, &rule),
+    ];
+    for (field, most, spec) in specs {
+        assert_eq!(compile(&spec(most).to_string()).err(), None);
+        let error = compile(&spec(most + 1).to_string()).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("spec: {field} is")) && error.contains(&most.to_string()), "{error}");
+    }
+}
+
+#[test]
 fn the_version_follows_meaning() {
     let version = |spec| compile(spec).unwrap().version().to_owned();
     let first = version("{rules: [{name: a, verdict: allow, match: [x y, z]}, {name: b, verdict: deny, match: [w]}]}");
