@@ -87,6 +87,12 @@ impl Invocation {
     pub fn operands(&self) -> impl Iterator<Item = &Arg> {
         self.reading.operands.iter().map(|operand| &self.args[operand.index])
     }
+
+    /// Every argument that could name a file. With no path for certain, a program works where it is.
+    pub fn paths_or_cwd(&self) -> Vec<Arg> {
+        let names_path = self.reading.operands.iter().any(|operand| operand.is_path && !operand.may_be_value);
+        self.reading.paths(&self.args).chain((!names_path).then(|| Arg::known("."))).collect()
+    }
 }
 
 impl Fact {

@@ -160,8 +160,8 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn new(mut rules: Vec<Rule>) -> Self {
-        rules.sort_by(|left, right| left.name.cmp(&right.name));
+    /// Takes the rules in order of name.
+    pub fn new(rules: Vec<Rule>) -> Self {
         let mut by_program: HashMap<_, Vec<_>> = HashMap::new();
         for (position, rule) in rules.iter().enumerate() {
             for (index, pattern) in rule.patterns.iter().enumerate() {

@@ -128,14 +128,10 @@ fn stays_within(directories: &[String], invocation: &Invocation) -> Fit {
             places.map_or(Fit::Maybe, |places| places.iter().all(is_inside).into())
         }
     };
-    let mut paths: Vec<_> = invocation.reading.paths(&invocation.args).collect();
-    // With no path, a program works where it is; and `cd` goes home.
-    let names_path = invocation.reading.operands.iter().any(|operand| operand.is_path && !operand.may_be_value);
-    match invocation.program() {
-        "cd" if paths.is_empty() => paths.push(Arg::known(crate::HOME)),
-        "cd" | "pushd" if paths.iter().any(|path| path.is("-")) => return Fit::Maybe,
-        _ if !names_path => paths.push(Arg::known(".")),
-        _ => {}
+    let goes_home = invocation.program() == "cd" && invocation.reading.paths(&invocation.args).next().is_none();
+    let paths = if goes_home { vec![Arg::known(crate::HOME)] } else { invocation.paths_or_cwd() };
+    if matches!(invocation.program(), "cd" | "pushd") && paths.iter().any(|path| path.is("-")) {
+        return Fit::Maybe;
     }
     let unnamed = if invocation.opens_unnamed_files { Fit::Maybe } else { Fit::Yes };
     Fit::all(paths.iter().map(lies_within)).min(unnamed)

@@ -138,11 +138,8 @@ fn touches(directories: &[String], invocation: &Invocation) -> Fit {
         let is_inside = directories.iter().any(|directory| is_within(path, directory));
         Fit::from(is_inside || (holds && is_recursive && !or_below)).max(Fit::maybe_if(holds && *or_below))
     };
-    let mut paths: Vec<_> = invocation.reading.paths(&invocation.args).filter(|path| !path.is_no_file()).collect();
-    if !invocation.reading.operands.iter().any(|operand| operand.is_path && !operand.may_be_value) {
-        paths.push(Arg::known("."));
-    }
-    let places = paths.iter().map(|path| path.places(&invocation.cwd));
+    let paths = invocation.paths_or_cwd();
+    let places = paths.iter().filter(|path| !path.is_no_file()).map(|path| path.places(&invocation.cwd));
     let named = Fit::any(places.map(|places| places.map_or(Fit::Maybe, |places| Fit::any(places.iter().map(fits)))));
     named.max(Fit::maybe_if(invocation.opens_unnamed_files))
 }
