@@ -9,6 +9,7 @@ mod code;
 mod commands;
 mod expand;
 mod facts;
+mod find;
 mod flow;
 mod redirects;
 mod shells;
