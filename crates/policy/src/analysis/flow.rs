@@ -74,12 +74,11 @@ impl Walker {
     fn command(&mut self, command: &Command, mut state: State) -> Walk<Flow> {
         self.spend(1 + state.size() / 4, 0)?;
         let outer_input = self.input.clone();
-        let mut flow = if let Kind::Simple { assignments, words } = &command.kind {
-            self.simple(assignments, words, &command.redirects, &mut state)?
-        } else {
+        // A simple command expands its words first, and so makes its redirections itself.
+        if !matches!(command.kind, Kind::Simple { .. }) {
             self.redirects(&command.redirects, &mut state)?;
-            self.compound(&command.kind, state.clone())?
-        };
+        }
+        let mut flow = self.by_kind(command, &mut state)?;
         self.input = outer_input;
         if !command.redirects.is_empty() {
             // If a redirection fails, the command does not run at all.
@@ -88,9 +87,10 @@ impl Walker {
         Ok(flow)
     }
 
-    fn compound(&mut self, kind: &Kind, mut state: State) -> Walk<Flow> {
+    fn by_kind(&mut self, Command { kind, redirects }: &Command, before: &mut State) -> Walk<Flow> {
+        let mut state = before.clone();
         match kind {
-            Kind::Simple { assignments, words } => return self.simple(assignments, words, &[], &mut state),
+            Kind::Simple { assignments, words } => return self.simple(assignments, words, redirects, before),
             Kind::Group(script) => return self.script(script, state),
             Kind::Subshell(script) => self.apart(|walker| walker.script(script, state.clone()))?,
             Kind::If { branches, otherwise } => state = self.conditional(branches, otherwise.as_ref(), state)?,

@@ -83,7 +83,7 @@ const INTERPRETERS: &[Interpreter] = &[
     interpreter("tclsh expect jshell guile pwsh", "-c -C -e -E", "-c"),
 ];
 
-/// Commands that print one number: the program, and a test of its arguments.
+/// Whether the command prints one number and nothing else.
 pub fn prints_number(program: &str, args: &[&str]) -> bool {
     match (program, args) {
         ("nproc", []) | ("id", ["-u" | "-g"]) | ("wc", ["-l" | "-c" | "-w"]) => true,
