@@ -27,7 +27,7 @@ pub use decision::{Command, Decision, Part, Request, Run, Stdin, Verdict};
 pub use documents::{PRESETS, parse_documents};
 pub use files::{FileRules, Operation, WriteScope};
 pub use limits::{Limits, LimitsSpec};
-pub use paths::{HOME, WORKSPACE};
+pub use paths::{HOME, WORKSPACE, resolve as resolve_path};
 pub use permit::{PermitSpec, PortRange};
 pub use policies::Policies;
 pub use policy::{Policy, PolicyError};
