@@ -84,13 +84,8 @@ impl Policies {
         self.base.tools.iter().map(narrowed).collect()
     }
 
-    /// Judges a call that runs in the workspace with no variables.
-    pub fn call_tool(&self, name: &str, arguments: &Value) -> Result<Decision, ToolError> {
-        self.call_tool_with_env(name, arguments, &BTreeMap::new())
-    }
-
     /// Judges a call that runs in the workspace with the session's variables, which need permission as for a command.
-    pub fn call_tool_with_env(
+    pub fn call_tool(
         &self,
         name: &str,
         arguments: &Value,

@@ -10,6 +10,8 @@ use thimble_policy::{
 
 use crate::support::{compile, policy, strings, written};
 
+static NO_ENV: BTreeMap<String, String> = BTreeMap::new();
+
 const TOOLS: &str = "{tools: [
     {name: test, verdict: allow, timeout: 5m, rate: {calls: 10, per: 1m},
      argv: [pytest, '--maxfail={failures}', '--tb={style}', -k, '{filter}', '{path}'],
@@ -29,13 +31,13 @@ fn arguments(name: &str, value: serde_json::Value) -> serde_json::Value {
 
 #[test]
 fn each_parameter_stays_inside_its_word() {
-    let decision = written(TOOLS).call_tool("test", &arguments("style", json!("long"))).unwrap();
+    let decision = written(TOOLS).call_tool("test", &arguments("style", json!("long")), &NO_ENV).unwrap();
     let argv = strings(&["pytest", "--maxfail=2", "--tb=long", "-k", "$(id); x", "tests/a b.py"]);
     assert_eq!(
         (decision.verdict, decision.rule.as_deref(), decision.run),
         (Allow, Some("tool:test"), Some(Run::Argv(argv)))
     );
-    let decision = written(TOOLS).call_tool("braces", &json!(null)).unwrap();
+    let decision = written(TOOLS).call_tool("braces", &json!(null), &NO_ENV).unwrap();
     assert_eq!(decision.asking_rules(), Some(strings(&["test/tool:braces"])));
     assert_eq!(decision.run, Some(Run::Argv(strings(&["echo", "{}", "{name}", "{a: 1}"]))));
 }
@@ -59,27 +61,27 @@ fn bad_arguments_are_refused_by_name() {
         ("filter", json!("a!")),
         ("undeclared", json!(1)),
     ] {
-        let error = written(TOOLS).call_tool("test", &arguments(name, value)).unwrap_err();
+        let error = written(TOOLS).call_tool("test", &arguments(name, value), &NO_ENV).unwrap_err();
         assert!(matches!(&error, ToolError::Invalid { problem, .. } if problem.contains(name)), "{error}");
     }
 }
 
 #[test]
 fn a_schemas_default_is_not_filled_in() {
-    let error = written(TOOLS).call_tool("test", &json!({"path": "a", "style": "short", "filter": "a"})).unwrap_err();
+    let error = written(TOOLS).call_tool("test", &json!({"path": "a", "style": "short", "filter": "a"}), &NO_ENV).unwrap_err();
     assert_eq!(error.to_string(), r#"invalid arguments for the tool "test": "failures" is a required property"#);
 }
 
 #[test]
 fn an_unknown_tool_lists_the_known_ones() {
-    let error = written(TOOLS).call_tool("lint", &json!({})).unwrap_err();
+    let error = written(TOOLS).call_tool("lint", &json!({}), &NO_ENV).unwrap_err();
     assert_eq!(error.to_string(), r#"there is no tool named "lint"; the tools are: [braces, status, test]"#);
 }
 
 #[test]
 fn a_sessions_variables_need_permission_for_tools_too() {
     let env = BTreeMap::from([("LD_PRELOAD".to_owned(), "a.so".to_owned())]);
-    assert_eq!(written(TOOLS).call_tool_with_env("status", &json!({}), &env).unwrap().verdict, Deny);
+    assert_eq!(written(TOOLS).call_tool("status", &json!({}), &env).unwrap().verdict, Deny);
 }
 
 #[test]
@@ -93,12 +95,12 @@ fn a_restriction_judges_the_argv_unless_it_lists_the_tool() {
     {
         let policies = Policies::new(base.clone(), vec![restriction]);
         let calls = [("braces", json!({})), ("status", json!({})), ("test", arguments("style", json!("short")))];
-        assert_eq!(calls.map(|(name, arguments)| policies.call_tool(name, &arguments).unwrap().verdict), verdicts);
+        assert_eq!(calls.map(|(name, arguments)| policies.call_tool(name, &arguments, &NO_ENV).unwrap().verdict), verdicts);
         assert_eq!(policies.tools().iter().map(|tool| tool.verdict).collect::<Vec<_>>(), verdicts);
-        assert!(matches!(policies.call_tool("extra", &json!({})), Err(ToolError::Unknown { .. })));
+        assert!(matches!(policies.call_tool("extra", &json!({}), &NO_ENV), Err(ToolError::Unknown { .. })));
     }
     let policies = Policies::new(base, vec![Arc::new(compile(listing).unwrap())]);
-    assert!(policies.call_tool("test", &arguments("style", json!("long"))).is_err());
+    assert!(policies.call_tool("test", &arguments("style", json!("long")), &NO_ENV).is_err());
     let test = policies.tools().pop().unwrap();
     assert_eq!(json!([test.timeout, test.rate]), json!(["5m", {"calls": 10, "per": "30m"}]));
 }
@@ -122,7 +124,7 @@ fn a_tool_runs_as_a_restriction_judged_it() {
     for (restrictions, argv) in
         [(vec![], ["bash", "-lc", "git  status"]), (vec![policy("readonly")], ["bash", "-c", "git status"])]
     {
-        let decision = Policies::new(base.clone(), restrictions).call_tool("t", &json!({})).unwrap();
+        let decision = Policies::new(base.clone(), restrictions).call_tool("t", &json!({}), &NO_ENV).unwrap();
         assert_eq!((decision.verdict, decision.run), (Allow, Some(Run::Argv(strings(&argv)))));
     }
 }
