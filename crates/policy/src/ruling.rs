@@ -104,9 +104,10 @@ impl Policy {
             }
             Fact::File { operation, place, .. } => Some(self.file(*operation, place.as_ref())),
             Fact::Variable { name } if self.permit.has_variable(name) => None,
-            Fact::Variable { .. } => {
-                Some(Ruling { hidden: Hidden::AllRules, ..self.ruling(self.default.max(Verdict::Ask), Basis::Variable) })
-            }
+            Fact::Variable { .. } => Some(Ruling {
+                hidden: Hidden::AllRules,
+                ..self.ruling(self.default.max(Verdict::Ask), Basis::Variable)
+            }),
             Fact::Terminal => {
                 Some(self.permission("terminal", self.permit.terminal, "Run the command without a terminal."))
             }

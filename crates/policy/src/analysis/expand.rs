@@ -7,7 +7,9 @@ use super::{
 use crate::{
     arg::{Arg, Fill},
     programs::{interpreters, listed, variables},
-    syntax::{Command, Expansion, Groups, Kind, Operator, Parameter, Piece, Script, Subscript, Target, Word, is_digits},
+    syntax::{
+        Command, Expansion, Groups, Kind, Operator, Parameter, Piece, Script, Subscript, Target, Word, is_digits,
+    },
 };
 
 /// Builds arguments from the pieces of one word.

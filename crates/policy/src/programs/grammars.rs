@@ -142,7 +142,12 @@ const GRAMMARS: &[Grammar] = &[
     Grammar { names: "md5sum sha1sum sha256sum sha512sum", indirect: "-c --check", ..Grammar::FILES },
     Grammar { names: "cut", texts: "-b -c -d -f --delimiter --fields --output-delimiter", ..Grammar::FILES },
     Grammar { names: "stat", texts: "-c --format --printf", ..Grammar::FILES },
-    Grammar { names: "uniq", texts: "-f -s -w --skip-fields --skip-chars --check-chars", operands: Operands::InputThenOutput, ..Grammar::FILES },
+    Grammar {
+        names: "uniq",
+        texts: "-f -s -w --skip-fields --skip-chars --check-chars",
+        operands: Operands::InputThenOutput,
+        ..Grammar::FILES
+    },
     Grammar {
         names: "xxd",
         texts: "-c -g -l -o -s -n -R -cols -groupsize -len -offset -seek -skip -name -a -b -C -d -e -E -i -p -r -u",

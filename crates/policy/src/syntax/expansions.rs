@@ -107,7 +107,9 @@ impl Parser<'_> {
         } else if let Some(sign) = self.eat_any(&EDITS) {
             let pattern = self.operand(if sign.starts_with('/') { &['}', '/'] } else { &['}'] }, false)?;
             if pattern.groups() == Groups::Tangled {
-                return unreadable("a pattern in `${...}` has a group and a stray parenthesis, which needs a backslash");
+                return unreadable(
+                    "a pattern in `${...}` has a group and a stray parenthesis, which needs a backslash",
+                );
             }
             let replacement = self.eat("/").then(|| self.operand(&['}'], false)).transpose()?;
             Operator::Edit { sign, pattern, replacement }

@@ -248,7 +248,8 @@ impl Printer<'_> {
                 self.word(&Word::of(vec![piece.clone()]));
                 continue;
             };
-            let is_live = |c| piece.bare().is_some() && (is_safe(c) || is_glob_syntax(c) || c == ' ' || also_live.contains(c));
+            let is_live =
+                |c| piece.bare().is_some() && (is_safe(c) || is_glob_syntax(c) || c == ' ' || also_live.contains(c));
             self.push(if text.is_empty() { "\"\"" } else { "" });
             for (index, line) in text.split('\n').enumerate() {
                 self.push(if index > 0 { "\"\n\"" } else { "" });

@@ -337,6 +337,11 @@ fn an_unattended_agent_gets_installs_and_deletions_through_overrides() {
 fn braces_are_shell_syntax_only_if_they_expand() {
     assert_verdicts(
         &written("{rules: [{name: log, verdict: allow, match: [git log ...]}]}"),
-        &[("git log @{u}..HEAD", Allow), ("git log --format={%h},%s", Allow), ("git log {a,b}", Deny), ("git log {1..1}", Deny)],
+        &[
+            ("git log @{u}..HEAD", Allow),
+            ("git log --format={%h},%s", Allow),
+            ("git log {a,b}", Deny),
+            ("git log {1..1}", Deny),
+        ],
     );
 }

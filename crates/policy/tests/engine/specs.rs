@@ -91,7 +91,8 @@ fn an_error_names_what_is_wrong() {
 #[test]
 fn what_the_api_server_refuses_is_invalid() {
     let tool = |concurrency: usize| json!({"tools": [{"name": "t", "argv": ["a"], "concurrency": concurrency}]});
-    let rule = |bytes| json!({"rules": [{"name": "r", "verdict": "deny", "match": ["a"], "reason": "a".repeat(bytes)}]});
+    let rule =
+        |bytes| json!({"rules": [{"name": "r", "verdict": "deny", "match": ["a"], "reason": "a".repeat(bytes)}]});
     let breaker = |count: &str, most: usize| json!({"limits": {"breaker": {count: most}}});
     let specs: [(_, _, &dyn Fn(usize) -> Value); 6] = [
         ("limits.concurrency", 256, &|most| json!({"limits": {"concurrency": most}})),
@@ -146,8 +147,9 @@ fn limits_have_defaults_and_the_smallest_wins() {
 
 #[test]
 fn two_rates_give_the_smaller_burst_at_the_slower_pace() {
-    let limited =
-        |(calls, per): (u32, &str)| Arc::new(compile(&json!({"limits": {"rate": {"calls": calls, "per": per}}}).to_string()).unwrap());
+    let limited = |(calls, per): (u32, &str)| {
+        Arc::new(compile(&json!({"limits": {"rate": {"calls": calls, "per": per}}}).to_string()).unwrap())
+    };
     for (first, second, (calls, per)) in [
         ((10, "1s"), (1_000, "1h"), (10, "36s")),
         ((100_000, "1h"), (20_000, "1m"), (20_000, "12m")),

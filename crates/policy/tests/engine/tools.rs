@@ -68,7 +68,8 @@ fn bad_arguments_are_refused_by_name() {
 
 #[test]
 fn a_schemas_default_is_not_filled_in() {
-    let error = written(TOOLS).call_tool("test", &json!({"path": "a", "style": "short", "filter": "a"}), &NO_ENV).unwrap_err();
+    let error =
+        written(TOOLS).call_tool("test", &json!({"path": "a", "style": "short", "filter": "a"}), &NO_ENV).unwrap_err();
     assert_eq!(error.to_string(), r#"invalid arguments for the tool "test": "failures" is a required property"#);
 }
 
@@ -95,7 +96,10 @@ fn a_restriction_judges_the_argv_unless_it_lists_the_tool() {
     {
         let policies = Policies::new(base.clone(), vec![restriction]);
         let calls = [("braces", json!({})), ("status", json!({})), ("test", arguments("style", json!("short")))];
-        assert_eq!(calls.map(|(name, arguments)| policies.call_tool(name, &arguments, &NO_ENV).unwrap().verdict), verdicts);
+        assert_eq!(
+            calls.map(|(name, arguments)| policies.call_tool(name, &arguments, &NO_ENV).unwrap().verdict),
+            verdicts
+        );
         assert_eq!(policies.tools().iter().map(|tool| tool.verdict).collect::<Vec<_>>(), verdicts);
         assert!(matches!(policies.call_tool("extra", &json!({}), &NO_ENV), Err(ToolError::Unknown { .. })));
     }
