@@ -10,7 +10,7 @@ from langgraph.types import Command
 
 from harness import eventually
 from harness.scripted import Scripted, call, tool_results
-from harness.sdk import POLICY, client
+from harness.sdk import POLICY, Relay, client
 from thimble.deepagents import ThimbleBackend
 
 
@@ -112,6 +112,40 @@ def test_one_backend_gives_each_thread_a_sandbox_where_large_results_and_deletio
     ]
     chat.decide(type="approve")
     assert (chat.files(), chat.files("other")) == ([], ["mine"])
+
+
+def test_saving_a_large_result_never_interrupts_as_a_resume_would_repeat_its_command(new_tenant):
+    asks_at_home = {"verdict": "ask", "operations": ["write"], "paths": ["/home/sandbox/**"]}
+    tenant = new_tenant({"extends": "open", "files": [asks_at_home]})
+    chat = Chat(tenant, call("execute", command="mktemp -p .; seq 50000"))
+    assert "__interrupt__" not in chat.start()
+    assert (len(chat.files()), len(client(tenant, "approver").approvals())) == (1, 1)
+
+
+def test_a_command_that_is_cancelled_before_it_starts_does_not_run_on(tenant):
+    with Relay() as relay:
+        backend = ThimbleBackend(client(tenant, address=relay.address), thread="t")
+
+        async def cancel_between_retries():
+            relay.is_down, before = True, relay.connections
+            relay.cut()
+            running = asyncio.create_task(backend.aexecute("sleep 2; echo > ran"))
+            await asyncio.to_thread(eventually, lambda: relay.connections > before + 1)
+            running.cancel()
+            await asyncio.sleep(0.2)
+            relay.is_down = False
+            await asyncio.wait([running])
+
+        # The first time it is the opening that waits, and the second time the command.
+        for _ in range(2):
+            asyncio.run(cancel_between_retries())
+            assert backend.execute("sleep 4; ls").output == ""
+
+
+def test_a_search_that_could_not_look_everywhere_says_so(tenant):
+    backend = ThimbleBackend(client(tenant), thread="t")
+    backend.execute("mkdir -m 0 closed")
+    assert (backend.glob("*", "/workspace").truncated, backend.grep("x", "/workspace").truncated) == (True, True)
 
 
 def test_the_backend_returns_errors_and_outlives_its_sessions_and_tokens(new_tenant):

@@ -85,6 +85,17 @@ def test_a_client_picks_up_a_rotated_ca(tenant, tmp_path):
         assert old.sessions() == []
 
 
+def test_every_call_under_way_picks_up_a_rotated_ca(tenant, tmp_path):
+    async def call_together():
+        ca = tmp_path / "ca.crt"
+        ca.write_bytes(install.CA.read_bytes())
+        async with client(tenant, kind=thimble.AsyncClient, ca_file=ca) as old:
+            ca.write_bytes(Path(os.environ["THIMBLE_CA_FILE"]).read_bytes())
+            return await asyncio.gather(*(old.sessions() for _ in range(5)))
+
+    assert asyncio.run(call_together()) == [[]] * 5
+
+
 def test_a_broken_connection_repeats_no_command_and_no_output(tenant, box):
     with Relay() as relay, ThreadPoolExecutor() as pool, client(tenant, address=relay.address) as relayed:
         sandbox = thimble.Sandbox(box.thread, client=relayed).open()
@@ -118,7 +129,29 @@ def test_a_call_that_is_unsafe_to_repeat_is_not_retried(new_tenant):
         deleting = pool.submit(sandbox.files.delete, "a")
         eventually(client(tenant, "approver").approvals)
         relay.cut()
-        assert type(deleting.exception()) is thimble.Unavailable
+        assert type(deleting.exception()) is thimble.OutcomeUnknown
+
+
+@pytest.mark.parametrize("retry", ["finds no gateway", "is refused"])
+def test_a_retry_that_does_nothing_is_not_taken_for_the_outcome_of_a_command(new_tenant, retry):
+    tenant, is_down = new_tenant(), retry == "finds no gateway"
+    box = tenant.open()
+    tokens = [tenant.keys["agent"]]
+    with Relay() as relay, ThreadPoolExecutor() as pool:
+        relayed = thimble.Client(relay.address, token=lambda: tokens[-1], retry_for=1 if is_down else 30)
+        sandbox = thimble.Sandbox(box.thread, client=relayed)
+        running = pool.submit(sandbox.exec, f"echo > begun; {AWAIT_GO}")
+        events = sandbox.stream(f"echo one; {AWAIT_GO}")
+        next(events)
+        eventually(lambda: box.sh("ls") == "begun\n")
+        relay.is_down = is_down
+        tokens.append("thimble_revoked")
+        relay.cut()
+        with pytest.raises(thimble.OutcomeUnknown):
+            next(events)
+        assert type(running.exception()) is thimble.OutcomeUnknown
+        with pytest.raises(thimble.Unavailable if is_down else thimble.Unauthenticated):
+            sandbox.exec("true")
 
 
 def test_streams_and_processes(tenant, box):
@@ -221,6 +254,11 @@ def test_files_and_directories_are_copied_both_ways(tenant, box, tmp_path):
     files.apply_patch(patch, "elsewhere")
     files.chmod("elsewhere/new", 0o600)
     assert (files.read("elsewhere/new"), files.stat("elsewhere/new").info.mode) == (b"text\n", 0o600)
+
+    files.chmod("elsewhere/new", 0)
+    with pytest.raises(thimble.FailedPrecondition, match=r"PATCH_INCOMPLETE.*elsewhere/new"):
+        files.diff()
+    assert files.diff(allow_partial=True) == patch
 
 
 def test_an_archive_cannot_write_or_lead_outside_its_directory(tmp_path):

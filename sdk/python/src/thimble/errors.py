@@ -104,11 +104,11 @@ class Aborted(ThimbleError):
 
 
 class OutcomeUnknown(Aborted):
-    """The command may or may not have run, and was not run again."""
+    """The call may or may not have had its effect, and was not made again."""
 
 
 class Unavailable(ThimbleError):
-    """The gateway or the sandbox cannot be reached, and retrying was unsafe or did not help."""
+    """The gateway or the sandbox cannot be reached. The call was not made, or is safe to make again."""
 
 
 _CLASSES: dict[str, type[ThimbleError]] = {

@@ -22,6 +22,8 @@ _METHODS = {
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
+# A request id makes these safe to retry, but a caller who repeats one has a new id.
+_COMMANDS = {"Exec", "ExecStream", "StartProcess", "CallTool"}
 _OPTIONS = [
     ("grpc.max_receive_message_length", 16 << 20),
     # Calls have no deadline, as a command may be silent for hours. Pings find a gateway that has vanished.
@@ -55,13 +57,14 @@ class AsyncConnection:
     ) -> Reply:
         backoff = None
         while True:
-            stub = self._stubs.get(method) or self._stub(method, reply)
+            ca, stub = self._ca, self._stubs.get(method) or self._stub(method, reply)
             try:
                 answer: Reply = await stub(request, metadata=_settings.authorization(token))
                 return answer
             except grpc.RpcError as error:
-                backoff = backoff or Backoff(self._retry_for if retries else 0, is_repeatable)
-                await self._recover(error, backoff)
+                patience, has_effect = self._retry_for if retries else 0, not is_repeatable or method in _COMMANDS
+                backoff = backoff or Backoff(patience, is_repeatable=is_repeatable, has_effect=has_effect)
+                await self._recover(error, backoff, ca)
 
     async def stream(
         self, token: _settings.Token, method: str, request: Message, reply: type[Reply], restarts: bool
@@ -69,6 +72,7 @@ class AsyncConnection:
         """With `restarts`, a stream that breaks begins again, and the caller skips what it has seen."""
         backoff, has_begun = None, False
         while True:
+            ca = self._ca
             call = self._stub(method, reply)(request, metadata=_settings.authorization(token))
             try:
                 async for message in call:
@@ -76,8 +80,9 @@ class AsyncConnection:
                     yield message
                 return
             except grpc.RpcError as error:
-                backoff = backoff or Backoff(self._retry_for if restarts or not has_begun else 0, True)
-                await self._recover(error, backoff)
+                patience, has_effect = self._retry_for if restarts or not has_begun else 0, method in _COMMANDS
+                backoff = backoff or Backoff(patience, is_repeatable=True, has_effect=has_effect, has_arrived=has_begun)
+                await self._recover(error, backoff, ca)
             finally:
                 call.cancel()
 
@@ -85,17 +90,23 @@ class AsyncConnection:
         if channel := self._detach():
             await channel.close()
 
-    async def _recover(self, failure: grpc.RpcError, backoff: Backoff) -> None:
+    async def _recover(self, failure: grpc.RpcError, backoff: Backoff, tried_ca: bytes | None) -> None:
         """Returns when it is time for another attempt, or raises."""
         error = from_rpc(failure)
         if is_untrusted(error):
-            if (ca := self._read_ca()) == self._ca:
-                raise error from None
-            self._ca = ca
-            self._detach()
+            if (ca := self._read_ca()) == tried_ca:
+                raise backoff.explain(error) from None
+            self._trust(ca)
         if (pause := backoff.pause_after(error)) is None:
-            raise error from None
+            raise backoff.explain(error) from None
         await runtime.sleep(pause)
+
+    def _trust(self, ca: bytes | None) -> None:
+        with self._lock:
+            if ca != self._ca:
+                # Calls read the CA and then a stub without the lock, so the old stubs must go first.
+                self._channel, self._stubs = None, {}
+                self._ca = ca
 
     def _stub(self, name: str, reply: type[Message]) -> Any:
         with self._lock:

@@ -10,6 +10,7 @@ from typing import IO, Any, cast
 from thimble import _archives
 from thimble._settings import LocalPath
 from thimble._types import encoded
+from thimble.errors import FailedPrecondition
 from thimble.v1 import files_pb2 as pb
 
 from . import runtime
@@ -175,10 +176,13 @@ class AsyncFiles:
         """Remembers the workspace as it is now, for `diff`."""
         await self._target.call("Mark", pb.MarkRequest(name=name, forget=forget), pb.MarkResponse)
 
-    async def diff(self, mark: str = "") -> bytes:
-        """The patch from a mark to now, fit for `git apply`."""
+    async def diff(self, mark: str = "", *, allow_partial: bool = False) -> bytes:
+        """The patch from a mark to now, fit for `git apply`. Unreadable paths are an error unless `allow_partial`."""
         patch = io.BytesIO()
-        await self._receive("Diff", pb.DiffRequest(mark=mark), pb.DiffResponse, patch)
+        last = await self._receive("Diff", pb.DiffRequest(mark=mark), pb.DiffResponse, patch)
+        if last.unreadable and not allow_partial:
+            message = f"The patch would leave out what cannot be read: {', '.join(last.unreadable)}"
+            raise FailedPrecondition(message, "PATCH_INCOMPLETE", "FAILED_PRECONDITION")
         return patch.getvalue()
 
     async def list(self, path: str = "") -> list[pb.FileInfo]:

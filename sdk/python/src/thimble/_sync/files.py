@@ -12,6 +12,7 @@ from typing import IO, Any, cast
 from thimble import _archives
 from thimble._settings import LocalPath
 from thimble._types import encoded
+from thimble.errors import FailedPrecondition
 from thimble.v1 import files_pb2 as pb
 
 from . import runtime
@@ -177,10 +178,13 @@ class Files:
         """Remembers the workspace as it is now, for `diff`."""
         self._target.call("Mark", pb.MarkRequest(name=name, forget=forget), pb.MarkResponse)
 
-    def diff(self, mark: str = "") -> bytes:
-        """The patch from a mark to now, fit for `git apply`."""
+    def diff(self, mark: str = "", *, allow_partial: bool = False) -> bytes:
+        """The patch from a mark to now, fit for `git apply`. Unreadable paths are an error unless `allow_partial`."""
         patch = io.BytesIO()
-        self._receive("Diff", pb.DiffRequest(mark=mark), pb.DiffResponse, patch)
+        last = self._receive("Diff", pb.DiffRequest(mark=mark), pb.DiffResponse, patch)
+        if last.unreadable and not allow_partial:
+            message = f"The patch would leave out what cannot be read: {', '.join(last.unreadable)}"
+            raise FailedPrecondition(message, "PATCH_INCOMPLETE", "FAILED_PRECONDITION")
         return patch.getvalue()
 
     def list(self, path: str = "") -> list[pb.FileInfo]:

@@ -1,12 +1,12 @@
 """Deep Agents' backend protocol on the file and command calls. Errors are returned, since one raised ends the run."""
 
 import asyncio
-import base64
 import copy
 import os
 import secrets
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
@@ -15,35 +15,46 @@ from typing import Self, Unpack
 from deepagents.backends import protocol
 
 from thimble import (
-    ApprovalRequired,
+    Aborted,
     Client,
     Files,
-    PermissionDenied,
     Result,
     Sandbox,
     SessionOptions,
     ThimbleError,
     TokenOptions,
 )
-from thimble.v1 import files_pb2
 
 from ._approvals import Approvals
+from ._dialect import describe, executed, explain, not_executed, read_page, transfer_error
 from ._threads import Choice, T, Threads
 
 # The middleware keeps its own files at the root, which no sandbox can write.
 _ARTIFACTS = ("/large_tool_results/", "/conversation_history/", "/blobs/")
-_MAX_BINARY = 512_000
-_HEADINGS = {"FILE_NOT_FOUND": "File not found", "NO_MATCH": "Text not found", "AMBIGUOUS_MATCH": "Multiple matches"}
-_TRANSFER_ERRORS = {
-    "FILE_NOT_FOUND": protocol.FILE_NOT_FOUND,
-    "FILE_PERMISSION": protocol.PERMISSION_DENIED,
-    "POLICY_DENIED": protocol.PERMISSION_DENIED,
-    "NOT_A_FILE": protocol.IS_DIRECTORY,
-    "NOT_A_DIRECTORY": protocol.INVALID_PATH,
-    "INVALID_ARGUMENT": protocol.INVALID_PATH,
-}
 # A few long commands would fill asyncio's own pool. Threads start only as they are needed.
 _COMMANDS = ThreadPoolExecutor(1024, "thimble-command")
+_CANCEL_EVERY = 0.25
+
+
+class _CommandRun:
+    """Shared with the thread that makes the call, which cancelling a task does not stop."""
+
+    def __init__(self) -> None:
+        self.request_id = secrets.token_hex(16)
+        self._has_begun = self._is_withdrawn = False
+        self._lock = threading.Lock()
+
+    def begin(self) -> None:
+        with self._lock:
+            if self._is_withdrawn:
+                raise Aborted("The call was cancelled.", "CANCELLED")
+            self._has_begun = True
+
+    def withdraw(self) -> bool:
+        """Whether that was in time for the command never to be sent."""
+        with self._lock:
+            self._is_withdrawn = True
+            return not self._has_begun
 
 
 class ThimbleBackend(protocol.SandboxBackendProtocol):
@@ -95,54 +106,59 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
         return other
 
     def execute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
-        return self._execute(command, timeout, secrets.token_hex(16))
+        return self._execute(command, timeout, _CommandRun())
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
-        request_id = secrets.token_hex(16)
+        command_run = _CommandRun()
+        work = _COMMANDS.submit(copy_context().run, self._execute, command, timeout, command_run)
+
+        def end_command() -> None:
+            # A cancel that arrives before the command finds nothing to end.
+            while not work.done():
+                with suppress(ThimbleError):
+                    self.sandbox.cancel(command_run.request_id)
+                wait([work], _CANCEL_EVERY)
+
         try:
-            return await _in_thread(lambda: self._execute(command, timeout, request_id))
+            return await asyncio.wrap_future(work)
         except asyncio.CancelledError:
-            with suppress(ThimbleError):
-                await _in_thread(lambda: self.sandbox.cancel(request_id))
+            if not command_run.withdraw():
+                await asyncio.wrap_future(_COMMANDS.submit(copy_context().run, end_command))
             raise
 
-    def _execute(self, command: str, timeout: int | None, request_id: str) -> protocol.ExecuteResponse:
+    def _execute(self, command: str, timeout: int | None, command_run: _CommandRun) -> protocol.ExecuteResponse:
         def run(sandbox: Sandbox) -> Result:
+            command_run.begin()
             return sandbox.exec(
-                command, timeout=timeout or 0, request_id=request_id, report_changes=self._report_changes
+                command, timeout=timeout or 0, request_id=command_run.request_id, report_changes=self._report_changes
             )
 
         try:
-            result = self._approvals.run(self._threads, "execute", {"command": command}, run)
+            return executed(self._approvals.run(self._threads, "execute", {"command": command}, run))
         except ThimbleError as error:
-            is_refused = isinstance(error, PermissionDenied | ApprovalRequired)
-            return protocol.ExecuteResponse(_explain(error), 126 if is_refused else 125)
-        output = ""
-        for part in filter(None, (result.stdout, result.stderr, *(f"[{remark}]" for remark in result.remarks))):
-            output += part if not output or output.endswith("\n") else f"\n{part}"
-        return protocol.ExecuteResponse(output, 124 if result.timed_out else result.exit_code, result.truncated)
+            return not_executed(error)
 
     def ls(self, path: str) -> protocol.LsResult:
         try:
             entries = self._at("ls", path, lambda files, path: files.list(path))
         except ThimbleError as error:
-            return protocol.LsResult(error=_explain(error))
-        return protocol.LsResult(entries=[_describe(entry) for entry in entries])
+            return protocol.LsResult(error=explain(error))
+        return protocol.LsResult(entries=[describe(entry) for entry in entries])
 
     def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
         if limit <= 0:
             return protocol.ReadResult(file_data={"content": "", "encoding": "utf-8"}, no_lines_requested=True)
         offset = max(offset, 0)
         try:
-            return self._at("read_file", file_path, lambda files, path: _read(files, path, offset, limit))
+            return self._at("read_file", file_path, lambda files, path: read_page(files, path, offset, limit))
         except ThimbleError as error:
-            return protocol.ReadResult(error=_explain(error))
+            return protocol.ReadResult(error=explain(error))
 
     def write(self, file_path: str, content: str) -> protocol.WriteResult:
         try:
             self._at("write_file", file_path, lambda files, path: files.write(path, content))
         except ThimbleError as error:
-            return protocol.WriteResult(error=_explain(error))
+            return protocol.WriteResult(error=explain(error))
         return protocol.WriteResult(path=file_path)
 
     def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> protocol.EditResult:
@@ -153,14 +169,14 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
                 lambda files, path: files.edit(path, old_string, new_string, replace_all=replace_all),
             )
         except ThimbleError as error:
-            return protocol.EditResult(error=_explain(error))
+            return protocol.EditResult(error=explain(error))
         return protocol.EditResult(path=file_path, occurrences=edited.replacements)
 
     def delete(self, file_path: str) -> protocol.DeleteResult:
         try:
             self._at("delete", file_path, lambda files, path: files.delete(path, recursive=True))
         except ThimbleError as error:
-            return protocol.DeleteResult(error=_explain(error))
+            return protocol.DeleteResult(error=explain(error))
         return protocol.DeleteResult(path=file_path)
 
     def glob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
@@ -168,9 +184,9 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
         try:
             found = self._threads.run(lambda box: box.files.glob(pattern, self._locate(path or ""), any_depth=True))
         except ThimbleError as error:
-            return protocol.GlobResult(error=_explain(error))
+            return protocol.GlobResult(error=explain(error))
         return protocol.GlobResult(
-            matches=[_describe(match) for match in found.matches],
+            matches=[describe(match) for match in found.matches],
             truncated=found.truncated or bool(found.unreadable),
             truncation_reason="budget" if found.truncated else "unreadable" if found.unreadable else None,
         )
@@ -184,12 +200,13 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
                 "grep", path or "", lambda files, path: files.grep(pattern, path, glob=glob or "", max_matches=most)
             )
         except ThimbleError as error:
-            return protocol.GrepResult(error=_explain(error))
+            return protocol.GrepResult(error=explain(error))
         matches = [
             protocol.GrepMatch(path=match.path, line=match.line.number, text=match.line.text.decode(errors="replace"))
             for match in found.matches[:max_count]
         ]
-        return protocol.GrepResult(matches=matches, truncated=found.truncated or len(matches) < len(found.matches))
+        is_partial = found.truncated or bool(found.unreadable) or len(matches) < len(found.matches)
+        return protocol.GrepResult(matches=matches, truncated=is_partial)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
         def upload(path: str, content: bytes) -> protocol.FileUploadResponse:
@@ -201,8 +218,14 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
         return [protocol.FileDownloadResponse(path, *self._transfer(path, Files.read)) for path in paths]
 
     def _at(self, tool: str, path: str, action: Callable[[Files, str], T]) -> T:
+        def act(sandbox: Sandbox) -> T:
+            return action(sandbox.files, self._locate(path))
+
+        # A large result is saved in the same step as its command, which a resume would run again.
+        if _is_artifact(path):
+            return self._threads.run(act)
         args = {"path" if tool in ("ls", "grep") else "file_path": path}
-        return self._approvals.run(self._threads, tool, args, lambda sandbox: action(sandbox.files, self._locate(path)))
+        return self._approvals.run(self._threads, tool, args, act)
 
     def _transfer(self, path: str, action: Callable[[Files, str], T]) -> tuple[T | None, str | None]:
         """One file of a batch. It never asks, since a resume would repeat the files before it."""
@@ -211,50 +234,11 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
         try:
             return self._threads.run(lambda sandbox: action(sandbox.files, self._locate(path))), None
         except ThimbleError as error:
-            return None, _TRANSFER_ERRORS.get(error.reason) or _explain(error)
+            return None, transfer_error(error)
 
     def _locate(self, path: str) -> str:
-        return self._artifacts + path if f"{path}/".startswith(_ARTIFACTS) else path
+        return self._artifacts + path if _is_artifact(path) else path
 
 
-def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    return asyncio.wrap_future(_COMMANDS.submit(copy_context().run, work))
-
-
-def _read(files: Files, path: str, offset: int, limit: int) -> protocol.ReadResult:
-    part = files.read_lines(path, offset, limit)
-    if part.binary or path.lower().endswith(".pdf"):
-        if part.size > _MAX_BINARY:
-            error = f"File '{path}': Binary file exceeds maximum preview size of {_MAX_BINARY} bytes"
-            return protocol.ReadResult(error=error)
-        content = part.content if len(part.content) == part.size else files.read_bytes(path, 0, _MAX_BINARY).content
-        return protocol.ReadResult(file_data={"content": base64.b64encode(content).decode(), "encoding": "base64"})
-    if not part.size:
-        return protocol.ReadResult(file_data={"content": "", "encoding": "utf-8"})
-    if not part.content:
-        return protocol.ReadResult(error=f"File '{path}': the line offset {offset} is past its end.")
-    text = part.content.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n")
-    end = offset + text.count("\n") + 1
-    return protocol.ReadResult(
-        file_data={"content": text, "encoding": "utf-8"},
-        total_lines=max(part.total_lines, end) if part.HasField("total_lines") else None,
-        start_line=offset + 1,
-        end_line=end,
-        next_offset=end if part.next_offset < part.size else None,
-    )
-
-
-def _describe(file: files_pb2.FileInfo) -> protocol.FileInfo:
-    is_dir = files_pb2.FILE_KIND_DIRECTORY in (file.kind, file.target_kind)
-    info = protocol.FileInfo(path=file.path, is_dir=is_dir, size=file.size)
-    # A command can give a file a time that no calendar has.
-    with suppress(ValueError):
-        info["modified_at"] = file.modified_at.ToJsonString()
-    return info
-
-
-def _explain(error: ThimbleError) -> str:
-    heading = _HEADINGS.get(error.reason)
-    text = f"{heading}: {error.message}" if heading else str(error)
-    alternative = error.metadata.get("alternative", "")
-    return text if alternative in text else f"{text} {alternative}"
+def _is_artifact(path: str) -> bool:
+    return f"{path}/".startswith(_ARTIFACTS)
