@@ -4,7 +4,7 @@ import { type OpenSessionRequestSchema, type Session, SessionService } from "./g
 import { type Snapshot, SnapshotService } from "./gen/thimble/v1/storage_pb.js";
 import { type Fields, Rpc } from "./rpc.js";
 import { Sandbox } from "./sandbox.js";
-import type { Settings } from "./settings.js";
+import type { Identity, Settings } from "./settings.js";
 import { REPEATABLE, Thread } from "./thread.js";
 
 const approvals = ApprovalService.method;
@@ -35,8 +35,13 @@ export class Client implements Disposable {
   /** For the methods that have no wrapper here, such as those of the audit trail. */
   readonly rpc: Rpc;
 
-  constructor(settings: Settings = {}) {
-    this.rpc = new Rpc(settings);
+  constructor(settings: Settings | Rpc = {}) {
+    this.rpc = settings instanceof Rpc ? settings : new Rpc(settings);
+  }
+
+  /** A client on the same connection, with another credential or tenant. */
+  using(identity: Identity): Client {
+    return new Client(this.rpc.using(identity));
   }
 
   /** Gets or creates the thread's sandbox, and returns when commands can run. */

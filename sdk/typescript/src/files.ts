@@ -1,5 +1,6 @@
 import type { DescMessage } from "@bufbuild/protobuf";
 
+import { FailedPreconditionError } from "./errors.js";
 import * as v1 from "./gen/thimble/v1/files_pb.js";
 import { bytes, type CallOptions, type Data, type Options, REPEATABLE, text, type Thread } from "./thread.js";
 
@@ -8,6 +9,8 @@ const CHUNK_BYTES = 1 << 20;
 
 /** Content of any size, such as a Node stream. */
 export type Content = Data | AsyncIterable<Data>;
+/** The pieces of a tar archive. Once all are read, `transfer` says what it holds and what was skipped. */
+export type Archive = AsyncGenerator<Uint8Array, void> & { transfer?: v1.Transfer };
 type At<I extends DescMessage, Taken extends string = never> = Options<I, "path" | Taken>;
 
 /** The files of a sandbox. A relative path is under /workspace. */
@@ -119,11 +122,10 @@ export class Files {
   }
 
   /** A directory's contents as an uncompressed tar archive. */
-  downloadDirectory(
-    path = "",
-    options?: At<typeof v1.DownloadDirectoryRequestSchema>,
-  ): AsyncGenerator<Uint8Array, void> {
-    return dataOf(this.#thread.stream(method.downloadDirectory, { ...options, path }));
+  downloadDirectory(path = "", options?: At<typeof v1.DownloadDirectoryRequestSchema>): Archive {
+    const replies = this.#thread.stream(method.downloadDirectory, { ...options, path });
+    const archive: Archive = dataOf(replies, (last) => (archive.transfer = last.transfer));
+    return archive;
   }
 
   /** Remembers the state of the workspace, for `diff`. */
@@ -131,9 +133,14 @@ export class Files {
     await this.#thread.call(method.mark, { ...options, name });
   }
 
-  /** The patch from a mark to now, fit for `git apply`. */
-  diff(mark = "", options?: CallOptions): Promise<Buffer> {
-    return joined(dataOf(this.#thread.stream(method.diff, { ...options, mark })));
+  /** The patch from a mark to now, fit for `git apply`. Unreadable paths are an error unless `allowPartial`. */
+  diff(mark = "", { allowPartial, ...options }: CallOptions & { allowPartial?: boolean } = {}): Promise<Buffer> {
+    const check = ({ unreadable }: v1.DiffResponse) => {
+      if (!unreadable.length || allowPartial) return;
+      const message = `The patch would leave out what cannot be read: ${unreadable.join(", ")}`;
+      throw new FailedPreconditionError("PATCH_INCOMPLETE", message);
+    };
+    return joined(dataOf(this.#thread.stream(method.diff, { ...options, mark }), check));
   }
 }
 
@@ -145,8 +152,11 @@ async function* pieces(content: Content) {
   yield { done: true };
 }
 
-async function* dataOf(replies: AsyncIterable<{ data: Uint8Array }>) {
-  for await (const { data } of replies) if (data.length) yield data;
+/** The last reply describes what was sent. */
+async function* dataOf<R extends { data: Uint8Array }>(replies: AsyncIterable<R>, onLast?: (last: R) => unknown) {
+  let last: R | undefined;
+  for await (last of replies) if (last.data.length) yield last.data;
+  if (last) onLast?.(last);
 }
 
 async function joined(chunks: AsyncIterable<Uint8Array>): Promise<Buffer> {

@@ -22,13 +22,13 @@ export {
   UnauthenticatedError,
   UnavailableError,
 } from "./errors.js";
-export type { Content, Files } from "./files.js";
+export type { Archive, Content, Files } from "./files.js";
 export type { Approval } from "./gen/thimble/v1/approvals_pb.js";
 export { type Tool, Verdict } from "./gen/thimble/v1/exec_pb.js";
-export { ChangeKind, type FileInfo, FileKind } from "./gen/thimble/v1/files_pb.js";
+export { ChangeKind, type FileInfo, FileKind, type Transfer } from "./gen/thimble/v1/files_pb.js";
 export { IssueTokenRequest_Operation as Operation, type Session } from "./gen/thimble/v1/sessions_pb.js";
 export type { Snapshot } from "./gen/thimble/v1/storage_pb.js";
 export type { Event, Process, Result } from "./process.js";
 export type { Check, Command, ExecOptions, Sandbox, Scope } from "./sandbox.js";
-export type { Settings } from "./settings.js";
+export type { Identity, Settings } from "./settings.js";
 export type { CallOptions } from "./thread.js";

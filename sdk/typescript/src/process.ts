@@ -47,6 +47,10 @@ export async function* events(thread: Thread, replies: AsyncIterable<ProcessEven
       seen.end = offset + data.length;
       if (data.length) yield { type: event.case, text: seen.decoder.decode(data, { stream: true }), data, offset };
     } else if (event.case === "result") {
+      for (const type of ["stdout", "stderr"] as const) {
+        const rest = outputs[type].decoder.decode();
+        if (rest) yield { type, text: rest, data: new Uint8Array(), offset: outputs[type].end };
+      }
       yield { type: "result", result: resultOf(event.value) };
     }
   }

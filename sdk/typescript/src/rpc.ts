@@ -18,7 +18,7 @@ import {
   UnauthenticatedError,
   UnavailableError,
 } from "./errors.js";
-import { type Credential, resolve, type Settings } from "./settings.js";
+import { Credential, hasCredential, type Identity, resolve, type Settings } from "./settings.js";
 
 export type Method<I extends DescMessage, O extends DescMessage> = DescMethod & { input: I; output: O };
 
@@ -46,9 +46,18 @@ export class Rpc {
   readonly #tenant: string;
   readonly #retryForMs: number;
 
-  constructor(settings: Settings, connection?: Connection) {
+  constructor(settings: Settings, parent?: Rpc) {
+    if (parent) {
+      this.#connection = parent.#connection;
+      this.#credential = hasCredential(settings)
+        ? new Credential(settings.token, settings.tokenFile)
+        : parent.#credential;
+      this.#tenant = settings.tenant ?? parent.#tenant;
+      this.#retryForMs = parent.#retryForMs;
+      return;
+    }
     const { url, caFile, credential, tenant, retryFor } = resolve(settings);
-    this.#connection = connection ?? new Connection(url, caFile);
+    this.#connection = new Connection(url, caFile);
     this.#credential = credential;
     this.#tenant = tenant;
     this.#retryForMs = retryFor * 1000;
@@ -107,9 +116,9 @@ export class Rpc {
     return found;
   }
 
-  /** Another credential on the same connection. */
-  using(token: string): Rpc {
-    return new Rpc({ token, tenant: this.#tenant, retryFor: this.#retryForMs / 1000 }, this.#connection);
+  /** Another credential or tenant on the same connection. */
+  using(identity: Identity): Rpc {
+    return new Rpc(identity, this);
   }
 
   close(): void {

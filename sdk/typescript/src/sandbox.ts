@@ -133,10 +133,10 @@ export class Sandbox implements AsyncDisposable {
     return this.#calls.call(session.issueToken, { ...scope, agent }, REPEATABLE);
   }
 
-  /** This sandbox as a sub-agent has it, with a token from `issueToken`. */
-  async scoped(agent: string, scope?: Scope): Promise<Sandbox> {
-    const rpc = this.#calls.rpc.using((await this.issueToken(agent, scope)).token);
-    return new Sandbox(new Thread(rpc, this.thread, this.incarnation), false, false);
+  /** This sandbox as a sub-agent has it, with a token from `issueToken`. Its calls expect `incarnation`. */
+  async scoped(agent: string, scope?: Scope, incarnation = this.incarnation): Promise<Sandbox> {
+    const { token } = await this.issueToken(agent, scope);
+    return new Sandbox(new Thread(this.#calls.rpc.using({ token }), this.thread, incarnation), false, false);
   }
 
   /** Fills a credential slot of the template's egress rules. The value never enters the sandbox. */

@@ -18,12 +18,17 @@ export interface Settings {
   retryFor?: number;
 }
 
+/** Who calls, as opposed to where. */
+export type Identity = Pick<Settings, "token" | "tokenFile" | "tenant">;
+
 const POD_ADDRESS = "thimble-gateway.thimble-system.svc:443";
 const POD_SECRETS = "/var/run/secrets/thimble";
 const TOKEN_CACHE_MS = 1000;
 
 export const variable = (name: string) => process.env[`THIMBLE_${name}`] || undefined;
 const mounted = (name: string) => [`${POD_SECRETS}/${name}`].find((path) => existsSync(path));
+
+export const hasCredential = ({ token, tokenFile }: Identity) => token !== undefined || tokenFile !== undefined;
 
 export function resolve(given: Settings) {
   const address = given.address ?? variable("ADDR") ?? POD_ADDRESS;
@@ -32,8 +37,7 @@ export function resolve(given: Settings) {
     throw new InvalidArgumentError("INVALID_ARGUMENT", `The gateway's address must be HOST:PORT, not "${address}".`);
   }
   // A credential that was given, even an empty one, never falls back to the environment's, which may be stronger.
-  const hasOwn = given.token !== undefined || given.tokenFile !== undefined;
-  const { token, tokenFile } = hasOwn
+  const { token, tokenFile } = hasCredential(given)
     ? given
     : { token: variable("TOKEN"), tokenFile: variable("TOKEN_FILE") ?? mounted("token") };
   return {

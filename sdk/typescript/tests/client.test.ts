@@ -94,6 +94,12 @@ test("a stream whose connection breaks gives each byte once, and splits no chara
   assert.deepEqual(seen, ["started", "caf", "é", "result"]);
 });
 
+test("a stream that ends inside a character gives the same text as exec", async () => {
+  let text = "";
+  for await (const event of box.stream("printf 'a\\303'")) if (event.type === "stdout") text += event.text;
+  assert.equal(text, "a\ufffd");
+});
+
 test("a call that may have had its effect is told apart from one that was never sent", async (t) => {
   const way = await relay(t);
   const far = await new Client({ address: way.address, retryFor: 0.2 }).open(box.thread);
@@ -178,6 +184,18 @@ test("a directory is copied, and its changes come back as a patch that applies",
   await files.applyPatch(await files.diff(), { directory: "/tmp/copy" });
   assert.equal(await files.readText("/tmp/copy/tree/a"), "two\n");
   assert.equal((await files.stat("/tmp/copy/tree/a")).info?.mode, 0o755);
+});
+
+test("a patch or an archive that lacks an unreadable file says so", async () => {
+  const { files } = box;
+  await files.mark();
+  await box.exec("mkdir partial; echo a > partial/open; echo b > partial/closed; chmod 0 partial/closed");
+  const { reason, message } = await failure(files.diff());
+  assert.deepEqual([reason, message.endsWith("partial/closed")], ["PATCH_INCOMPLETE", true]);
+  assert.match(String(await files.diff("", { allowPartial: true })), /partial\/open/);
+  const archive = files.downloadDirectory("partial");
+  await buffer(archive);
+  assert.deepEqual(archive.transfer?.skipped, ["closed"]);
 });
 
 test("a call can wait for an approver who watches", async () => {

@@ -7,9 +7,10 @@ import { BaseChatModel } from "@langchain/core/language_models/chat_models";
 import { AIMessage, type BaseMessage, ToolMessage } from "@langchain/core/messages";
 import { Command, MemorySaver } from "@langchain/langgraph";
 import { createDeepAgent } from "deepagents";
+import { Client } from "thimble";
 import { type ReviewRequest, ThimbleBackend } from "thimble/deepagents";
 
-import { approver, client } from "./support.js";
+import { approver, client, setting } from "./support.js";
 
 type Call = [name: string, args: Record<string, unknown>];
 
@@ -30,6 +31,7 @@ class Scripted extends BaseChatModel {
 }
 
 const backend = new ThimbleBackend();
+const approverToken = setting("THIMBLE_APPROVER_TOKEN");
 // Later backends have no approver.
 delete process.env.THIMBLE_APPROVER_TOKEN;
 const thread = randomUUID();
@@ -108,6 +110,25 @@ test("commands asked for together are each decided by their interrupt's id", asy
   assert.equal(await box.files.readText("unasked"), "ran\n");
 });
 
+test("a rejection stands though its rule was approved for the session meanwhile", async () => {
+  const id = randomUUID();
+  const { call, resume } = chat({ id });
+  const { asked } = await call(execute("touch a"), execute("touch b"));
+  const idOf = (command: string) => String(asked.find(({ value }) => value.approval.command === command)?.id);
+  await resume({ [idOf("touch a")]: { type: "approve", forSession: true } });
+  assert.match((await resume({ [idOf("touch b")]: { type: "reject" } })).said, /rejected.*exit code 126/s);
+  assert.equal((await (await backend.sandbox(id)).exec("ls")).stdout, "a\n");
+});
+
+test("the environment's approver uses the gateway and the CA of the given client", async (t) => {
+  const [given, variables] = [new Client(), process.env];
+  t.after(() => (process.env = variables));
+  process.env = { ...variables, THIMBLE_APPROVER_TOKEN: approverToken, THIMBLE_CA_FILE: setting("OTHER_CA_FILE") };
+  const { call, resume } = chat({ using: new ThimbleBackend({ client: given }) });
+  await call(execute("touch given"));
+  assert.match((await resume({ type: "approve" })).said, /exit code 0/);
+});
+
 test("with no approver's credential, a resume approves nothing, and a person's decision counts", async () => {
   const { call, resume } = chat({ using: new ThimbleBackend() });
   await call(execute("touch outside"));
@@ -147,6 +168,30 @@ test("a sub-agent's backend is narrower, and renews its token", async () => {
   assert.match((await call(execute("mkdir reviewed"))).said, /exit code 126/);
   await sleep(4000);
   assert.equal((await call(execute("pwd"))).said, "/workspace\n\n[Command succeeded with exit code 0]");
+});
+
+test("a sub-agent hears of lost files once, whether or not its parent has", async () => {
+  const id = randomUUID();
+  const parent = new ThimbleBackend({ thread: id });
+  const helper = parent.scoped("helper", { ttl: "2s" });
+  const hears = async (who: ThimbleBackend) => (await who.execute("true")).output.includes("files were lost");
+  assert.equal(await hears(helper), false);
+  await (await client.open(id)).close();
+  assert.deepEqual([await hears(parent), await hears(helper), await hears(helper)], [true, true, false]);
+  await (await client.open(id)).close();
+  assert.equal(await hears(helper), true);
+  await sleep(3000);
+  assert.equal(await hears(helper), false);
+});
+
+test("a search that could not look everywhere says so", async () => {
+  const fixed = new ThimbleBackend({ thread });
+  await box.exec("mkdir -p /tmp/partial/closed; chmod 0 /tmp/partial/closed");
+  const results = [await fixed.glob("**", "/tmp/partial"), await fixed.grep("x", "/tmp/partial")];
+  assert.deepEqual(
+    results.map(({ truncated }) => truncated),
+    [true, true],
+  );
 });
 
 test("file operations speak the protocol's dialect", async () => {

@@ -53,6 +53,8 @@ export function fileInfo(info: v1.FileInfo, directorySuffix = ""): FileInfo {
   return { path, is_dir: isDirectory, size: Number(info.size), modified_at: modifiedAt(info) };
 }
 
+export const isPartial = (found: v1.GlobResponse | v1.GrepResponse) => found.truncated || found.unreadable.length > 0;
+
 export function executed(result: Result): ExecuteResponse {
   const remarks = [
     result.timedOut && "the command timed out",

@@ -2,12 +2,12 @@ import { getConfig, type LangGraphRunnableConfig } from "@langchain/langgraph";
 import type * as protocol from "deepagents";
 
 import { Client, type OpenOptions } from "../client.js";
-import { ApprovalRequiredError, InvalidArgumentError, ThimbleError } from "../errors.js";
+import { InvalidArgumentError, ThimbleError } from "../errors.js";
 import type { Sandbox, Scope } from "../sandbox.js";
 import { variable } from "../settings.js";
 import { type CallOptions, text } from "../thread.js";
-import { binaryType, executed, fileInfo, modifiedAt, notExecuted, transferError } from "./dialect.js";
-import { type Action, decide, review } from "./review.js";
+import { binaryType, executed, fileInfo, isPartial, modifiedAt, notExecuted, transferError } from "./dialect.js";
+import { type Action, Approvals } from "./review.js";
 import { Threads } from "./threads.js";
 
 export type { Decision, ReviewRequest } from "./review.js";
@@ -33,19 +33,21 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   readonly id = "thimble";
   readonly #client: Client;
   readonly #approver?: Client;
+  readonly #approvals: Approvals;
   #threads: Threads;
   readonly #thread?: string;
   readonly #artifacts: string;
 
   constructor({
     client = new Client(),
-    approver = defaultApprover(),
+    approver = defaultApprover(client),
     thread,
     artifacts,
     ...options
   }: BackendOptions = {}) {
     this.#client = client;
     this.#approver = approver;
+    this.#approvals = new Approvals(client, approver);
     this.#threads = new Threads((name, incarnation) => client.open(name, { ...options, incarnation }));
     this.#thread = thread;
     this.#artifacts = artifacts ?? "/home/sandbox/.deepagents";
@@ -60,7 +62,9 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   scoped(agent: string, scope?: Scope): ThimbleBackend {
     const same = { client: this.#client, approver: this.#approver, thread: this.#thread, artifacts: this.#artifacts };
     const backend = new ThimbleBackend(same);
-    backend.#threads = new Threads((name) => this.#threads.use(name, (sandbox) => sandbox.scoped(agent, scope)));
+    backend.#threads = new Threads((name, incarnation) =>
+      this.#threads.use(name, (sandbox) => sandbox.scoped(agent, scope, incarnation)),
+    );
     return backend;
   }
 
@@ -138,8 +142,8 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   glob(pattern: string, path = "/"): Promise<protocol.GlobResult> {
     return this.#file("glob", { pattern, path }, async ({ files }, options) => {
       const dialect = { includeDirectories: true, includeHidden: true, relativePaths: true };
-      const { matches, truncated } = await files.glob(pattern, { ...options, ...dialect, path: this.#place(path) });
-      return { files: matches.map((info) => fileInfo(info)), truncated };
+      const found = await files.glob(pattern, { ...options, ...dialect, path: this.#place(path) });
+      return { files: found.matches.map((info) => fileInfo(info)), truncated: isPartial(found) };
     });
   }
 
@@ -160,7 +164,7 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
       const matches = found.matches.flatMap(({ path, line }) =>
         line ? [{ path, line: Number(line.number), text: text(line.text) }] : [],
       );
-      return { matches, truncated: found.truncated };
+      return { matches, truncated: isPartial(found) };
     });
   }
 
@@ -210,14 +214,8 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
     const [thread, config] = [this.#currentThread(), runConfig()];
     const attempt = () => this.#threads.use(thread, (sandbox) => work(sandbox, { signal: config?.signal }));
     try {
-      return await attempt().catch(async (error: unknown) => {
-        if (!(error instanceof ApprovalRequiredError && action && config)) throw error;
-        // On resume all of this runs again, and the gateway gives the same approval for the same call.
-        const decision = review(action, await this.#client.approval(error.approvalId));
-        if (!decision || !this.#approver) throw error;
-        await decide(this.#approver, error.approvalId, decision);
-        return attempt();
-      });
+      if (!(action && config)) return await attempt();
+      return await this.#approvals.run([thread, config.configurable?.checkpoint_ns], action, attempt);
     } catch (error) {
       if (error instanceof ThimbleError) return failed(error);
       throw error;
@@ -225,9 +223,9 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   }
 }
 
-function defaultApprover(): Client | undefined {
+function defaultApprover(client: Client): Client | undefined {
   const [token, tokenFile] = [variable("APPROVER_TOKEN"), variable("APPROVER_TOKEN_FILE")];
-  return (token ?? tokenFile) ? new Client({ token, tokenFile }) : undefined;
+  return (token ?? tokenFile) ? client.using({ token, tokenFile }) : undefined;
 }
 
 /** Outside a graph there is none, whatever its type says. */

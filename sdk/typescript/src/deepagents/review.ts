@@ -1,9 +1,12 @@
 // An approval as a LangGraph interrupt, in the shapes of LangChain's human-in-the-loop middleware.
 
+import { createHash } from "node:crypto";
+
 import { toJson } from "@bufbuild/protobuf";
 import { GraphValueError, interrupt } from "@langchain/langgraph";
 
 import type { Client } from "../client.js";
+import { ApprovalRejectedError, ApprovalRequiredError, ThimbleError } from "../errors.js";
 import { type Approval, ApprovalSchema } from "../gen/thimble/v1/approvals_pb.js";
 
 /** The tool call that needs approval, as the model made it. */
@@ -28,8 +31,43 @@ export type Decision = { message?: string; onBehalfOf?: string } & (
   | { type: "respond"; message: string }
 );
 
+const MAX_PAUSED_CALLS = 10_000;
+
+export class Approvals {
+  // A call starts again on resume. Were it tried first, a rule approved meanwhile would run it though rejected.
+  readonly #shown = new Map<string, { approval: Approval; required: ApprovalRequiredError }>();
+
+  constructor(
+    readonly client: Client,
+    readonly approver?: Client,
+  ) {}
+
+  /** Makes a call, and pauses the graph if the policy asks. `task` is whatever tells its step from any other. */
+  async run<T>(task: unknown, action: Action, attempt: () => Promise<T>): Promise<T> {
+    const key = createHash("sha256")
+      .update(JSON.stringify([task, action]))
+      .digest("base64");
+    let shown = this.#shown.get(key);
+    if (!shown) {
+      try {
+        return await attempt();
+      } catch (error) {
+        if (!(error instanceof ApprovalRequiredError)) throw error;
+        shown = { approval: await this.client.approval(error.approvalId), required: error };
+      }
+      this.#shown.set(key, shown);
+      if (this.#shown.size > MAX_PAUSED_CALLS) this.#shown.delete(this.#shown.keys().next().value ?? "");
+    }
+    const decision = review(action, shown.approval);
+    this.#shown.delete(key);
+    if (!decision) throw shown.required;
+    await decide(this.approver?.using({ tenant: shown.approval.tenant }), shown.approval.id, decision);
+    return attempt();
+  }
+}
+
 /** Pauses the graph until it is resumed with a decision. Undefined if it has no checkpointer, and so cannot pause. */
-export function review(action: Action, approval: Approval): Decision | undefined {
+function review(action: Action, approval: Approval): Decision | undefined {
   const allowedDecisions: Decision["type"][] =
     approval.kind === "command" ? ["approve", "edit", "reject", "respond"] : ["approve", "reject", "respond"];
   for (
@@ -67,15 +105,25 @@ function parse(answer: unknown): Decision | undefined {
   return decision as Decision | undefined;
 }
 
-export function decide(approver: Client, id: string, decision: Decision): Promise<Approval> {
+/** Returns only if the call is to be made again. */
+async function decide(approver: Client | undefined, id: string, decision: Decision): Promise<void> {
   const note = { message: decision.message, onBehalfOf: decision.onBehalfOf };
   switch (decision.type) {
     case "approve":
-      return approver.approve(id, { ...note, forSession: decision.forSession === true });
+      await approver?.approve(id, { ...note, forSession: decision.forSession === true }).catch(unlessDecided);
+      return;
     case "edit":
-      return approver.approve(id, { ...note, editedCommand: decision.editedAction.args.command });
+      await approver?.approve(id, { ...note, editedCommand: decision.editedAction.args.command });
+      return;
     case "reject":
-    case "respond":
-      return approver.reject(id, note);
+    case "respond": {
+      await approver?.reject(id, note).catch(unlessDecided);
+      const message = `An approver rejected this. Do not try to get around it. ${decision.message ?? ""}`;
+      throw new ApprovalRejectedError("APPROVAL_REJECTED", message.trim());
+    }
   }
+}
+
+function unlessDecided(error: unknown): void {
+  if (!(error instanceof ThimbleError && error.reason === "APPROVAL_CLOSED")) throw error;
 }
