@@ -10,6 +10,7 @@ from harness.scripted import Scripted, call
 from harness.sdk import client
 
 FILE, TESTS, INSTALL = "/workspace/dates.py", "python -m pytest -q", "pip install --no-index --dry-run inflect"
+TEST_FILE = "/workspace/test_dates.py"
 SUFFIX = '{dict(enumerate(["st", "nd", "rd"], 1)).get(day.day % 10, "th")}'.replace('"', "'")
 PLAN = call("write_todos", todos=[{"content": "Fix the suffix", "status": "in_progress"}])
 SCRIPT = [
@@ -38,7 +39,8 @@ def fix(new_tenant):
     tenant, example = new_tenant("coding"), runpy.run_path(str(ROOT / "examples" / "coding_agent" / "agent.py"))
     clients = {"client": client(tenant), "approver": client(tenant, "approver"), "auditor": client(tenant, "auditor")}
 
-    def run(script, decide, **options):
+    def run(script, decide, setup=example["FIRST_COMMIT"], **options):
+        example["fix"].__globals__["FIRST_COMMIT"] = setup
         seen = LastPrompt()
         model = Scripted(scripts={example["TASK"]: script, "Review it.": REVIEW}, callbacks=[seen])
         outcome = example["fix"](model, decide, **clients, **options)
@@ -75,7 +77,7 @@ def test_the_agent_repairs_the_code_within_its_policy_and_ends_with_evidence(fix
         "approved",
     ]
     uploaded = "/workspace"
-    assert section(outcome.report, "Files changed") == [uploaded, FILE]
+    assert section(outcome.report, "Files changed") == [uploaded, FILE, TEST_FILE]
 
 
 def test_an_agent_that_gets_nowhere_stops_at_its_limit_which_resumes_do_not_renew(fix):
@@ -84,3 +86,14 @@ def test_an_agent_that_gets_nowhere_stops_at_its_limit_which_resumes_do_not_rene
     assert (outcome.tests_pass, outcome.patch, "limit" in outcome.answer) == (False, "", True)
     assert sum(line.endswith(" ls") for line in section(outcome.report, "Commands")) == 2
     assert section(outcome.report, "Still failing at the end") == [TESTS]
+
+
+def test_a_weakened_test_shows_in_the_patch_and_does_not_pass(fix):
+    weaken = call("edit_file", file_path=TEST_FILE, old_string="assert [", new_string="assert True or [")
+    outcome, results = fix([weaken, call("execute", command=TESTS)], lambda _: {"type": "reject"})
+    assert ("1 passed" in results[1], "assert True or" in outcome.patch, outcome.tests_pass) == (True, True, False)
+
+
+def test_a_failed_setup_ends_the_run(fix):
+    with pytest.raises(RuntimeError, match="not a git repository"):
+        fix([], lambda _: {"type": "reject"}, setup="git status")

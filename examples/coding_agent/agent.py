@@ -73,7 +73,9 @@ def fix(
     config: RunnableConfig = {"configurable": {"thread_id": thread}}
     with thimble.Sandbox(thread, client=client, ephemeral=True) as sandbox:
         sandbox.files.upload_directory(REPOSITORY)
-        sandbox.exec(FIRST_COMMIT, intent="Set up the repository")
+        setup = sandbox.exec(FIRST_COMMIT, intent="Set up the repository")
+        if setup.exit_code != 0:
+            raise RuntimeError(f"Cannot set up the repository: {setup.stderr}")
         sandbox.files.mark()
 
         state = agent.invoke({"messages": [{"role": "user", "content": TASK}]}, config)
@@ -81,9 +83,10 @@ def fix(
             answers = {question.id: decide(question.value["approval"]) for question in questions}
             state = agent.invoke(Command(resume=answers), config)
 
-        # The model's word that the tests pass is not evidence.
-        verified = sandbox.exec("python -m pytest -q", intent="Verify the result")
         patch = sandbox.files.diff().decode(errors="replace")
+        # The model's word that the tests pass is not evidence, nor is a test that it could have edited.
+        sandbox.files.upload(REPOSITORY / "test_dates.py", "test_dates.py")
+        verified = sandbox.exec("python -m pytest -q", intent="Verify the result")
     return Outcome(state["messages"][-1].text, verified.exit_code == 0, patch, auditor.report(thread).text)
 
 
