@@ -571,7 +571,8 @@ spec:
         app.kubernetes.io/version: 0.1.0
     spec:
       serviceAccountName: thimble-egress
-      terminationGracePeriodSeconds: 45
+      # Used up only while audit records cannot be delivered.
+      terminationGracePeriodSeconds: 120
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
@@ -629,7 +630,8 @@ spec:
         app.kubernetes.io/version: 0.1.0
     spec:
       serviceAccountName: thimble-gateway
-      terminationGracePeriodSeconds: 45
+      # Used up only while audit records cannot be delivered.
+      terminationGracePeriodSeconds: 120
       volumes: [{"name":"data","persistentVolumeClaim":{"claimName":"thimble-data"}}]
       enableServiceLinks: false
       securityContext:
@@ -692,7 +694,8 @@ spec:
         app.kubernetes.io/version: 0.1.0
     spec:
       serviceAccountName: thimble-operator
-      terminationGracePeriodSeconds: 45
+      # Used up only while audit records cannot be delivered.
+      terminationGracePeriodSeconds: 120
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true

@@ -26,6 +26,9 @@ def render(values):
     [
         ({"gateway": {"replicas": 2}}, "would split the stored data"),
         ({"storage": {"s3": {"bucket": "a"}, "volume": {"existingClaim": "b"}}}, "there is one store"),
+        ({"storage": {"s3": {"region": "a"}}}, "storage.s3.region needs storage.s3.bucket"),
+        ({"storage": {"s3": {"secretName": "a"}}}, "storage.s3.secretName needs storage.s3.bucket"),
+        ({"egress": {"upstreamProxy": {"url": "http://proxy.example.com:3128", "secretName": "a"}}}, "the whole URL"),
         ({"tls": {"existingSecret": "a", "certManagerIssuer": {"name": "b"}}}, "not both"),
         ({"sandboxes": {"namespaces": ["thimble-system"]}}, "holds its keys"),
         ({"approvals": {"webhook": {"url": "https://hooks.example.com"}}}, "announcements are signed"),
@@ -66,8 +69,32 @@ def test_a_bucket_allows_replicas_and_workload_identity():
 
 def test_cert_manager_fills_the_secret_that_the_gateway_serves():
     issuer = {"name": "corp", "kind": "ClusterIssuer"}
-    rendered = render({"tls": {"certManagerIssuer": issuer, "extraNames": ["thimble.example.com"]}})
+    names, addresses = ["thimble.example.com"], ["203.0.113.7", "2001:db8::7"]
+    rendered = render({"tls": {"certManagerIssuer": issuer, "extraNames": names + addresses}})
     (container,) = rendered["Deployment", "thimble-gateway"]["spec"]["template"]["spec"]["containers"]
     spec = rendered["Certificate", "thimble-gateway"]["spec"]
-    assert (spec["issuerRef"], spec["dnsNames"]) == (issuer, ["thimble.example.com"])
+    assert (spec["issuerRef"], spec["dnsNames"], spec["ipAddresses"]) == (issuer, names, addresses)
     assert f"--serving-secret={spec['secretName']}" in container["args"]
+
+
+@pytest.mark.parametrize(
+    ("tls", "name"),
+    [
+        ({}, "call thimble-gateway.thimble-system.svc:443,"),
+        ({"certManagerIssuer": {"name": "a"}}, "call a.example.com,"),
+    ],
+)
+def test_the_notes_give_a_name_that_the_certificate_has(tls, name):
+    values = json.dumps({"tls": tls | {"extraNames": ["a.example.com"]}})
+    done = helm("install", "notes", ROOT / "charts" / "thimble", "--dry-run=client", "-f", "-", input=values)
+    assert name in done.stdout.partition("NOTES:")[2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("ClusterIP", (None, None)), ("NodePort", ("Local", None)), ("LoadBalancer", ("Local", ["203.0.113.0/24"]))],
+)
+def test_a_service_for_outside_callers_keeps_the_addresses_that_allow_from_is_about(kind, expected):
+    rendered = render({"gateway": {"service": {"type": kind}, "allowFrom": ["203.0.113.0/24"]}})
+    spec = rendered["Service", "thimble-gateway"]["spec"]
+    assert (spec.get("externalTrafficPolicy"), spec.get("loadBalancerSourceRanges")) == expected

@@ -120,6 +120,7 @@ operator:
 gateway:
   replicas: 1
   service:
+    # A NodePort or LoadBalancer keeps clients' addresses, so it answers only on nodes that run a gateway.
     type: ClusterIP
     port: 443
     nodePort: null

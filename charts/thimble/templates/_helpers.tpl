@@ -123,7 +123,8 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ $name }}
-      terminationGracePeriodSeconds: 45
+      # Used up only while audit records cannot be delivered.
+      terminationGracePeriodSeconds: 120
       {{- with .volumes }}
       volumes: {{ toJson . }}
       {{- end }}

@@ -7,6 +7,14 @@
 {{- if and .Values.storage.s3.bucket .Values.storage.volume.existingClaim }}
 {{- fail "Give storage.s3.bucket or storage.volume.existingClaim, not both: there is one store." }}
 {{- end }}
+{{- range $name, $value := .Values.storage.s3 }}
+{{- if and $value (not $.Values.storage.s3.bucket) }}
+{{- fail (printf "storage.s3.%s needs storage.s3.bucket: without a bucket, everything is stored on a volume." $name) }}
+{{- end }}
+{{- end }}
+{{- if and .Values.egress.upstreamProxy.url .Values.egress.upstreamProxy.secretName }}
+{{- fail "Give egress.upstreamProxy.url or .secretName, not both: the Secret holds the whole URL." }}
+{{- end }}
 {{- if and .Values.tls.existingSecret .Values.tls.certManagerIssuer }}
 {{- fail "Give tls.existingSecret or tls.certManagerIssuer, not both." }}
 {{- end }}

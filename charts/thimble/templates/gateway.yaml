@@ -35,6 +35,13 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.gateway.service.type }}
+  {{- if ne .Values.gateway.service.type "ClusterIP" }}
+  # Keeps the client's address, by which the gateway's NetworkPolicy decides.
+  externalTrafficPolicy: Local
+  {{- end }}
+  {{- if and (eq .Values.gateway.service.type "LoadBalancer") .Values.gateway.allowFrom }}
+  loadBalancerSourceRanges: {{ toJson .Values.gateway.allowFrom }}
+  {{- end }}
   selector: {{- include "thimble.selector" "gateway" | nindent 4 }}
   ports:
     - name: api
@@ -75,5 +82,10 @@ metadata:
 spec:
   secretName: {{ include "thimble.servingSecret" $ }}
   issuerRef: {{ toJson . }}
-  dnsNames: {{ $.Values.tls.extraNames | default (list (printf "thimble-gateway.%s.svc" $.Release.Namespace)) | toJson }}
+  {{- $names := dict }}
+  {{- range $.Values.tls.extraNames | default (list (printf "thimble-gateway.%s.svc" $.Release.Namespace)) }}
+  {{- $field := ternary "ipAddresses" "dnsNames" (regexMatch "^[0-9.]+$|:" .) }}
+  {{- $_ := set $names $field (append (get $names $field | default list) .) }}
+  {{- end }}
+  {{- toYaml $names | nindent 2 }}
 {{- end }}
