@@ -24,7 +24,7 @@ jobs:
         with:
           node-version: 22
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
-      - run: sudo env "PATH=$PATH" "HOME=$HOME" hack/install checks
+      - run: sudo env "PATH=$PATH" "HOME=$HOME" hack/install lint
       - run: make lint unit
 
   image:
