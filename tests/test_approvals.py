@@ -5,9 +5,10 @@ from collections import Counter
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from harness import SYSTEM, Api, Refused, eventually, get, kubectl, refused
+from harness import SYSTEM, Api, Refused, eventually, get, kubectl, outcome, refusal, refused
 from harness.asking import COUNTED, POLICY, ask, runs
-from harness.outcomes import outcome, pick, records, refusal
+from harness.trail import records
+from harness.values import pick
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_an_approved_request_runs_once_and_only_as_it_was_asked(tenant, box):
     assert outcome(tenant.approver.DecideApproval, id=asked, approve=True) == "APPROVAL_CLOSED"
 
     def uses():
-        return [record for record in records(tenant, "command", 1) if "approver" in record]
+        return [record for record in records(tenant, "command", at_least=1) if "approver" in record]
 
     credits = [pick(record, "approval", "caller", "approver", "onBehalfOf") for record in eventually(uses, every=0.3)]
     assert credits == [(asked, "key:agent", "key:approver", "reviewer@example.com")]

@@ -3,19 +3,18 @@
 import hashlib
 import hmac
 import json
-import os
 import subprocess
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from harness import eventually, get, install, kubectl
 from harness.asking import COUNTED, POLICY, ask
-from harness.outcomes import pick
+from harness.node import http_server
+from harness.values import pick
 
 
 @pytest.fixture
@@ -37,12 +36,8 @@ def webhook(tenant, failures):
             self.send_response(503 if is_ours and len(deliveries) <= failures else 204)
             self.end_headers()
 
-    with ThreadingHTTPServer((install.NODE, install.WEBHOOK_PORT), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield deliveries
-        finally:
-            server.shutdown()
+    with http_server(Handler, install.WEBHOOK_PORT):
+        yield deliveries
 
 
 def test_a_watch_gives_what_is_pending_and_then_each_change(tenant, box):
@@ -88,18 +83,14 @@ def test_an_approver_watches_approves_edits_and_rejects_with_the_cli(tenant, box
         done = call.result()
         return done.returncode, done.stderr
 
-    env = os.environ | {"THIMBLE_TOKEN": tenant.keys["approver"]}
-    argv = ["thimble", "approvals", "watch", "-o", "json"]
-    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE) as watch, ThreadPoolExecutor() as pool:
-        try:
-            assert decide("mkdir a", "approve", "--on-behalf-of", "reviewer@example.com") == (0, "")
-            code, stderr = decide("mkdir b", "approve", "--edit", "mkdir edited")
-            assert (code, "mkdir edited" in stderr) == (0, True)
-            code, stderr = decide("mkdir c", "reject", "-m", "Not that one.")
-            assert (code, stderr.endswith("Not that one.\n")) == (126, True)
-            assert decide("mkdir d", "approve", "--for-session") == (0, "")
-        finally:
-            watch.kill()
+    watching = tenant.spawn("approvals", "watch", "-o", "json", role="approver", stdout=subprocess.PIPE)
+    with watching as watch, ThreadPoolExecutor() as pool:
+        assert decide("mkdir a", "approve", "--on-behalf-of", "reviewer@example.com") == (0, "")
+        code, stderr = decide("mkdir b", "approve", "--edit", "mkdir edited")
+        assert (code, "mkdir edited" in stderr) == (0, True)
+        code, stderr = decide("mkdir c", "reject", "-m", "Not that one.")
+        assert (code, stderr.endswith("Not that one.\n")) == (126, True)
+        assert decide("mkdir d", "approve", "--for-session") == (0, "")
     assert box.sh("mkdir e; ls") == "a\nd\ne\nedited\n"
     listed = json.loads(tenant.cli("approvals", "list", "--all", "-o", "json", role="approver").stdout)["approvals"]
     assert sorted(pick(item, "command", "state", "onBehalfOf", "forSession") for item in listed) == [

@@ -1,8 +1,6 @@
 """The audit trail: what it holds, who may read it, and what shows when it is tampered with."""
 
-import hashlib
 import json
-import os
 import re
 import secrets
 import subprocess
@@ -12,7 +10,9 @@ import grpc
 import pytest
 
 from harness import Api, eventually, refused, trail, unique
-from harness.trail import pick, records
+from harness.parts import Container, kill_gateway, logs
+from harness.trail import records
+from harness.values import pick, sha256
 
 POLICY = {
     "extends": "open",
@@ -30,10 +30,6 @@ def tenant(new_tenant):
     return new_tenant(POLICY)
 
 
-def sha256(data):
-    return hashlib.sha256(data).hexdigest()
-
-
 def approve(box, tenant, command, **decision):
     with refused("APPROVAL_REQUIRED") as refusal:
         box.Exec(command=command)
@@ -46,7 +42,7 @@ def commands(tenant, **filters):
 
 @pytest.mark.alone
 def test_the_trail_matches_what_an_agent_did_across_a_killed_gateway(tenant):
-    box, pid, did = tenant.open(), trail.gateway_pid(), []
+    box, gateway, did = tenant.open(), Container.gateway(), []
 
     def work(steps):
         for step in steps:
@@ -61,7 +57,7 @@ def test_the_trail_matches_what_an_agent_did_across_a_killed_gateway(tenant):
     cut = {"command": "echo cut >>done; echo; until [ -e go ]; do sleep 0.1; done", "request_id": "cut"}
     events = box.ExecStream(**cut, options={"intent": "cut"})
     next(event for event in events if event.stdout.data)
-    trail.kill_gateway(pid)
+    kill_gateway(gateway)
     with pytest.raises(grpc.RpcError):
         list(events)
     eventually(tenant._is_known)
@@ -215,9 +211,7 @@ def test_only_the_tenants_own_auditor_reads_and_failures_to_get_in_are_recorded(
     assert [record["error"] for record in records(tenant, "authentication")] == ["ROLE_REQUIRED"]
     with refused("UNAUTHENTICATED"):
         Api(wrong_key).ListSessions(headers=[("traceparent", f"00-{trace}-{'1' * 16}-01")])
-    line = eventually(
-        lambda: next((line for line in trail.logs("gateway").splitlines() if trace in line), None), every=1
-    )
+    line = eventually(lambda: next((line for line in logs("gateway").splitlines() if trace in line), None), every=1)
     assert pick(json.loads(line), "kind", "tenant", "error") == ("authentication", "_", "UNAUTHENTICATED")
     assert wrong_key not in line
 
@@ -229,7 +223,7 @@ def test_newlines_and_escape_codes_stay_one_plain_record_everywhere(tenant, box)
     assert record["intent"] == nasty
 
     def printed():
-        lines = [line for line in trail.logs("gateway").split("\n") if tenant.id in line and '"kind":"command"' in line]
+        lines = [line for line in logs("gateway").split("\n") if tenant.id in line and '"kind":"command"' in line]
         return "\n".join(lines)
 
     stdout = eventually(printed, every=1)
@@ -287,17 +281,11 @@ def test_records_are_filtered_paged_and_followed(tenant):
     assert second.next_page_token == ""
 
     flags = ("--thread", one.thread, "--verdict", "allow", "--since", middle.isoformat(), "-o", "json")
-    environment = os.environ | {"THIMBLE_TOKEN": tenant.keys["auditor"]}
-    with subprocess.Popen(
-        ["thimble", "audit", "list", "--follow", *flags], env=environment, stdout=subprocess.PIPE
-    ) as follower:
-        try:
-            assert json.loads(follower.stdout.readline())["command"] == "printf 3"
-            two.sh("printf 4")
-            one.sh("printf 5")
-            assert json.loads(follower.stdout.readline())["command"] == "printf 5"
-        finally:
-            follower.kill()
+    with tenant.spawn("audit", "list", "--follow", *flags, role="auditor", stdout=subprocess.PIPE) as follower:
+        assert json.loads(follower.stdout.readline())["command"] == "printf 3"
+        two.sh("printf 4")
+        one.sh("printf 5")
+        assert json.loads(follower.stdout.readline())["command"] == "printf 5"
 
 
 def test_the_report_gives_the_evidence_of_one_task(tenant, box):

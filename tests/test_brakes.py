@@ -5,7 +5,9 @@ import time
 import grpc
 import pytest
 
-from harness import SYSTEM, Api, Box, Refused, eventually, kubectl, refused, trail
+from harness import SYSTEM, eventually, kubectl, outcome, refusal, refused
+from harness.parts import await_gateway, metric
+from harness.trail import records
 
 NO_PUSH = {"name": "no-push", "verdict": "deny", "match": ["git push ..."]}
 RATE = {"calls": 3, "per": "6s"}
@@ -17,37 +19,25 @@ def policy(tool=None, **limits):
     return {"extends": "open", "rules": [NO_PUSH], "tools": [tools[0] | (tool or {}), tools[1]], "limits": limits}
 
 
-def sub_agent(box, name="helper", **limits):
-    return Box(Api(box.IssueToken(agent=name, limits=limits).token), box.thread, box.session)
-
-
-def refusal_of(call):
-    try:
-        call()
-    except grpc.RpcError as error:
-        return Refused.of(error)
-    return None
-
-
 def reason(box):
     """Why a command is refused now, if it is."""
-    refusal = refusal_of(lambda: box.sh("true"))
-    return refusal and refusal.reason
+    found = refusal(box.sh, "true")
+    return found.reason if found else None
 
 
-def wait_as_told(refusal, at_most):
-    seconds = float(refusal.metadata["retry_after_seconds"])
+def wait_as_told(error, at_most):
+    seconds = float(error.metadata["retry_after_seconds"])
     assert 0 <= seconds <= at_most
-    assert refusal.message.endswith(f"Try again in {seconds:.3f} seconds.")
+    assert error.message.endswith(f"Try again in {seconds:.3f} seconds.")
     time.sleep(seconds + 0.01)
 
 
 def trips_and_recovers(call, message, meanwhile):
-    refusal = eventually(lambda: refusal_of(call), every=0)
-    assert (refusal.code, refusal.reason) == ("RESOURCE_EXHAUSTED", "RATE_LIMITED")
-    assert refusal.message.startswith(message)
+    limited = eventually(lambda: refusal(call), every=0)
+    assert (limited.code, limited.reason) == ("RESOURCE_EXHAUSTED", "RATE_LIMITED")
+    assert limited.message.startswith(message)
     meanwhile()
-    wait_as_told(refusal, at_most=2)
+    wait_as_told(limited, at_most=2)
     call()
 
 
@@ -76,7 +66,7 @@ def test_a_tenants_flood_is_refused_and_another_tenant_is_served(new_tenant, box
 def test_the_rates_of_a_sub_agent_and_of_a_tool_stop_nothing_else(new_tenant):
     box = new_tenant(policy(tool={"rate": RATE})).open()
     box.Write(path="go")
-    helper = sub_agent(box, calls_per_minute=30)
+    helper = box.sub_agent(limits={"calls_per_minute": 30})
     trips_and_recovers(lambda: helper.Write(path="a"), "This sub-agent may make 30 calls per 1m.", lambda: box.sh("ls"))
     slow, quick = (lambda: box.CallTool(name="slow")), (lambda: box.CallTool(name="quick"))
     trips_and_recovers(slow, "The tool slow may make 3 calls per 6s.", quick)
@@ -85,17 +75,17 @@ def test_the_rates_of_a_sub_agent_and_of_a_tool_stop_nothing_else(new_tenant):
 def test_concurrency_is_capped_for_a_sub_agent_a_tool_a_session_and_a_tenant(new_tenant):
     tenant = new_tenant(policy(tool={"concurrency": 1}, concurrency=3), limits={"concurrency": 4})
     box, sibling = tenant.open(), tenant.open()
-    helper, streams = sub_agent(box, concurrency=1), []
+    helper, streams = box.sub_agent(limits={"concurrency": 1}), []
 
     def occupy(caller):
         streams.append(caller.ExecStream(command="sleep 600"))
         next(streams[-1])
 
     def is_full(call, who, most):
-        with refused("TOO_MANY_AT_ONCE") as refusal:
+        with refused("TOO_MANY_AT_ONCE") as error:
             call()
-        assert refusal.message.startswith(f"{who} may have {most} calls under way at once.")
-        assert refusal.metadata == {"retry_after_seconds": "1.000"}
+        assert error.message.startswith(f"{who} may have {most} calls under way at once.")
+        assert error.metadata == {"retry_after_seconds": "1.000"}
 
     occupy(helper)
     is_full(lambda: helper.sh("true"), "This sub-agent", 1)
@@ -115,9 +105,9 @@ def test_concurrency_is_capped_for_a_sub_agent_a_tool_a_session_and_a_tenant(new
 
 
 def is_spent(call, whose, what):
-    with refused("BUDGET_SPENT") as refusal:
+    with refused("BUDGET_SPENT") as error:
         call()
-    assert refusal.message == f"This {whose} has used up its budget of {what}. Stop, and report where the work stands."
+    assert error.message == f"This {whose} has used up its budget of {what}. Stop, and report where the work stands."
 
 
 def test_a_sessions_budgets_hold_until_the_policy_raises_them(new_tenant):
@@ -125,7 +115,7 @@ def test_a_sessions_budgets_hold_until_the_policy_raises_them(new_tenant):
     box = tenant.open()
     box.sh("true")
     box.CallTool(name="quick")
-    sub_agent(box).sh("true")
+    box.sub_agent().sh("true")
     is_spent(lambda: box.sh("touch ran"), "session", "3 commands")
     box.Write(path="file", content=bytes(60))
     is_spent(lambda: box.Write(path="file", content=bytes(41)), "session", "100 bytes written")
@@ -149,10 +139,10 @@ def test_a_sub_agents_budgets_outlast_its_token_until_the_backend_raises_them(bo
         ("run_seconds", 1, lambda agent: agent.sh("sleep 1"), "1s of run time"),
         ("bytes_written", 10, lambda agent: agent.Write(path="file", content=bytes(10)), "10 bytes written"),
     ]:
-        work(sub_agent(box, name, **{name: limit}))
-        again = sub_agent(box, name, **{name: limit})
+        work(box.sub_agent(name, limits={name: limit}))
+        again = box.sub_agent(name, limits={name: limit})
         is_spent(lambda work=work, again=again: work(again), "sub-agent", what)
-        work(sub_agent(box, name, **{name: 100}))
+        work(box.sub_agent(name, limits={name: 100}))
     assert reason(box) is None
 
 
@@ -168,18 +158,18 @@ def test_the_breaker_pauses_after_a_burst_and_recovers_after_its_cooling_time(ne
     for _ in range(3):
         assert reason(box) is None
         cause()
-    with refused("BREAKER_OPEN") as refusal:
+    with refused("BREAKER_OPEN") as error:
         box.Write(path="file")
-    assert "change your approach, or tell the user what blocks you" in refusal.message
-    wait_as_told(refusal, at_most=3)
+    assert "change your approach, or tell the user what blocks you" in error.message
+    wait_as_told(error, at_most=3)
     assert box.sh("ls") == ""
-    assert [record["event"] for record in trail.records(tenant, "lifecycle")].count("paused") == 1
+    assert [record["event"] for record in records(tenant, "lifecycle")].count("paused") == 1
 
 
 def test_a_sub_agent_is_paused_alone_and_an_approver_ends_a_pause(new_tenant):
     tenant = new_tenant(policy(breaker={"denials": 2, "cooldown": "1h"}))
     box = tenant.open()
-    helper = sub_agent(box)
+    helper = box.sub_agent()
     deny(helper, 2)
     assert (reason(box), reason(helper)) == (None, "BREAKER_OPEN")
     with refused("ROLE_REQUIRED"):
@@ -205,7 +195,7 @@ def test_budgets_and_pauses_survive_a_new_gateway(new_tenant):
     limits = {"budget": {"commands": 3, "bytesWritten": 1000}, "breaker": {"denials": 1, "cooldown": "1h"}}
     tenant = new_tenant(policy(**limits))
     box = tenant.open()
-    helper = sub_agent(box)
+    helper = box.sub_agent()
     box.sh("true")
     box.sh("true")
     deny(helper, 1)
@@ -213,9 +203,9 @@ def test_budgets_and_pauses_survive_a_new_gateway(new_tenant):
     box.Write(path="file", content=bytes(5))
 
     kubectl("delete", "pod", "-l", "app.kubernetes.io/component=gateway", namespace=SYSTEM)
-    trail.await_gateway()
+    await_gateway()
     eventually(lambda: reason(helper) == "BREAKER_OPEN")
-    eventually(lambda: refusal_of(box.GetSession) is None)
+    eventually(lambda: outcome(box.GetSession) == "OK")
     box.sh("true")
     is_spent(lambda: box.sh("true"), "session", "3 commands")
     is_spent(lambda: box.Write(path="file", content=bytes(996)), "session", "1000 bytes written")
@@ -225,9 +215,7 @@ def test_budgets_and_pauses_survive_a_new_gateway(new_tenant):
 def test_a_command_far_above_its_rules_usual_is_flagged(tenant, box):
     def counts():
         measures = ("duration", "cpu", "memory", "output")
-        return {
-            name: trail.metric("gateway", f'thimble_command_anomalies_total{{measure="{name}"}}') for name in measures
-        }
+        return {name: metric("gateway", f'thimble_command_anomalies_total{{measure="{name}"}}') for name in measures}
 
     for _ in range(100):
         box.sh("true")
@@ -238,7 +226,7 @@ print("x" * 100_000)
 while time.process_time() < 0.5: pass
 time.sleep(1)'""")
     box.sh("true")
-    *_, unusual, usual = (record.get("anomalies", []) for record in trail.records(tenant, "result"))
+    *_, unusual, usual = (record.get("anomalies", []) for record in records(tenant, "result"))
     # On a busy machine any command can be slow.
     assert (unusual, set(usual) - {"duration"}) == (list(before), set())
     assert [name for name, count in counts().items() if count > before[name]] == unusual

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from harness import SYSTEM, eventually, get, kubectl
-from harness.lifecycle import containers, parts, served_certificate
+from harness.parts import containers, parts, served_certificate
 
 SECRETS = ("thimble-gateway-tls", "thimble-gateway-identity", "thimble-operator-identity", "thimble-egress-identity")
 
@@ -29,5 +29,7 @@ def test_certificates_that_are_due_are_renewed_with_no_restart(tenant, box):
     assert tenant.cli("exec", box.thread, "--", "cat", "file").stdout == "kept\n"
     for component in ("gateway", "egress"):
         expected = stored(f"thimble-{component}-identity")
-        assert {served_certificate(f"{pod['status']['podIP']}:8444") for pod in parts(component)} == {expected}
+        assert {served_certificate(f"{pod['status']['podIP']}:8444") for pod in parts(component, ready=True)} == {
+            expected
+        }
     assert containers() == running

@@ -5,8 +5,8 @@ import os
 import re
 import socket
 
-from harness import ROOT, SANDBOXES, get, run, unique
-from harness.outcomes import pick
+from harness import ROOT, SANDBOXES, Api, eventually, get, outcome, run, unique
+from harness.values import pick
 
 POLICY = """
 apiVersion: thimble.dev/v1alpha1
@@ -94,12 +94,13 @@ def test_a_kubeconfig_is_all_that_the_cli_needs():
         run("thimble", "close", thread, env=env, check=False)
 
 
-def test_with_a_kubeconfig_the_cli_can_act_as_another_service_account(tenant):
-    tenant.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": tenant.id}})
-    tenant.set_spec(access=[{"role": "agent", "serviceAccount": {"namespace": SANDBOXES, "name": tenant.id}}])
-    tenant.set_spec(quota={"sessions": 0})
-    env = without_settings(THIMBLE_SERVICE_ACCOUNT=f"{SANDBOXES}/{tenant.id}")
-    assert f"Tenant {tenant.id} has no room" in run("thimble", "open", "any", env=env, check=False).stderr
+def test_with_a_kubeconfig_the_cli_can_act_as_another_service_account(tenant, box):
+    token, account = tenant.add_service_account(), f"{SANDBOXES}/{tenant.id}"
+    eventually(lambda: outcome(Api(token).ListSessions) == "OK")
+    command = ("exec", box.thread, "--", "echo", "found")
+    by_flag = run("thimble", "--service-account", account, *command, env=without_settings())
+    by_variable = run("thimble", *command, env=without_settings(THIMBLE_SERVICE_ACCOUNT=account))
+    assert [by_flag.stdout, by_variable.stdout] == ["found\n"] * 2
 
 
 def test_policy_check_explains_each_part_with_no_cluster():

@@ -6,7 +6,7 @@ import yaml
 
 from harness import ROOT, eventually, refused, unique
 from harness.files import download_tree, read, upload_tree
-from harness.processes import exists, python, sub_agent
+from harness.processes import exists, python
 
 REVIEW = yaml.safe_load((ROOT / "crates/policy/tests/cases/review.policy.yaml").read_text())["spec"]
 READ_ALL = {"verdict": "allow", "operations": ["read"], "paths": ["/**"]}
@@ -41,7 +41,7 @@ def vandalize(box, path):
 def test_a_read_only_sub_agent_is_really_read_only(tenant, box):
     upload_tree(box, TREE)
     runs_anything = {"default": "allow", "shell": "analyze", "files": [READ_ALL], "requireConfinement": True}
-    reader = sub_agent(box, tenant.set_policy(runs_anything))
+    reader = box.held_to(tenant.set_policy(runs_anything))
     result = reader.Exec(command="cat task/TASK.md; echo quiet > /dev/null")
     assert (result.stdout, result.exit_code, result.confined) == (b"as given\n", 0, True)
     assert vandalize(reader, "/workspace/task/TASK.md") == []
@@ -50,7 +50,7 @@ def test_a_read_only_sub_agent_is_really_read_only(tenant, box):
     with refused("POLICY_DENIED"):
         reader.Write(path="new")
     assert download_tree(box) == TREE
-    assert sub_agent(box, "readonly").Exec(command="cat task/TASK.md").confined
+    assert box.held_to("readonly").Exec(command="cat task/TASK.md").confined
 
     # The same program does its damage for the parent.
     assert len(vandalize(box, "/workspace/task/TASK.md")) == 9
@@ -59,7 +59,7 @@ def test_a_read_only_sub_agent_is_really_read_only(tenant, box):
 def test_a_protected_task_file_stays_as_it_was_given(tenant, box):
     upload_tree(box, TREE)
     protect = {"verdict": "deny", "operations": ["write", "delete"], "paths": ["/workspace/task/TASK.md"]}
-    worker = sub_agent(box, tenant.set_policy({"extends": "open", "files": [protect]}, unique("task")))
+    worker = box.held_to(tenant.set_policy({"extends": "open", "files": [protect]}, unique("task")))
     assert vandalize(worker, "/workspace/task/TASK.md") == []
     for call in (
         lambda: worker.Write(path="task/TASK.md"),
@@ -78,7 +78,7 @@ def test_a_protected_task_file_stays_as_it_was_given(tenant, box):
 def test_under_review_a_redirection_through_a_link_in_notes_cannot_write_elsewhere(tenant, box):
     upload_tree(box, TREE)
     box.sh("mkdir notes; cd notes; ln -s ../src/app.py file; ln -s ../src dir; ln -s ../src/new dangling")
-    reviewer = sub_agent(box, tenant.set_policy(REVIEW))
+    reviewer = box.held_to(tenant.set_policy(REVIEW))
     assert reviewer.sh("echo fine > notes/plain; cat notes/plain") == "fine\n"
     for target in ("file", "dir/app.py", "dir/new", "dangling"):
         for sign in (">", ">>"):

@@ -5,7 +5,9 @@ import json
 
 import yaml
 
-from harness import ROOT, eventually, get, kubectl, refused, run, trail, unique, web
+from harness import ROOT, eventually, get, kubectl, refused, run, unique, web
+from harness.parts import logs
+from harness.trail import records
 from harness.web import CA, WITHOUT_PROXY, curl, secret, trusting
 
 
@@ -46,13 +48,13 @@ def test_the_read_only_git_example_clones_but_neither_pushes_nor_shows_its_token
     events = box.ExecStream(command=f"env; cat /proc/[0-9]*/environ; {files}")
     inside = b"".join(event.stdout.data for event in events).decode(errors="replace")
     assert "git-upload-pack" in inside
-    eventually(lambda: any(r.get("event") == "credential used" for r in trail.records(tenant)), every=0.5)
+    eventually(lambda: any(r.get("event") == "credential used" for r in records(tenant)), every=0.5)
     places = {
         "sandbox": inside,
         "pod": json.dumps(tenant.pod_of(box.session.name)),
         "session": json.dumps(get("sandboxsession", box.session.name)),
-        "trail": json.dumps(trail.records(tenant)),
-        "logs": trail.logs(),
+        "trail": json.dumps(records(tenant)),
+        "logs": logs(),
     }
     assert [place for place, text in places.items() if token in text or encoded in text] == []
 
@@ -116,7 +118,7 @@ def test_a_slot_is_one_sessions_own_and_can_be_refreshed_and_cleared(new_tenant,
     eventually(lambda: sent(site, box, url) == f"Bearer {values[1]}")
     box.SetCredential(slot="repo", value="")
     eventually(lambda: curl(box, url) == empty)
-    assert "hush" not in json.dumps(trail.records(tenant))
+    assert "hush" not in json.dumps(records(tenant))
 
     box.SetCredential(slot="repo", value=values[0])
     box.CloseSession()

@@ -5,7 +5,6 @@ sh blocks whose commands all start with one of RUNNABLE. `<!-- not run: reason -
 Later blocks find a resource in the file NAME.yaml.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -19,7 +18,8 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
-from harness import ROOT, Api, install, kubectl, run
+from harness import ROOT, Api, kubectl, run
+from harness.node import taking_turns
 
 RUNNABLE = {"thimble", "kubectl", "grpcurl", "echo", "export"}
 BLOCK = re.compile(r"(<!-- not run: \S[^\n]*-->\s*?)?^( *)```(\w*)\n(.*?)^\2```$", re.DOTALL | re.MULTILINE)
@@ -77,8 +77,7 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 def demo_tenant(text):
     """Pages take turns, as they share a quota and names. The sessions that a page leaves open are closed."""
     api = Api(os.environ["THIMBLE_TOKEN"])
-    with (install.STATE / "docs.lock").open("a") as lock, api.channel:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with taking_turns("docs"), api.channel:
         before = {session.thread for session in api.ListSessions().sessions}
         try:
             yield

@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import BUSYBOX, HACK, SANDBOXES, SYSTEM, eventually, get, install, kubectl, run, trail, unique, web, world
+from harness import BUSYBOX, HACK, SANDBOXES, SYSTEM, eventually, get, install, kubectl, run, unique, web, world
+from harness.parts import parts
+from harness.trail import records
+from harness.values import pick
 from harness.web import CA, NO_RULE, curl, reachable, trusting
 
 
@@ -45,6 +48,33 @@ def database(name):
     return [{"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec} for kind, spec in specs.items()]
 
 
+def test_a_connection_that_no_rule_allows_fails_at_once_and_is_named_and_audited(new_tenant, site):
+    tenant = new_tenant(template={"egressOnRequest": [{"cidrs": [f"{world.API}/32"]}]})
+    box = tenant.open()
+
+    def connect(address, port, kind="SOCK_STREAM"):
+        code = f"from socket import *; setdefaulttimeout(20); socket(type={kind}).connect(('{address}', {port}))"
+        return box.Exec(argv=["python3", "-c", code])
+
+    result = connect(world.API, site.http)
+    assert b"Network is unreachable" in result.stderr
+    assert web.blocked(result.blocked_hosts) == {(world.API, site.http): NO_RULE}
+    (record,) = records(tenant, "connection", at_least=1)
+    assert (record["verdict"], record["host"], record["port"]) == ("deny", world.API, site.http)
+
+    # Neither the sandbox's own address nor a UDP socket is in question.
+    own = tenant.pod_of(box.session.name)["status"]["podIP"]
+    assert b"Connection refused" in connect(own, 9).stderr
+    assert connect(world.API, site.http, "SOCK_DGRAM").exit_code == 0
+
+    # A process that is already running gains a new rule, with no call to its pod in between.
+    waiting = box.StartProcess(command=f"until curl -fs -m 2 http://{world.API}:{site.http}/; do sleep 0.1; done")
+    box.UpdateSession(egress={"rules": [{"cidrs": [f"{world.API}/32"], "ports": [site.http]}]})
+    eventually(site.requests)
+    assert list(box.AttachProcess(process_id=waiting.id))[-1].result.exit_code == 0
+    assert b"Network is unreachable" in connect(world.API, site.https).stderr
+
+
 def test_a_pods_rule_reaches_its_database_by_name_whatever_the_proxy_variables_say(new_tenant):
     ours, theirs = unique("db"), unique("db")
     name = f"{ours}.{SANDBOXES}.svc.cluster.local"
@@ -66,14 +96,14 @@ def test_a_wide_range_opens_neither_sandboxes_nor_thimble_nor_private_ranges(new
     neighbour.StartProcess(command="python3 -m http.server 8000")
     eventually(lambda: reachable(neighbour, "127.0.0.1:8000"))
     ports = {"operator": [9090], "gateway": [8443, 8444, 9090], "egress": [8099, 8444, 9090]}
-    parts = [
+    of_parts = [
         f"{pod['status']['podIP']}:{port}"
-        for pod in trail.parts()
+        for pod in parts()
         for port in ports[pod["metadata"]["labels"]["app.kubernetes.io/component"]]
     ]
     with socket.create_server((install.NODE, 0)) as on_node:
         closed = [
-            *parts,
+            *of_parts,
             f"{get('service', 'thimble-gateway', namespace=SYSTEM)['spec']['clusterIP']}:443",
             f"{tenant.pod_of(neighbour.session.name)['status']['podIP']}:8000",
             f"{install.NODE}:{on_node.getsockname()[1]}",
@@ -86,7 +116,7 @@ def test_a_wide_range_opens_neither_sandboxes_nor_thimble_nor_private_ranges(new
         eventually(lambda: reachable(box, public))
         assert reachable(box, public, f"intranet.test:{site.http}", *closed) == [public]
 
-    # The pure half of the matter: nothing is ever sent to a link-local address.
+    # Checked in the policy, so that no packet goes to a link-local address.
     (policy,) = get("networkpolicies", selector=f"thimble.dev/session={box.session.name}")
     assert "169.254.0.0/16" in policy["spec"]["egress"][0]["to"][0]["ipBlock"]["except"]
 
@@ -100,7 +130,7 @@ def test_a_pod_that_inherits_an_address_inherits_nothing_else(new_tenant, site):
     first.SetCredential(slot="api", value=token)
     eventually(lambda: reachable(first, direct))
     assert curl(first, site.url("api.test")) == "hello"
-    assert curl(first, site.url("shared-ip.test")) != "hello"
+    assert curl(first, site.url("shared-ip.test")) == web.TUNNEL_REFUSED
     address = rich.pod_of(first.session.name)["status"]["podIP"]
 
     first.CloseSession()
@@ -150,7 +180,7 @@ def test_allowed_traffic_goes_through_the_upstream_proxy_unless_it_is_bypassed(n
             ("GET", site.url("api.test", scheme="http"), password),
             ("CONNECT", f"packages.test:{site.https}", password),
         ]
-    assert [trail.pick(seen["headers"], "authorization", "proxy-authorization") for seen in site.requests()] == [
+    assert [pick(seen["headers"], "authorization", "proxy-authorization") for seen in site.requests()] == [
         (None, None),
         ("Bearer token", None),
         (None, None),

@@ -4,10 +4,23 @@ import time
 
 import pytest
 
-from harness import eventually, kubectl, refused, trail, unique, web, world
-from harness.web import CA, NO_RULE, WITHOUT_PROXY, blocked, curl, trusting
+from harness import eventually, kubectl, refused, unique, web, world
+from harness.parts import parts
+from harness.trail import records
+from harness.values import pick
+from harness.web import (
+    CA,
+    NO_ROUTE,
+    NO_RULE,
+    TLS_REFUSED,
+    TUNNEL_REFUSED,
+    UNRESOLVED,
+    WITHOUT_PROXY,
+    blocked,
+    curl,
+    trusting,
+)
 
-UNRESOLVED, TLS_REFUSED, TUNNEL_REFUSED = 6, 35, 56
 PRIVATE = "it resolves to a private or cluster address, which the rule's allowRanges do not grant"
 
 
@@ -44,6 +57,8 @@ def test_other_hosts_fail_at_once_even_at_an_allowed_hosts_address(new_tenant, u
     assert curl(box, f"https://{world.API}/") == TUNNEL_REFUSED
     no_addresses = "only host names can be allowed here, not addresses"
     assert curl(box, f"http://{world.API}/") == f"Thimble blocked {world.API}:80: {no_addresses}.\n"
+    assert [curl(box, f"{scheme}://{world.API}/", proxy=False) for scheme in ("http", "https")] == [NO_ROUTE] * 2
+    assert curl(box, "https://api.test:8443/", proxy=False) == NO_ROUTE
     assert web.reachable(box, f"{world.API}:80", f"{world.API}:443") == []
     assert [request["headers"]["host"] for request in usual_site.requests()] == ["api.test"]
 
@@ -164,7 +179,7 @@ time.sleep(600)
 def test_a_sessions_connections_are_limited_and_anothers_are_not_affected(new_tenant, site):
     tenant = new_tenant(template={"egress": [site.rule("api.test")]})
     greedy, modest, url = tenant.open(), tenant.open(), site.url("api.test", scheme="http")
-    limit = 256 * len(trail.parts("egress"))
+    limit = 256 * len(parts("egress"))
     events = greedy.ExecStream(argv=["python3", "-c", FILL, f"api.test:{site.http}", str(limit + 200)])
     assert int(next(event.stdout.data for event in events if event.stdout.data)) == limit
     assert curl(greedy, url) == f"Thimble blocked api.test:{site.http}: the session has 256 connections open.\n"
@@ -186,8 +201,8 @@ def test_connections_are_audited_and_a_failed_command_names_what_was_blocked(new
     assert blocked(box.Exec(command="false").blocked_hosts).keys() <= {("packages.test", 0)}
 
     def audited():
-        found = trail.records(tenant, "connection")
-        assert {trail.pick(record, "tenant", "thread", "host", "port", "verdict") for record in found} == {
+        found = records(tenant, "connection")
+        assert {pick(record, "tenant", "thread", "host", "port", "verdict") for record in found} == {
             (tenant.id, box.thread, "api.test", site.https, "allow"),
             (tenant.id, box.thread, "other.test", site.https, "deny"),
             (tenant.id, box.thread, "packages.test", None, "deny"),

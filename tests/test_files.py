@@ -7,7 +7,7 @@ import pytest
 
 from harness import BUSYBOX, Refused, refused, run
 from harness.files import download_tree, joined, local_tree, names, read, upload, upload_tree, write_tree
-from harness.processes import fields, sha256
+from harness.values import fields, sha256
 from thimble.v1.files_pb2 import (
     CHANGE_KIND_CREATED,
     CHANGE_KIND_DELETED,

@@ -5,9 +5,9 @@ from collections import Counter
 import grpc
 import pytest
 
-from harness import Refused, eventually, refused, unique
+from harness import Refused, eventually, outcome, refused, unique
 from harness.files import download_tree, names, read, upload, upload_tree
-from harness.processes import Events, sub_agent
+from harness.processes import Events
 from thimble.v1.files_pb2 import FILE_KIND_UNSPECIFIED
 
 # These tests are denied often enough to open the breaker.
@@ -37,7 +37,7 @@ def tenant(new_tenant):
 def views(tenant, box):
     """One sandbox, as an agent that may do anything sees it, and as one that is held to the workspace does."""
     upload_tree(box, OUTSIDE, "/tmp/outside")
-    return box, sub_agent(box, tenant.set_policy(WORKSPACE_ONLY, unique("workspace")))
+    return box, box.held_to(tenant.set_policy(WORKSPACE_ONLY, unique("workspace")))
 
 
 def assert_every_call_is_refused(box, folder):
@@ -67,7 +67,7 @@ def assert_every_call_is_refused(box, folder):
     assert {name: outcome(call) for name, call in calls.items()} == dict.fromkeys(calls, "POLICY_DENIED"), folder
 
 
-def outcome(call):
+def reply_or_reason(call):
     try:
         return call()
     except grpc.RpcError as error:
@@ -128,8 +128,8 @@ def test_a_link_swapped_in_during_the_call_is_never_followed(views):
 
     def race():
         for _ in range(10):
-            seen[outcome(lambda: held.Read(path="dir/secret").content)] += 1
-            seen[outcome(lambda: held.Write(path="dir/written", content=b"x").size)] += 1
+            seen[reply_or_reason(lambda: held.Read(path="dir/secret").content)] += 1
+            seen[reply_or_reason(lambda: held.Write(path="dir/written", content=b"x").size)] += 1
         return seen.total() >= 400 and {b"harmless\n", 1, "POLICY_DENIED"} <= set(seen)
 
     eventually(race, every=0)

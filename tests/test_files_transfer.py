@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from harness import eventually, refused
 from harness.files import download_tree, local_tree, names, read, upload, upload_tree, write_tree
-from harness.processes import MIB, Container, flat_gateway, flat_memory
+from harness.parts import Container, flat_gateway, flat_memory
+from harness.values import MIB
 
 KEY = b"-----BEGIN %s-----\nAAAA\n-----END %s-----\n" % ((b"PRIVATE KEY",) * 2)
 PROJECT = {"src/app.py": b"print()\n", "link": "src/app.py", ".env.example": b"TOKEN=\n", "two words": b"\0\xff"}

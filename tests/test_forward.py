@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import random
 import socket
 import subprocess
@@ -11,7 +10,8 @@ from contextlib import closing, contextmanager
 
 from harness import eventually, refused
 from harness.files import joined, upload
-from harness.processes import MIB, Events, sha256
+from harness.processes import Events
+from harness.values import MIB, sha256
 
 # Greets, and answers only when the client has finished sending.
 HASHER = """
@@ -37,15 +37,10 @@ def exchange(box, port, data=b""):
 @contextmanager
 def forwarding(tenant, box, port):
     """Yields the local address that `thimble forward` chose."""
-    argv = ["thimble", "forward", box.thread, f"0:{port}"]
-    env = os.environ | {"THIMBLE_TOKEN": tenant.keys["agent"]}
-    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            host, local = process.stdout.readline().split()[1].split(":")
-            assert host == "127.0.0.1"
-            yield host, int(local)
-        finally:
-            process.kill()
+    with tenant.spawn("forward", box.thread, f"0:{port}", stdout=subprocess.PIPE, text=True) as process:
+        host, local = process.stdout.readline().split()[1].split(":")
+        assert host == "127.0.0.1"
+        yield host, int(local)
 
 
 def test_a_port_is_reached_only_if_the_policy_allows_it_and_that_is_recorded(new_tenant):

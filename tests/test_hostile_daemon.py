@@ -7,15 +7,16 @@ import ssl
 import threading
 from contextlib import suppress
 
-import grpc
 import pytest
 from google.protobuf.any_pb2 import Any
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from harness import Refused, eventually, refused
-from harness.processes import MIB, fields, flat_gateway, plateau
-from harness.stand_in import PORT, UNSCHEDULED, first_field, outcome, report, stand_in
+from harness import eventually, outcome, refused
+from harness.cluster import plateau
+from harness.parts import flat_gateway
+from harness.stand_in import PORT, UNSCHEDULED, first_field, report, run_reply, stand_in
+from harness.values import MIB, fields
 
 PIECE = b"y" * (256 << 10)
 
@@ -29,7 +30,7 @@ def hostile(new_tenant):
 def daemon(hostile, box, tmp_path):
     """A stand-in. Through the test the gateway keeps its process and its size, and another session works after it."""
     with flat_gateway(), stand_in(hostile, tmp_path) as daemon:
-        daemon.answers["Run"] = lambda _: [outcome(result={"stdout": b"from the stand-in"})]
+        daemon.answers["Run"] = lambda _: [run_reply(result={"stdout": b"from the stand-in"})]
         assert daemon.box.sh("true") == "from the stand-in"
         yield daemon
         assert box.sh("echo unharmed", deadline=20) == "unharmed\n"
@@ -61,14 +62,6 @@ def calls_of(box):
     }
 
 
-def reason_of(call):
-    try:
-        call()
-    except grpc.RpcError as error:
-        return Refused.of(error).reason or Refused.of(error)
-    return "success"
-
-
 def test_oversized_and_malformed_replies_are_refused_as_the_fault_of_the_sandbox(daemon):
     calls = calls_of(daemon.box)
     replies = {
@@ -79,17 +72,17 @@ def test_oversized_and_malformed_replies_are_refused_as_the_fault_of_the_sandbox
     }
     for kind, reply in replies.items():
         daemon.answers |= dict.fromkeys(calls, lambda _, reply=reply: [reply])
-        outcomes = {name: reason_of(call) for name, call in calls.items()}
+        outcomes = {name: outcome(call) for name, call in calls.items()}
         assert outcomes == dict.fromkeys(calls, "SANDBOX_FAULT"), kind
 
     # Each of these empty entries takes two bytes to send, and a hundred to hold.
     daemon.answers["List"] = lambda _: [first_field(b"") * 2_000_000]
-    assert reason_of(calls["List"]) == "SANDBOX_FAULT"
+    assert outcome(calls["List"]) == "SANDBOX_FAULT"
 
     for no_result in ([], [b""], [report(started={})]):
         daemon.answers["Stream"] = lambda _, reply=no_result: reply
         daemon.answers["Run"] = lambda _, reply=no_result: map(first_field, reply)
-        assert [reason_of(calls["Run"]), reason_of(calls["Stream"])] == ["SANDBOX_FAULT"] * 2
+        assert [outcome(calls["Run"]), outcome(calls["Stream"])] == ["SANDBOX_FAULT"] * 2
 
 
 def test_a_daemon_cannot_speak_for_the_gateway(hostile, daemon):
@@ -115,7 +108,7 @@ def test_a_daemon_cannot_speak_for_the_gateway(hostile, daemon):
     for seconds in (math.nan, math.inf, -1, 1e300, 1e18):
         counts = dict.fromkeys(("stdout_bytes", "stderr_bytes", "peak_memory_bytes"), 2**64 - 1)
         result = {"exit_code": -1, "duration_seconds": seconds, "cpu_seconds": seconds, **counts, **lies}
-        daemon.answers["Run"] = lambda _, result=result: [outcome(result=result | {"stdout_sha256": "x" * MIB})]
+        daemon.answers["Run"] = lambda _, result=result: [run_reply(result=result | {"stdout_sha256": "x" * MIB})]
         given = daemon.box.Exec(command="true")
         assert fields(given, *truth) == truth
         assert 0 <= given.duration_seconds < 3600
@@ -144,9 +137,9 @@ def test_an_endless_stream_goes_no_faster_than_its_reader_and_ends_with_it(daemo
 
 def test_an_endless_reply_to_a_call_that_has_one_answer_is_cut_off(daemon):
     for method in ("Run", "Read"):
-        message = outcome(result={"stdout": PIECE}) if method == "Run" else first_field(PIECE)
+        message = run_reply(result={"stdout": PIECE}) if method == "Run" else first_field(PIECE)
         answer = daemon.answers[method] = Endless(message)
-        assert reason_of(calls_of(daemon.box)[method]) in ("success", "SANDBOX_FAULT")
+        assert outcome(calls_of(daemon.box)[method]) in ("OK", "SANDBOX_FAULT")
         assert answer.ended.wait(20)
         assert answer.sent_bytes < 64 * MIB
 
@@ -182,6 +175,6 @@ def test_bytes_that_are_not_http2_end_the_call_and_nothing_else(daemon):
         for script in ((b"\xff" * 9, random.randbytes(1 << 16)), (headers, more * 1000)):
             server = threading.Thread(target=serve, args=(listener, *script), daemon=True)
             server.start()
-            assert reason_of(calls_of(daemon.box)["Run"]) in ("OUTCOME_UNKNOWN", "SANDBOX_FAULT")
+            assert outcome(calls_of(daemon.box)["Run"]) in ("OUTCOME_UNKNOWN", "SANDBOX_FAULT")
             server.join(20)
             assert not server.is_alive()

@@ -1,14 +1,13 @@
 """Company identity: OIDC, one credential for many tenants, and taking access away."""
 
-import os
 import time
 
 import jwt
 import pytest
 
-from harness import SANDBOXES, Api, eventually, kubectl, refused, run, unique
+from harness import SANDBOXES, Api, eventually, kubectl, outcome, refused, unique
 from harness.issuer import new_key, serving
-from harness.lifecycle import reason_of, records, service_account
+from harness.trail import records
 
 BY_CLAIM = {"role": "agent", "oidc": {"issuer": "corp", "tenantClaim": "org_id"}}
 
@@ -21,7 +20,7 @@ def issuer(turn, tmp_path):
 
 def await_outcome(api, expected, within=60):
     def has_outcome():
-        assert reason_of(api.ListSessions) == expected
+        assert outcome(api.ListSessions) == expected
         return True
 
     eventually(has_outcome, within=within, every=0.25)
@@ -35,17 +34,17 @@ def test_claims_choose_the_tenant_and_the_role_across_a_key_rotation(issuer, new
     agent = await_outcome(Api(issuer.token(org_id=tenant.id)), "OK")
     assert agent.OpenSession(thread="t").session.tenant == tenant.id
     assert agent.Exec(thread="t", command="echo hello").stdout == b"hello\n"
-    assert reason_of(agent.ListSessions, tenant=other.id) == "TENANT_NOT_FOUND"
-    assert reason_of(agent.ListApprovals) == "ROLE_REQUIRED"
-    (command,) = eventually(lambda: [each for each in records(tenant.auditor) if each["kind"] == "command"], every=0.5)
+    assert outcome(agent.ListSessions, tenant=other.id) == "TENANT_NOT_FOUND"
+    assert outcome(agent.ListApprovals) == "ROLE_REQUIRED"
+    (command,) = records(tenant, "command", at_least=1)
     assert command["caller"] == "oidc:corp:backend"
 
     approver, outsider = (Api(issuer.token(groups=["staff", name])) for name in (group, "sales"))
-    assert reason_of(approver.ListApprovals) == "OK"
-    assert reason_of(approver.Exec, thread="t", command="true") == "ROLE_REQUIRED"
-    assert reason_of(outsider.ListApprovals, tenant=tenant.id) == "TENANT_NOT_FOUND"
+    assert outcome(approver.ListApprovals) == "OK"
+    assert outcome(approver.Exec, thread="t", command="true") == "ROLE_REQUIRED"
+    assert outcome(outsider.ListApprovals, tenant=tenant.id) == "TENANT_NOT_FOUND"
     both = Api(issuer.token(org_id=[tenant.id, other.id]))
-    assert [reason_of(both.ListSessions, tenant=name) for name in ("", other.id)] == ["TENANT_REQUIRED", "OK"]
+    assert [outcome(both.ListSessions, tenant=name) for name in ("", other.id)] == ["TENANT_REQUIRED", "OK"]
 
     issuer.rotate("ES256")
     await_outcome(Api(issuer.token(org_id=tenant.id)), "OK")
@@ -75,11 +74,11 @@ def test_a_token_with_a_wrong_issuer_audience_algorithm_or_time_is_refused(issue
         assert refusal.message == f"The credential is refused: {why}.", change
 
     brief = Api(issuer.token(org_id=tenant.id, exp=int(time.time()) + 4))
-    assert reason_of(brief.ListSessions) == "OK"
+    assert outcome(brief.ListSessions) == "OK"
     await_outcome(brief, "UNAUTHENTICATED", within=5)
 
-    service_account(tenant)
-    assert reason_of(Api(kubectl("create", "token", tenant.id).stdout.strip()).ListSessions) == "UNAUTHENTICATED"
+    tenant.add_service_account()
+    assert outcome(Api(kubectl("create", "token", tenant.id).stdout.strip()).ListSessions) == "UNAUTHENTICATED"
 
 
 @pytest.mark.alone
@@ -91,7 +90,7 @@ def test_a_flood_of_bad_tokens_reaches_neither_the_api_server_nor_the_issuer(iss
 
     tenant, key, api = new_tenant(access=[BY_CLAIM]), new_key("ES256"), Api(None)
     await_outcome(Api(issuer.token(org_id=tenant.id)), "OK")
-    real = service_account(tenant)
+    real = tenant.add_service_account()
     cluster = {"iss": "https://kubernetes.default.svc", "sub": f"system:serviceaccount:{SANDBOXES}:{tenant.id}"}
     shapes = [{}, cluster, cluster | {"key_id": jwt.get_unverified_header(real)["kid"]}]
 
@@ -100,8 +99,8 @@ def test_a_flood_of_bad_tokens_reaches_neither_the_api_server_nor_the_issuer(iss
     for number in range(900):
         claims = {"key_id": f"key-{number}", "jti": str(number)} | shapes[number % 3]
         api.token = issuer.token(key=key, algorithm="ES256", **claims)
-        outcomes.add(reason_of(api.ListSessions))
-    assert reason_of(Api(real).ListSessions) == "OK"
+        outcomes.add(outcome(api.ListSessions))
+    assert outcome(Api(real).ListSessions) == "OK"
     seconds = time.monotonic() - began
 
     assert outcomes == {"UNAUTHENTICATED", "RATE_LIMITED"}
@@ -109,22 +108,22 @@ def test_a_flood_of_bad_tokens_reaches_neither_the_api_server_nor_the_issuer(iss
     assert issuer.requests.count("/keys") <= 1 + seconds / 5
 
 
-def test_one_credential_serves_many_customers_each_with_its_own_quota(new_tenant):
+def test_one_credential_serves_many_customers_each_with_its_own_quota_and_an_exact_id_beats_its_pattern(new_tenant):
     prefix = unique("customer")
     platform = new_tenant(ids=[f"{prefix}-*"], quota={"sessions": 1}, totalQuota={"sessions": 2})
     special = new_tenant(ids=[f"{prefix}-special"])
     api, (first, second, third) = platform.agent, (f"{prefix}-{name}" for name in "abc")
     try:
-        assert reason_of(api.OpenSession, thread="t") == "TENANT_REQUIRED"
+        assert outcome(api.OpenSession, thread="t") == outcome(api.ListSessions) == "TENANT_REQUIRED"
         api.OpenSession(tenant=first, thread="t")
-        assert reason_of(api.OpenSession, tenant=first, thread="more") == "QUOTA_EXCEEDED"
+        assert outcome(api.OpenSession, tenant=first, thread="more") == "QUOTA_EXCEEDED"
         api.OpenSession(tenant=second, thread="t")
-        assert reason_of(api.OpenSession, tenant=third, thread="t") == "QUOTA_EXCEEDED"
+        assert outcome(api.OpenSession, tenant=third, thread="t") == "QUOTA_EXCEEDED"
 
         api.Exec(tenant=first, thread="t", command="touch mine")
         assert [api.Exec(tenant=name, thread="t", command="ls").stdout for name in (first, second)] == [b"mine\n", b""]
-        assert reason_of(api.ListSessions, tenant=unique("other")) == "TENANT_NOT_FOUND"
-        outcomes = [reason_of(each.ListSessions, tenant=f"{prefix}-special") for each in (api, special.agent)]
+        assert outcome(api.ListSessions, tenant=unique("other")) == "TENANT_NOT_FOUND"
+        outcomes = [outcome(each.ListSessions, tenant=f"{prefix}-special") for each in (api, special.agent)]
         assert outcomes == ["TENANT_NOT_FOUND", "OK"]
     finally:
         for name in (first, second, third):
@@ -133,22 +132,14 @@ def test_one_credential_serves_many_customers_each_with_its_own_quota(new_tenant
 
 def test_removing_access_takes_effect_within_seconds(tenant, box):
     keys = tenant.spec["access"]
-    account = await_outcome(Api(service_account(tenant)), "OK")
+    account = await_outcome(Api(tenant.add_service_account()), "OK")
     sub_agent = await_outcome(Api(box.IssueToken(agent="helper").token), "OK")
 
     tenant.set_spec(access=[entry for entry in tenant.spec["access"] if entry != keys[0]])
     await_outcome(tenant.agent, "UNAUTHENTICATED", within=5)
-    assert reason_of(sub_agent.Exec, thread=box.thread, command="true") == "TENANT_NOT_FOUND"
+    assert outcome(sub_agent.Exec, thread=box.thread, command="true") == "TENANT_NOT_FOUND"
     assert account.Exec(thread=box.thread, command="echo still").stdout == b"still\n"
 
     # The API server keeps its own answer for ten seconds, and the gateway for five.
     kubectl("delete", "serviceaccount", tenant.id)
     await_outcome(account, "UNAUTHENTICATED", within=25)
-
-
-def test_the_cli_needs_only_a_kubeconfig(tenant, box):
-    bare = {name: value for name, value in os.environ.items() if not name.startswith("THIMBLE_")}
-    service_account(tenant)
-    account = ("--service-account", f"{SANDBOXES}/{tenant.id}")
-    assert run("thimble", *account, "exec", box.thread, "--", "echo", "found", env=bare).stdout == "found\n"
-    run("thimble", "sessions", env=bare)

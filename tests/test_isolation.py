@@ -6,8 +6,8 @@ import ssl
 
 import pytest
 
-from harness import BUSYBOX, SANDBOXES, SYSTEM, eventually, get, kubectl, run, world
-from harness.outcomes import pick
+from harness import BUSYBOX, SANDBOXES, SYSTEM, eventually, get, kubectl, run, web, world
+from harness.values import pick
 
 DAEMON_PORT = 7411
 
@@ -17,25 +17,11 @@ listeners = [socket.create_server(("", 0), backlog=256) for _ in range(2)]
 signal.pause()
 """
 
-PROBE = """
-import json, socket, sys
-from concurrent.futures import ThreadPoolExecutor
-
-def answers(target):
-    try:
-        socket.create_connection(tuple(target), timeout=2).close()
-    except OSError:
-        return False
-    return True
-
-targets = json.load(sys.stdin)
-answered = ThreadPoolExecutor(len(targets)).map(answers, targets.values())
-print(json.dumps([name for name, is_up in zip(targets, answered) if is_up]))
-"""
-
 
 def reached(box, **targets):
-    return json.loads(box.Exec(argv=["python3", "-c", PROBE], stdin=json.dumps(targets).encode()).stdout)
+    addresses = {name: f"{host}:{port}" for name, (host, port) in targets.items()}
+    answered = web.reachable(box, *addresses.values())
+    return [name for name, address in addresses.items() if address in answered]
 
 
 def service(name, namespace):

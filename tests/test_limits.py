@@ -5,7 +5,9 @@ import signal
 
 from harness import eventually, kubectl, refused
 from harness.files import names
-from harness.processes import MIB, Container, Events, exists, fields, python, sleepers
+from harness.parts import Container
+from harness.processes import Events, exists, python, sleepers
+from harness.values import MIB, fields
 
 HOG = "python3 -S -c 'held = []\nwhile True: held.append(b\"x\" * (1 << 20))'"
 

@@ -16,7 +16,9 @@ import grpc
 import yaml
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from harness import ROOT, SYSTEM, Api, eventually, install, refused, run, trail, web
+from harness import ROOT, SYSTEM, Api, eventually, install, refused, run, web
+from harness.parts import parts, scrape
+from harness.trail import records
 
 CHART = ROOT / "charts/thimble"
 DASHBOARD, ALERTS = CHART / "files/dashboard.json", CHART / "files/alerts.yaml"
@@ -79,13 +81,14 @@ def test_every_dashboard_query_has_data_under_load_and_promtool_accepts_the_metr
     with prometheus(tmp_path) as query, web.serving(tmp_path / "site") as site:
         tenant = new_tenant(POLICY, template={"egress": [site.rule("api.test")]}, quota={"sessions": 4})
         # Some series appear with their first event, and a rate needs a second.
-        first, parts = tenant.open(), trail.parts()
+        first, pods = tenant.open(), parts()
         first.sh("true")
-        eventually(lambda: query("up") == [1] * len(parts), every=0.5)
+        eventually(lambda: query("up") == [1] * len(pods), every=0.5)
 
         box = tenant.open()
+        urls = [site.url(host, scheme="http") for host in ("api.test", "other.test")]
         for _ in range(10):
-            assert web.curl(box, site.url("api.test", scheme="http"), site.url("other.test", scheme="http"))
+            assert web.curl(box, *urls) == f"helloThimble blocked other.test:{site.http}: {web.NO_RULE}.\n"
         for command, reason in (("git push", "POLICY_DENIED"), ("deploy", "APPROVAL_REQUIRED")):
             with refused(reason):
                 box.Exec(command=command)
@@ -109,7 +112,7 @@ def test_every_dashboard_query_has_data_under_load_and_promtool_accepts_the_metr
         # An alert on an absence would fire for ever if its metric were not there in good times.
         assert [rule["alert"] for rule in alerts() if "absent" in rule["expr"] and query(rule["expr"])] == []
 
-    pages = [trail.scrape(pod) for pod in parts]
+    pages = [scrape(pod) for pod in pods]
     for page in pages:
         run("promtool", "check", "metrics", input=page)
     everything = "".join(pages)
@@ -178,4 +181,4 @@ def test_spans_continue_the_callers_trace(new_tenant):
         ("thimble.v1.FileService/Write", parent, ""),
         ("thimble.v1.ExecService/Exec", parent, "PermissionDenied"),
     ]
-    assert [record["traceId"] for record in trail.records(tenant, verdict="deny")] == [trace]
+    assert [record["traceId"] for record in records(tenant, verdict="deny")] == [trace]

@@ -9,8 +9,11 @@ import time
 from contextlib import contextmanager, suppress
 
 from harness import Api, Box
+from harness.cluster import plateau
 from harness.files import upload
-from harness.processes import MIB, Container, Events, fields, flat_gateway, flat_memory, interaction, plateau, sha256
+from harness.parts import Container, flat_gateway, flat_memory
+from harness.processes import Events, interaction
+from harness.values import MIB, fields, sha256
 
 AWKWARD = b"\xff\xfe\x00\x00caf\xe9 \xc3\r\n\x1b[2J" + bytes(range(256)) + b"no final newline"
 

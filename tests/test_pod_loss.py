@@ -4,7 +4,7 @@ import json
 
 from harness import SANDBOXES, eventually, get, kubectl, refused
 from harness.faults import lose
-from harness.lifecycle import status
+from harness.objects import status
 
 
 def lose_pod(tenant, box):

@@ -5,8 +5,8 @@ import time
 
 import yaml
 
-from harness import BUSYBOX, eventually, get, kubectl, unique
-from harness.outcomes import await_reason, outcome, ready, refusal
+from harness import BUSYBOX, eventually, get, kubectl, outcome, refusal, unique
+from harness.objects import await_reason, condition
 from harness.tenant import resource
 from thimble.v1.exec_pb2 import VERDICT_ALLOW, VERDICT_ASK, VERDICT_DENY
 
@@ -122,7 +122,7 @@ def test_the_status_shows_a_version_of_the_meaning_or_the_error_and_a_broken_pol
     def status(rules, reason):
         tenant.set_policy(POLICY | {"rules": rules})
         policy = await_reason(tenant.id, reason, "commandpolicy")
-        return policy["status"].get("version"), ready(policy)["message"]
+        return policy["status"].get("version"), condition(policy)["message"]
 
     version, _ = status([LOOK, MAKE, SECRET], "Ready")
     file = tmp_path / "policy.yaml"

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import BUSYBOX, eventually, get, kubectl, refused
-from harness.lifecycle import condition, moments, watching
+from harness.objects import condition
+from harness.watching import watch
 
 
 def unclaimed(pods):
@@ -15,7 +16,7 @@ def unclaimed(pods):
 
 def test_a_pool_never_overshoots_while_it_is_drained_edited_and_resized(new_tenant):
     tenant = new_tenant(template={"image": BUSYBOX, "warm": 1})
-    with watching("pods", f"thimble.dev/template={tenant.id}") as events, ThreadPoolExecutor() as pool:
+    with watch("pods", f"thimble.dev/template={tenant.id}") as events, ThreadPoolExecutor() as pool:
         eventually(lambda: events)
         tenant.set_template(warm=3)
         opens = [pool.submit(tenant.open) for _ in range(3)]
@@ -27,8 +28,8 @@ def test_a_pool_never_overshoots_while_it_is_drained_edited_and_resized(new_tena
         kubectl("wait", f"sandboxtemplate/{tenant.id}", "--for=jsonpath={.status.observedGeneration}=3")
         tenant.await_warm()
         tenant.set_template(warm=1)
-        eventually(lambda: len(unclaimed(list(moments(events))[-1])) == 1)
-    assert max(len(unclaimed(pods)) for pods in moments(events)) == 3
+        eventually(lambda: len(unclaimed(list(events.moments())[-1])) == 1)
+    assert max(len(unclaimed(pods)) for pods in events.moments()) == 3
     assert len(tenant.pods()) == 4
 
 
@@ -46,12 +47,12 @@ def test_a_pool_never_overshoots_while_it_is_drained_edited_and_resized(new_tena
 )
 def test_pods_that_cannot_start_are_reported_and_not_replaced(new_tenant, template, cause, reason):
     tenant = new_tenant(template={"warm": 2, **template})
-    with watching("pods", f"thimble.dev/template={tenant.id}") as events:
-        eventually(lambda: condition(get("sandboxtemplate", tenant.id))[0] == cause, every=0.5)
+    with watch("pods", f"thimble.dev/template={tenant.id}") as events:
+        eventually(lambda: condition(get("sandboxtemplate", tenant.id))["reason"] == cause, every=0.5)
         with refused(reason) as refusal:
             tenant.open()
         assert refusal.metadata["cause"] == cause
         # Longer than the operator's pause between attempts.
         time.sleep(7)
-    seen = {pod["metadata"]["uid"] for _, pod in events}
-    assert (len(seen), len(unclaimed(list(moments(events))[-1]))) == (3, 2), "the pool, and one for the open"
+    seen = {pod["metadata"]["uid"] for _, _, pod in events}
+    assert (len(seen), len(unclaimed(list(events.moments())[-1]))) == (3, 2), "the pool, and one for the open"

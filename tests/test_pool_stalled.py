@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from harness import BUSYBOX, eventually, kubectl, run
-from harness.lifecycle import leader, moments, parts, reason_of, watching
+from harness import BUSYBOX, eventually, kubectl, outcome, run
+from harness.parts import leader, parts
+from harness.watching import watch
 
 PADDING = 50_000
 
@@ -39,9 +40,9 @@ def stalled_watch(pod, target):
 def test_a_stalled_watch_overfills_no_pool_and_is_begun_again(new_tenant):
     tenant, departing = new_tenant(template={"image": BUSYBOX, "warm": 1}), new_tenant()
     tenant.await_warm()
-    (pod,), (gateway,) = tenant.pods(), parts("gateway")
+    (pod,), (gateway,) = tenant.pods(), parts("gateway", ready=True)
     with (
-        watching("pods", f"thimble.dev/template={tenant.id}") as events,
+        watch("pods", f"thimble.dev/template={tenant.id}") as events,
         stalled_watch(leader(), f"pod/{pod['metadata']['name']}"),
         stalled_watch(gateway, f"sandboxtenant/{departing.id}"),
     ):
@@ -50,7 +51,7 @@ def test_a_stalled_watch_overfills_no_pool_and_is_begun_again(new_tenant):
         for number in range(5):
             kubectl("annotate", "--overwrite", "sandboxtemplate", tenant.id, f"edit={number}")
 
-        eventually(lambda: reason_of(departing.agent.ListSessions) == "UNAUTHENTICATED", every=0.5)
+        eventually(lambda: outcome(departing.agent.ListSessions) == "UNAUTHENTICATED", every=0.5)
         tenant.await_warm()
-    assert max(len(pods) for pods in moments(events)) == 3
-    assert len({pod["metadata"]["uid"] for _, pod in events}) == 3
+    assert max(len(pods) for pods in events.moments()) == 3
+    assert len({pod["metadata"]["uid"] for _, _, pod in events}) == 3

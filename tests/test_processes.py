@@ -8,7 +8,9 @@ import grpc
 import pytest
 
 from harness import BUSYBOX, SYSTEM, Api, Box, eventually, kubectl, refused
-from harness.processes import MIB, Events, exists, fields, gateway_pods, sha256, sleepers
+from harness.parts import parts
+from harness.processes import Events, exists, sleepers
+from harness.values import MIB, fields, sha256
 
 # Children that leave the session, lose their parent, and ignore SIGTERM, under a shell that ignores it too.
 STUBBORN = """
@@ -239,7 +241,7 @@ def test_processes_survive_a_gateway_restart_and_output_resumes_with_no_gap_or_r
     pending = box.Exec(command=GATED, request_id="once", future=True)
     eventually(lambda: exists(box, "runs"))
 
-    kubectl("delete", "pod", *(pod["metadata"]["name"] for pod in gateway_pods()), "--wait=false", namespace=SYSTEM)
+    kubectl("delete", "pod", *(pod["metadata"]["name"] for pod in parts("gateway")), "--wait=false", namespace=SYSTEM)
     with refused("UNAVAILABLE"):
         before.finish()
     assert pending.code() == grpc.StatusCode.UNAVAILABLE

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import HACK, SANDBOXES, eventually, get, install, refused, run, trail, web, world
+from harness import HACK, SANDBOXES, eventually, get, install, refused, run, web, world
+from harness.parts import metric
 
 pytestmark = pytest.mark.alone
 OPENINGS = "Nothing else opens the sandboxes' network"
@@ -58,9 +59,9 @@ def test_without_enforcement_nothing_runs_until_the_chart_says_to_do_without(ten
         status = get("sandboxsession", thread)["status"]
         (ready,) = (condition for condition in status["conditions"] if condition["type"] == "Ready")
         assert (status["phase"], ready["reason"], ready["message"]) == ("Failed", "NotIsolated", refusal.message)
-        eventually(lambda: trail.metric("operator", "thimble_unisolated_pods") >= 1, every=0.5)
+        eventually(lambda: metric("operator", "thimble_unisolated_pods") >= 1, every=0.5)
         # The pods that were warm and isolated before are withdrawn too.
-        eventually(lambda: trail.metric("operator", "thimble_warm_pods") == 0, every=0.5)
+        eventually(lambda: metric("operator", "thimble_warm_pods") == 0, every=0.5)
 
         with install.reconfigured({"allowUnisolatedSandboxes": True}):
             eventually(lambda: tenant.agent.GetSession(thread=thread).phase == "Ready", every=0.5)

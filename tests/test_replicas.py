@@ -12,21 +12,14 @@ from random import Random
 import pytest
 
 from conftest import cluster_lock
-from harness import SYSTEM, Api, Box, apply, eventually, get, kubectl, refused, seaweed
-from harness.faults import Faults, await_parts
+from harness import SYSTEM, Api, Box, apply, eventually, get, kubectl, outcome, refused, seaweed
+from harness.faults import Faults
+from harness.files import INVENTORY
 from harness.install import CA, NODE, certificate, reconfigured
-from harness.lifecycle import (
-    INVENTORY,
-    containers,
-    moments,
-    parts,
-    reason_of,
-    records,
-    served_certificate,
-    service_account,
-    watching,
-)
 from harness.load import ASKS, Load, persist, repeating, witness
+from harness.parts import await_parts, containers, parts, served_certificate
+from harness.trail import records
+from harness.watching import watch
 
 pytestmark = pytest.mark.alone
 FAULT_SECONDS = int(os.environ.get("THIMBLE_FAULT_SECONDS", "30"))
@@ -69,7 +62,7 @@ def store(turn, tmp_path_factory):
 
 
 def addresses():
-    return [f"{pod['status']['podIP']}:8443" for pod in parts("gateway")]
+    return [f"{pod['status']['podIP']}:8443" for pod in parts("gateway", ready=True)]
 
 
 def through_each(box):
@@ -79,7 +72,7 @@ def through_each(box):
 
 
 def recorded(tenant, kind):
-    return Counter(record.get("requestId") for record in records(tenant.auditor) if record["kind"] == kind)
+    return Counter(record.get("requestId") for record in records(tenant, kind))
 
 
 def test_what_one_replica_saves_in_the_bucket_the_other_restores(store, tenant, box):
@@ -120,7 +113,7 @@ def test_replicas_that_race_for_one_approval_run_it_once(new_tenant):
             with refused("APPROVAL_REQUIRED") as asked:
                 replicas[0].Exec(command=command)
             tenant.approver.DecideApproval(id=asked.metadata["approval"], approve=True)
-            calls = [pool.submit(reason_of, replica.Exec, command=command) for replica in replicas * 3]
+            calls = [pool.submit(outcome, replica.Exec, command=command) for replica in replicas * 3]
             assert Counter(call.result() for call in calls) == {"OK": 1, "APPROVAL_REQUIRED": 5}
     assert replicas[1].sh("cat log") == "0\n1\n2\n3\n4\n"
 
@@ -136,9 +129,9 @@ def test_replicas_share_a_budget(new_tenant):
         return json.loads(usage or "{}").get("", {}).get("commands")
 
     eventually(lambda: saved_count() == 7, every=0.5)
-    assert [reason_of(second.Exec, command="true") for _ in range(4)] == ["OK", "OK", "OK", "BUDGET_SPENT"]
+    assert [outcome(second.Exec, command="true") for _ in range(4)] == ["OK", "OK", "OK", "BUDGET_SPENT"]
     eventually(lambda: saved_count() == 10, every=0.5)
-    assert reason_of(first.Exec, command="true") == "BUDGET_SPENT"
+    assert outcome(first.Exec, command="true") == "BUDGET_SPENT"
 
 
 def test_a_store_outage_is_spooled_up_to_the_limit_and_loses_no_record(store, tenant, box):
@@ -156,8 +149,21 @@ def test_a_store_outage_is_spooled_up_to_the_limit_and_loses_no_record(store, te
     assert list(tenant.auditor.VerifyRecords().problems) == []
 
 
+def test_replacing_every_gateway_during_a_store_outage_loses_no_record(store, tenant, box):
+    leaving = [pod["metadata"]["name"] for pod in parts("gateway", ready=True)]
+    with store.stopped():
+        for number, replica in enumerate(through_each(box) * 5):
+            replica.sh("true", request_id=str(number))
+            time.sleep(0.3)
+        kubectl("delete", "pod", *leaving, namespace=SYSTEM)
+    await_parts()
+    eventually(lambda: recorded(tenant, "command") == Counter(map(str, range(10))), every=1)
+    eventually(lambda: recorded(tenant, "result").total() == 10, every=1)
+    assert list(tenant.auditor.VerifyRecords().problems) == []
+
+
 def test_a_gateway_that_is_shut_down_finishes_its_calls_and_ships_its_records(tenant, box):
-    leaving = parts("gateway")[0]
+    leaving = parts("gateway", ready=True)[0]
     replica = Box(Api(box.api.token, f"{leaving['status']['podIP']}:8443"), box.thread, box.session)
     events = replica.ExecStream(command="sleep 6; echo finished", request_id="slow")
     next(events)
@@ -175,7 +181,7 @@ def test_a_snapshot_past_its_retention_is_deleted_and_a_suspended_session_is_not
     box.UpdateSession(suspend=True)
     time.sleep(2)
     # A gateway tidies the store when it starts, and then every hour.
-    kubectl("delete", "pod", parts("gateway")[0]["metadata"]["name"], namespace=SYSTEM)
+    kubectl("delete", "pod", parts("gateway", ready=True)[0]["metadata"]["name"], namespace=SYSTEM)
     await_parts()
     eventually(lambda: not persist(tenant.agent.ListSnapshots).snapshots, every=0.5)
     assert box.sh("cat file") == "kept\n"
@@ -189,7 +195,10 @@ def test_a_certificate_of_ones_own_is_served_and_replaced_with_no_restart(tmp_pa
     assert tenant.cli("sessions", "--addr=", "--ca-file", CA).returncode == 0
 
     put_secret("own-tls", {"tls.crt": "half written", "tls.key": "", "ca.crt": CA.read_text()})
-    assert [served_certificate(address) for address in addresses()] == [renewed] * 2
+    # A gateway gives no sign of having seen it, so look for far longer than a watch takes.
+    for _ in range(10):
+        time.sleep(0.3)
+        assert [served_certificate(address) for address in addresses()] == [renewed] * 2
     issue_own_certificate(tmp_path)
     assert containers() == running
 
@@ -197,14 +206,14 @@ def test_a_certificate_of_ones_own_is_served_and_replaced_with_no_restart(tmp_pa
 @pytest.mark.timeout(FAULT_SECONDS + 600)
 def test_invariants_hold_under_seeded_faults(store, new_tenant, box, tenant):
     """THIMBLE_FAULT_SECONDS makes it longer, and THIMBLE_FAULT_SEED orders the faults. Each comes at least once."""
-    steady, quota = Box(Api(service_account(tenant)), box.thread, box.session), 3
-    eventually(lambda: all(reason_of(each.GetSession) == "OK" for each in through_each(steady)))
+    steady, quota = Box(Api(tenant.add_service_account()), box.thread, box.session), 3
+    eventually(lambda: all(outcome(each.GetSession) == "OK" for each in through_each(steady)))
     with witness() as (port, ran):
         template = {"warm": 2, "egress": [{"cidrs": [f"{NODE}/32"], "ports": [port]}]}
         busy = new_tenant(ASKS, template, quota={"sessions": quota})
         load, faults = Load(busy, port), Faults(Random(FAULT_SEED), busy, steady, store)
         workers = [partial(load.live_one_thread, Random(f"{FAULT_SEED} {number}")) for number in range(quota + 1)]
-        with watching("pods", f"thimble.dev/template={busy.id}") as events, repeating(*workers):
+        with watch("pods", f"thimble.dev/template={busy.id}") as events, repeating(*workers):
             eventually(lambda: load.succeeded)
             end = time.monotonic() + FAULT_SECONDS
             while time.monotonic() < end:
@@ -217,7 +226,7 @@ def test_invariants_hold_under_seeded_faults(store, new_tenant, box, tenant):
     assert load.approved & set(ran)
 
     served = defaultdict(set)
-    for pods in moments(events):
+    for pods in events.moments():
         claims = {pod["metadata"]["uid"]: pod["metadata"]["labels"].get("thimble.dev/session-uid") for pod in pods}
         sessions = list(filter(None, claims.values()))
         assert len(set(sessions)) == len(sessions) <= quota
@@ -229,7 +238,7 @@ def test_invariants_hold_under_seeded_faults(store, new_tenant, box, tenant):
     assert set(load.succeeded) - set(ran) == set()
 
     def all_that_ran_was_recorded():
-        decisions = (record for record in records(busy.auditor) if record["kind"] == "command")
+        decisions = records(busy, "command")
         allowed = {each["requestId"]: each for each in decisions if "error" not in each}
         assert set(ran) - set(allowed) == set()
         assert [name for name in load.approved & set(ran) if "approver" not in allowed[name]] == []

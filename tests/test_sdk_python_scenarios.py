@@ -7,16 +7,13 @@ import pytest
 
 import thimble
 from harness.sdk import POLICY, SCENARIOS, client
+from harness.values import fields
 
 RESULT = ("exit_code", "stdout", "stderr", "timed_out", "cancelled", "replayed", "edited_command")
 
 
 async def settled(value):
     return await value if inspect.isawaitable(value) else value
-
-
-def fields(value, *names):
-    return {name: getattr(value, name) for name in names}
 
 
 class Runner:

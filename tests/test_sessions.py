@@ -7,8 +7,10 @@ import time
 
 import pytest
 
-from harness import BUSYBOX, SYSTEM, eventually, get, kubectl, refused, run, unique
-from harness.outcomes import await_ready, await_reason, outcome, pick, ready, records, refusal
+from harness import BUSYBOX, SYSTEM, eventually, get, kubectl, outcome, refusal, refused, run, unique
+from harness.objects import await_ready, await_reason, condition
+from harness.trail import records
+from harness.values import pick
 from harness.watching import seconds
 
 
@@ -119,14 +121,14 @@ def test_a_session_that_cannot_start_says_why_in_its_status_its_events_and_the_e
     ]
     for spec, phase, cause, reason, named in cases:
         session = await_reason(tenant.apply_session(**spec), cause)
-        condition = ready(session)
-        assert (session["status"]["phase"], condition["status"]) == (phase, "False")
-        assert named in condition["message"]
-        assert seconds(condition["lastTransitionTime"]) - seconds(session["metadata"]["creationTimestamp"]) <= 5
+        ready = condition(session)
+        assert (session["status"]["phase"], ready["status"]) == (phase, "False")
+        assert named in ready["message"]
+        assert seconds(ready["lastTransitionTime"]) - seconds(session["metadata"]["creationTimestamp"]) <= 5
         fields = {"egress": {"rules": outside}} if "egress" in spec else spec
         error = refusal(tenant.agent.OpenSession, thread="opened", **fields)
-        assert (error.reason, error.message) == (reason, condition["message"])
-    eventually(lambda: events_of(session) == {("Warning", "NotGranted", condition["message"])}, every=0.5)
+        assert (error.reason, error.message) == (reason, ready["message"])
+    eventually(lambda: events_of(session) == {("Warning", "NotGranted", ready["message"])}, every=0.5)
     assert outcome(tenant.agent.GetSession, thread="opened") == "SESSION_NOT_FOUND"
     assert tenant.pods() == []
 
@@ -134,7 +136,7 @@ def test_a_session_that_cannot_start_says_why_in_its_status_its_events_and_the_e
 def test_a_session_of_an_unknown_tenant_says_so(tenant):
     nobody = unique("nobody")
     session = await_reason(tenant.apply_session(tenant=nobody), "TenantNotFound")
-    assert (session["status"]["phase"], nobody in ready(session)["message"]) == ("Failed", True)
+    assert (session["status"]["phase"], nobody in condition(session)["message"]) == ("Failed", True)
 
 
 def test_an_image_that_cannot_be_pulled_is_named_within_seconds(new_tenant):
@@ -147,13 +149,13 @@ def test_an_image_that_cannot_be_pulled_is_named_within_seconds(new_tenant):
     assert time.monotonic() - began < 20
     assert (error.metadata, image in error.message) == ({"cause": "ImageUnavailable"}, True)
     session = await_reason(name, "ImageUnavailable")
-    assert (session["status"]["phase"], image in ready(session)["message"]) == ("Failed", True)
+    assert (session["status"]["phase"], image in condition(session)["message"]) == ("Failed", True)
 
 
 def test_a_second_session_for_a_thread_waits_for_the_first_to_end(tenant, box):
     box.sh("touch first")
     second = tenant.apply_session(thread=box.thread)
-    assert box.session.name in ready(await_reason(second, "ThreadInUse"))["message"]
+    assert box.session.name in condition(await_reason(second, "ThreadInUse"))["message"]
     assert (box.sh("ls"), len(tenant.pods())) == ("first\n", 1)
     box.CloseSession()
     await_ready(second)
@@ -165,9 +167,13 @@ def test_decisions_and_results_are_json_lines_in_the_log_and_count_in_the_metric
     box = tenant.open()
     result = box.Exec(command="ls /absent")
     assert outcome(box.Exec, command="git push") == "POLICY_DENIED"
-    decisions = [pick(record, "command", "verdict", "rule", "caller") for record in records(tenant, "command", 2)]
+    decisions = [
+        pick(record, "command", "verdict", "rule", "caller") for record in records(tenant, "command", at_least=2)
+    ]
     assert decisions == [("ls /absent", "allow", "read", "key:agent"), ("git push", "deny", "push", "key:agent")]
-    assert [pick(record, "call", "exitCode") for record in records(tenant, "result", 1)] == [(result.process_id, 2)]
+    assert [pick(record, "call", "exitCode") for record in records(tenant, "result", at_least=1)] == [
+        (result.process_id, 2)
+    ]
 
     gateways = get("pods", selector="app.kubernetes.io/component=gateway", namespace=SYSTEM)
     logs = "".join(kubectl("logs", pod["metadata"]["name"], namespace=SYSTEM).stdout for pod in gateways)

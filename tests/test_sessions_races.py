@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from harness import BUSYBOX, PYTHON, Refused, eventually, get
-from harness.outcomes import await_ready, await_reason, outcome
+from harness import BUSYBOX, PYTHON, Refused, eventually, get, outcome
+from harness.objects import await_ready, await_reason
 from harness.watching import watch
 
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import BUSYBOX, SYSTEM, Box, eventually, get, kubectl, refused
-from harness.outcomes import await_ready, await_reason, outcome
+from harness import BUSYBOX, SYSTEM, Box, eventually, get, kubectl, outcome, refused
+from harness.objects import await_ready, await_reason
 from harness.watching import seconds, watch
 
 TEMPLATE = {"image": BUSYBOX, "egress": [{"cidrs": ["203.0.113.10/32"]}]}
@@ -50,7 +50,8 @@ def test_at_its_ttl_a_session_ends_and_its_thread_can_start_afresh(new_tenant, m
         assert outcome(box.UpdateSession, ttl="1h") == "SESSION_EXPIRED"
         for seen in watches:
             assert 0 <= seen.deleted_at() - end < 5
-    assert running.exception() or running.result().exit_code != 0
+    ending = outcome(running.result, timeout=10)
+    assert ending in ("SESSION_EXPIRED", "OUTCOME_UNKNOWN") or (ending == "OK" and running.result().exit_code != 0)
     assert await_reason(box.session.name, "Expired")["status"]["phase"] == box.GetSession().phase == "Expired"
 
     reopened = box.OpenSession()

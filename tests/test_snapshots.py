@@ -3,7 +3,9 @@
 import json
 
 from harness import eventually, get, refused
-from harness.lifecycle import INVENTORY, await_phase, records
+from harness.files import INVENTORY
+from harness.objects import await_phase
+from harness.trail import records
 
 TREE = """
 mkdir -p src/empty && echo one > src/a && echo '#!/bin/sh' > run && chmod 750 run && chmod 400 src/a
@@ -99,7 +101,7 @@ def test_a_purge_removes_all_that_one_tenant_stored_and_nothing_else(new_tenant,
     box.TakeSnapshot()
     box.UpdateSession(suspend=True)
     await_phase(box, "Suspended")
-    eventually(lambda: records(tenant.auditor), every=0.5)
+    records(tenant, at_least=1)
     with refused("ROLE_REQUIRED"):
         tenant.agent.PurgeTenant()
 
@@ -107,6 +109,6 @@ def test_a_purge_removes_all_that_one_tenant_stored_and_nothing_else(new_tenant,
     assert (ids(tenant.agent), get("sandboxsession", box.session.name)) == ([], None)
     # The refusal above and the purge itself must not have left anything either.
     assert tenant.admin.PurgeTenant().objects == 0
-    assert records(tenant.auditor) == []
+    assert records(tenant) == []
     assert ids(neighbour.agent) == [kept]
-    assert records(neighbour.auditor) != []
+    assert records(neighbour) != []

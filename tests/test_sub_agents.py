@@ -2,9 +2,10 @@
 
 import pytest
 
-from harness import Api, eventually
+from harness import Api, eventually, outcome, refusal
 from harness.asking import ask
-from harness.outcomes import outcome, pick, records, refusal
+from harness.trail import records
+from harness.values import pick
 
 TOOLS = [{"name": name, "verdict": "allow", "argv": ["echo", name]} for name in ("lint", "test")]
 
@@ -14,13 +15,9 @@ def tenant(new_tenant):
     return new_tenant({"extends": "coding", "tools": TOOLS})
 
 
-def sub_agent(box, agent="helper", **scope):
-    return Api(box.IssueToken(agent=agent, **scope).token)
-
-
 def test_a_token_works_for_its_own_thread_and_cannot_manage_it(tenant, box):
     other = tenant.open()
-    helper = sub_agent(box)
+    helper = box.sub_agent().api
     helper.Exec(command="touch made")
     assert helper.Exec(thread=box.thread, command="ls").stdout.decode() == box.sh("ls") == "made\n"
     assert [session.thread for session in helper.ListSessions().sessions] == [box.thread]
@@ -33,7 +30,11 @@ def test_a_token_works_for_its_own_thread_and_cannot_manage_it(tenant, box):
         assert outcome(getattr(helper, name), thread=box.thread) == "OUT_OF_SCOPE", name
     for name in ("ListApprovals", "DecideApproval", "ResetBreaker", "ListRecords", "PurgeTenant"):
         assert outcome(getattr(helper, name)) == "ROLE_REQUIRED", name
-    assert pick(records(tenant, "command", 1)[0], "command", "caller", "agent") == ("touch made", "key:agent", "helper")
+    assert pick(records(tenant, "command", at_least=1)[0], "command", "caller", "agent") == (
+        "touch made",
+        "key:agent",
+        "helper",
+    )
 
 
 def test_a_token_narrows_policies_operations_and_tools(tenant, box):
@@ -61,12 +62,12 @@ def test_a_token_narrows_policies_operations_and_tools(tenant, box):
         ({"operations": ["OPERATION_WRITE_FILES", "OPERATION_TOOLS"]}, "write lint test"),
         ({"tools": ["lint"]}, "lint"),
     ]
-    assert [(scope, allowed(sub_agent(box, **scope))) for scope, _ in cases] == cases
-    assert [tool.name for tool in sub_agent(box, tools=["lint"]).ListTools().tools] == ["lint"]
+    assert [(scope, allowed(box.sub_agent(**scope).api)) for scope, _ in cases] == cases
+    assert [tool.name for tool in box.sub_agent(tools=["lint"]).api.ListTools().tools] == ["lint"]
     flags = ("--agent", "reader", "--restrict", "readonly", "--operation", "exec,read-files")
     assert allowed(Api(tenant.cli("token", box.thread, *flags).stdout.strip())) == "ls read"
 
-    earlier = sub_agent(box)
+    earlier = box.sub_agent().api
     box.UpdateSession(restrict=["none"])
     assert allowed(earlier) == ""
 
@@ -76,18 +77,18 @@ def test_a_token_narrows_policies_operations_and_tools(tenant, box):
 
 
 def test_a_token_has_limits_of_its_own_and_raises_none(box):
-    hasty = sub_agent(box, "hasty", limits={"timeout_seconds": 0.5})
+    hasty = box.sub_agent("hasty", limits={"timeout_seconds": 0.5}).api
     assert hasty.Exec(command="sleep 600").timed_out
     assert outcome(hasty.Exec, command="ls", timeout_seconds=5) == "INVALID_ARGUMENT"
-    patient = sub_agent(box, "patient", limits={"timeout_seconds": 86400})
+    patient = box.sub_agent("patient", limits={"timeout_seconds": 86400}).api
     assert outcome(patient.Exec, command="ls", timeout_seconds=7200) == "INVALID_ARGUMENT"
 
     for limit, reason in {"commands": "BUDGET_SPENT", "calls_per_minute": "RATE_LIMITED"}.items():
-        api = sub_agent(box, limit, limits={limit: 2})
+        api = box.sub_agent(limit, limits={limit: 2}).api
         assert [outcome(api.Exec, command="ls") for _ in range(3)] == ["OK", "OK", reason]
-    writer = sub_agent(box, "writer", limits={"bytes_written": 10})
+    writer = box.sub_agent("writer", limits={"bytes_written": 10}).api
     assert [outcome(writer.Write, path="a", content=bytes(6)) for _ in range(2)] == ["OK", "BUDGET_SPENT"]
-    single = sub_agent(box, "single", limits={"concurrency": 1})
+    single = box.sub_agent("single", limits={"concurrency": 1}).api
     running = single.ExecStream(command="sleep 600")
     next(running)
     assert outcome(single.Exec, command="ls") == "TOO_MANY_AT_ONCE"
@@ -96,7 +97,7 @@ def test_a_token_has_limits_of_its_own_and_raises_none(box):
 
 
 def test_a_sub_agent_sees_only_its_own_processes_and_approvals(box):
-    first, second = sub_agent(box, "first"), sub_agent(box, "second")
+    first, second = box.sub_agent("first").api, box.sub_agent("second").api
     process, backends = first.StartProcess(command="sleep 600").id, box.StartProcess(command="sleep 600").id
     assert [found.id for found in first.ListProcesses().processes] == [process]
     assert {found.id: found.agent for found in box.ListProcesses().processes} == {process: "first", backends: ""}
@@ -117,7 +118,7 @@ def test_a_token_dies_with_its_session_and_with_its_issuers_access(tenant, box):
     box = tenant.open(box.thread)
     assert outcome(helper.Exec, command="ls") == outcome(helper.OpenSession, thread=box.thread) == "SESSION_NOT_FOUND"
 
-    helper = sub_agent(box)
+    helper = box.sub_agent().api
     assert outcome(helper.Exec, command="ls") == "OK"
     tenant.set_spec(access=[access for access in tenant.spec["access"] if access["role"] != "agent"])
     eventually(lambda: outcome(helper.Exec, command="ls") == "TENANT_NOT_FOUND")

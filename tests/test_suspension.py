@@ -4,7 +4,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import eventually, get, kubectl, refused
-from harness.lifecycle import INVENTORY, await_phase, condition, status
+from harness.files import INVENTORY
+from harness.objects import await_phase, condition, status
 
 IDLE = 3
 ASKS = {"extends": "open", "rules": [{"name": "publish", "verdict": "ask", "match": ["publish ..."]}]}
@@ -65,14 +66,14 @@ def test_commands_that_race_with_suspension_each_run_once(box):
 
 def test_commands_that_come_just_as_a_session_goes_idle_are_not_lost(tenant):
     box = tenant.open(idle_timeout="1s")
-    pauses, resumed = [0.98, 1.0, 1.02, 1.05, 1.1, 1.3, 2], 0
+    pauses, options = [0.98, 1.0, 1.02, 1.05, 1.1, 1.3, 2], {"incarnation": box.session.incarnation}
     for pause in pauses:
         time.sleep(pause)
-        result = box.Exec(command=f"echo {pause} >> log", options={"incarnation": box.session.incarnation})
-        assert result.exit_code == 0
-        resumed += len(result.notices)
-    eventually(lambda: resumed or box.GetSession().phase == "Suspended")
-    assert box.sh("cat log").split() == [str(pause) for pause in pauses]
+        box.sh(f"echo {pause} >> log", options=options)
+    await_phase(box, "Suspended")
+    result = box.Exec(command="cat log", options=options)
+    assert result.notices, "the command met no suspension"
+    assert result.stdout.decode().split() == [str(pause) for pause in pauses]
 
 
 def test_commands_terminals_approvals_and_keep_alives_hold_off_idleness(new_tenant):
@@ -142,8 +143,8 @@ def test_the_pod_stays_and_works_while_its_files_cannot_be_saved(new_tenant):
     def saving():
         return condition(get("sandboxsession", box.session.name), "Saved")
 
-    eventually(lambda: saving()[0] == "SaveFailed", every=0.5)
-    assert "storage quota" in saving()[1]
+    eventually(lambda: saving()["reason"] == "SaveFailed", every=0.5)
+    assert "storage quota" in saving()["message"]
     with refused("STORAGE_UNAVAILABLE") as failure:
         box.UpdateSession(suspend=True)
     assert "storage quota" in failure.message

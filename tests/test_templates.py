@@ -3,7 +3,7 @@
 import pytest
 
 from harness import BUSYBOX, SANDBOXES, eventually, get, kubectl, refused, unique
-from harness.lifecycle import condition
+from harness.objects import condition
 from harness.tenant import resource
 
 NOWHERE = {"nodeSelector": {"example.com/pool": "none"}}
@@ -91,7 +91,7 @@ def test_a_pod_template_that_would_undo_an_invariant_is_refused_with_the_reason(
 
     def all_are_refused():
         found = {item["metadata"]["name"]: condition(item) for item in get("sbxtemplate", selector=f"test={tenant.id}")}
-        verdicts = {why: (found[name][0], why in found[name][1]) for why, name in names.items()}
+        verdicts = {why: (found[name]["reason"], why in found[name]["message"]) for why, name in names.items()}
         assert verdicts == dict.fromkeys(cases, ("TemplateInvalid", True))
         return True
 

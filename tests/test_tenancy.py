@@ -5,9 +5,8 @@ import time
 
 import pytest
 
-from harness import SANDBOXES, Api, eventually, kubectl, unique
+from harness import Api, eventually, kubectl, outcome, refusal, unique
 from harness.api import METHODS
-from harness.outcomes import outcome, refusal
 from harness.tenant import ROLES
 
 ASKS = {"extends": "open", "rules": [{"name": "make", "verdict": "ask", "match": ["mkdir ..."]}]}
@@ -36,14 +35,6 @@ def attempt(api, name, **values):
     if method.client_streaming:
         return refusal(call, [{"start": fields} if name == "Interact" else fields], deadline=30)
     return refusal(call, deadline=30, **fields)
-
-
-def service_account(tenant):
-    name = unique("caller")
-    tenant.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}})
-    access = {"role": "agent", "serviceAccount": {"namespace": SANDBOXES, "name": name}}
-    tenant.set_spec(access=[*tenant.spec["access"], access])
-    return name
 
 
 def token_of(account, *flags):
@@ -99,8 +90,7 @@ def test_every_method_needs_a_credential(tenant, token):
 
 
 def test_a_service_account_token_works_only_for_the_audience_thimble_and_while_its_account_exists(tenant):
-    account = service_account(tenant)
-    token = token_of(account, "--audience=thimble")
+    account, token = tenant.id, tenant.add_service_account()
     api = Api(token)
     eventually(lambda: outcome(api.ListSessions) == "OK")
 
@@ -135,15 +125,3 @@ def test_a_key_from_the_cli_has_its_role_alone_until_it_is_removed(tenant):
         assert attempt(api, name, thread="any").reason == "ROLE_REQUIRED", name
     tenant.set_spec(access=before)
     eventually(lambda: outcome(api.ListRecords) == "UNAUTHENTICATED")
-
-
-def test_a_credential_for_a_pattern_of_ids_must_name_one_and_an_exact_id_beats_the_pattern(new_tenant):
-    prefix = unique("customer")
-    many = new_tenant(ids=[f"{prefix}-*"])
-    assert outcome(many.agent.ListSessions) == "TENANT_REQUIRED"
-    assert outcome(many.agent.ListSessions, tenant=f"{prefix}-a") == "OK"
-    assert outcome(many.agent.ListSessions, tenant=unique("other")) == "TENANT_NOT_FOUND"
-    exact = new_tenant(ids=[f"{prefix}-a"])
-    assert outcome(exact.agent.ListSessions, tenant=f"{prefix}-a") == "OK"
-    assert outcome(many.agent.ListSessions, tenant=f"{prefix}-a") == "TENANT_NOT_FOUND"
-    assert outcome(many.agent.ListSessions, tenant=f"{prefix}-b") == "OK"

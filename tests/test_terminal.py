@@ -3,12 +3,11 @@
 import os
 import pty
 import select
-import subprocess
 import termios
 from contextlib import contextmanager
 
 from harness import eventually, refused, unique
-from harness.processes import exists, interaction, sleepers, sub_agent
+from harness.processes import exists, interaction, sleepers
 
 SIZE = {"rows": 24, "columns": 80}
 
@@ -31,7 +30,7 @@ def test_a_terminal_has_a_size_that_can_change_and_keys_that_signal(box):
 
 def test_terminals_and_streamed_stdin_each_need_the_permission_of_the_policy(tenant, box):
     def held_to(permit):
-        return sub_agent(box, tenant.set_policy({"default": "allow", "permit": permit}, unique("policy")))
+        return box.held_to(tenant.set_policy({"default": "allow", "permit": permit}, unique("policy")))
 
     closed, streams = held_to({}), held_to({"streamedStdin": "allow"})
     for agent, way in ((closed, {"terminal": SIZE}), (closed, {"open_stdin": True}), (streams, {"terminal": SIZE})):
@@ -69,15 +68,13 @@ class Screen:
 
 @contextmanager
 def shell(tenant, box, screen):
-    argv = ["setsid", "--ctty", "thimble", "shell", box.thread]
     ends = dict.fromkeys(("stdin", "stdout", "stderr"), screen.slave)
-    with subprocess.Popen(argv, env=os.environ | {"THIMBLE_TOKEN": tenant.keys["agent"]}, **ends) as process:
-        try:
+    try:
+        with tenant.spawn("shell", box.thread, through=("setsid", "--ctty"), **ends) as process:
             yield process
-        finally:
-            process.kill()
-            os.close(screen.master)
-            os.close(screen.slave)
+    finally:
+        os.close(screen.master)
+        os.close(screen.slave)
 
 
 def test_shell_joins_the_users_terminal_to_the_sandbox_and_gives_it_back(tenant, box):

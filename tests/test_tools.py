@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
+from harness import outcome, refusal
 from harness.asking import ask
-from harness.outcomes import outcome, refusal
 from thimble.v1.exec_pb2 import VERDICT_ALLOW, VERDICT_ASK, VERDICT_DENY
 
 PARAMETERS = {

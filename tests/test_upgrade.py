@@ -8,10 +8,13 @@ import pytest
 
 from conftest import cluster_lock
 from harness import HACK, ROOT, SANDBOXES, SYSTEM, eventually, get, kubectl, refused, run
+from harness.files import INVENTORY
 from harness.install import STATE, current_values, helm, merged, upgrade
-from harness.lifecycle import INVENTORY, containers, records, watching
 from harness.load import ASKS, persist, repeating
+from harness.parts import containers
 from harness.tenant import resource
+from harness.trail import records
+from harness.watching import watch
 
 pytestmark = pytest.mark.alone
 SPARE = "thimble-spare"
@@ -80,7 +83,7 @@ def test_an_upgrade_under_load_loses_nothing_and_updates_the_definitions(values,
     assert box.WaitProcess(process_id=process.id).stdout == b"before\nafter\n"
     tenant.approver.DecideApproval(id=asked.metadata["approval"], approve=True)
     assert box.sh("printf release") == "release"
-    eventually(lambda: set(sent) <= {record.get("requestId") for record in records(tenant.auditor)}, every=1)
+    eventually(lambda: set(sent) <= {record.get("requestId") for record in records(tenant)}, every=1)
     assert list(tenant.auditor.VerifyRecords().problems) == []
 
 
@@ -99,12 +102,14 @@ def test_an_uninstall_removes_every_pod_and_a_reinstall_brings_the_files_back(va
     other.open()
 
     (isolation,) = (policy for policy in get("networkpolicies") if "ownerReferences" not in policy["metadata"])
-    with watching("networkpolicies") as events:
+    with watch("networkpolicies") as events:
         eventually(lambda: events)
         helm("uninstall", "thimble", "--wait")
         try:
             assert [get("pods", namespace=namespace) for namespace in (SANDBOXES, SPARE)] == [[], []]
-            changes = [event for event, policy in events if policy["metadata"]["uid"] == isolation["metadata"]["uid"]]
+            changes = [
+                event for _, event, policy in events if policy["metadata"]["uid"] == isolation["metadata"]["uid"]
+            ]
             assert changes == ["ADDED"]
             kubectl("delete", "namespace", SPARE, "--timeout=90s")
         finally:
@@ -114,6 +119,6 @@ def test_an_uninstall_removes_every_pod_and_a_reinstall_brings_the_files_back(va
         persist(box.Exec, command=INVENTORY, options={"incarnation": box.session.incarnation}).stdout.decode() == files
     )
     assert list(tenant.agent.ListSnapshots().snapshots) == [snapshot]
-    assert "before" in {record.get("requestId") for record in records(tenant.auditor)}
+    assert "before" in {record.get("requestId") for record in records(tenant)}
     assert list(tenant.auditor.VerifyRecords().problems) == []
     kubectl("wait", "sandboxtemplate/default", "--for=jsonpath={.status.warm}=2", "--timeout=120s")

@@ -6,8 +6,8 @@ import re
 import pytest
 import yaml
 
-from harness import PYTHON, ROOT, apply, get, kubectl, run, unique
-from harness.outcomes import await_ready, outcome, refusal
+from harness import PYTHON, ROOT, apply, get, kubectl, outcome, refusal, run, unique
+from harness.objects import await_ready
 from harness.tenant import resource
 
 EXAMPLES = """

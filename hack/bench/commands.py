@@ -56,7 +56,7 @@ def measure() -> Iterator[Row]:
         yield Row("the same", p50, "ms", median(drive(tenant, "pods-exec", name, 50)), "`pods/exec`", at_most=0.05)
         yield Row("the same, p99", p99(times), "ms", p50, "its p50", at_most=3)
 
-        daemon = pid_in(pod, "serve")
+        daemon = pid_in(pod)
         time.sleep(12)
 
         def switches() -> int:

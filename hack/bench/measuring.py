@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import Tenant, eventually, get, run
+from harness.parts import Container
 
 DRIVER = os.environ["BENCH_DRIVER"]
 median = statistics.median
@@ -99,12 +100,10 @@ def status_of(pid: object) -> dict[str, int]:
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
-def pid_in(pod: dict[str, Any], command: str) -> int:
-    """The process of a pod whose first argument is `command`."""
-    for pid in run("pgrep", "-f", f"thimbled? {command}").stdout.split():
-        if pod["metadata"]["uid"] in Path(f"/proc/{pid}/cgroup").read_text():
-            return int(pid)
-    raise LookupError(command)
+def pid_in(pod: dict[str, Any]) -> int:
+    """The pod is read again, as its status may not have named its container yet."""
+    name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+    return eventually(lambda: Container.find(get("pod", name, namespace=namespace)), every=0.5).pid
 
 
 @contextmanager

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 from harness import SYSTEM, Tenant, eventually, kubectl
+from harness.parts import metric, parts
 from harness.tenant import resource
-from harness.trail import metric, parts
 from measuring import DRIVER, Row, drive, median, new_tenant, pid_in, settle, status_of, timed
 from opens import warm_opens
 
@@ -71,7 +71,7 @@ def grow(tenant: Tenant, template: str) -> Iterator[Row]:
         for work, now, before in zip(("`Exec`", "A warm open"), many, few, strict=True):
             yield Row(f"{work} on a real pod {at}, p50", now, "ms", before, "at 10", at_most=1.2)
         for part in ("operator", "gateway", "egress"):
-            resident = max(status_of(pid_in(pod, part))["VmRSS"] for pod in parts(part)) / 1024
+            resident = max(status_of(pid_in(pod))["VmRSS"] for pod in parts(part)) / 1024
             yield Row(f"The {part} {at}, resident", resident, "MiB", at_most=None if part == "egress" else 250)
 
     def writes() -> float:

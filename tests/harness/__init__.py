@@ -1,6 +1,6 @@
 """What the end-to-end tests share. They run in the node's network, against the installed chart."""
 
-from harness.api import Api, Box, Refused, refused
+from harness.api import Api, Box, Refused, outcome, refusal, refused
 from harness.cluster import HACK, ROOT, SANDBOXES, SYSTEM, apply, eventually, get, kubectl, run, unique
 from harness.tenant import BUSYBOX, PYTHON, Tenant
 
@@ -19,6 +19,8 @@ __all__ = [
     "eventually",
     "get",
     "kubectl",
+    "outcome",
+    "refusal",
     "refused",
     "run",
     "unique",

@@ -1,7 +1,7 @@
 """The gRPC API with nothing between it and a test: `api.Exec(thread="t", command="ls")`."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
+from harness.cluster import eventually
 from thimble.v1 import approvals_pb2, audit_pb2, exec_pb2, files_pb2, sessions_pb2, storage_pb2
 
 METHODS = {
@@ -70,6 +71,20 @@ class Box:
         assert result.exit_code == 0, result
         return result.stdout.decode()
 
+    def sub_agent(self, name="helper", **scope):
+        """The same sandbox, through a sub-agent's token."""
+        return Box(Api(self.IssueToken(agent=name, **scope).token), self.thread, self.session)
+
+    def held_to(self, policy):
+        """A sub-agent that is also held to a policy, once the gateway has seen that."""
+
+        def narrowed():
+            with suppress(grpc.RpcError):
+                view = self.sub_agent("sub", restrict=[policy])
+                return view.Stat(path=".") and view
+
+        return eventually(narrowed)
+
 
 @dataclass
 class Refused:
@@ -77,6 +92,9 @@ class Refused:
     reason: str = ""
     message: str = ""
     metadata: dict = field(default_factory=dict)
+
+    def __bool__(self):
+        return bool(self.code)
 
     @classmethod
     def of(cls, error):
@@ -91,11 +109,27 @@ class Refused:
 @contextmanager
 def refused(expected):
     """Expects a refusal with this gRPC code or Thimble reason, and fills in what it yields."""
-    refusal = Refused()
+    found = Refused()
     try:
-        yield refusal
+        yield found
     except grpc.RpcError as error:
-        vars(refusal).update(vars(Refused.of(error)))
-    assert expected in (refusal.code, refusal.reason), (
-        f"expected {expected}, got {refusal if refusal.code else 'success'}"
-    )
+        vars(found).update(vars(Refused.of(error)))
+    assert expected in (found.code, found.reason), f"expected {expected}, got {found or 'success'}"
+
+
+def refusal(call, *args, **fields):
+    """The call's refusal, which is false if it succeeded. A stream is read up to its first message."""
+    try:
+        reply = call(*args, **fields)
+        if hasattr(reply, "__next__"):
+            next(reply, None)
+            reply.cancel()
+    except grpc.RpcError as error:
+        return Refused.of(error)
+    return Refused()
+
+
+def outcome(call, *args, **fields):
+    """OK, or the reason for which the call was refused, or else its gRPC code."""
+    found = refusal(call, *args, **fields)
+    return found.reason or found.code or "OK"

@@ -53,3 +53,15 @@ def eventually(probe, within=60, every=0.1):
             if is_last:
                 raise
         time.sleep(every)
+
+
+def plateau(measure):
+    """The value at which a count stops growing."""
+    seen = []
+
+    def has_stopped():
+        seen.append(measure())
+        return seen[-5:] == [seen[-1]] * 5
+
+    eventually(has_stopped, within=30, every=0.3)
+    return seen[-1]

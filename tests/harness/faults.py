@@ -1,39 +1,26 @@
 """Ways to hurt sandboxes, and the local cluster's install. The second kind is only for tests marked `alone`."""
 
-import os
 import signal
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from harness.cluster import HACK, SYSTEM, eventually, kubectl, run
-from harness.lifecycle import leader, parts
 from harness.load import persist
-
-
-def process_of(pod):
-    """The id of a part's process or a sandbox's daemon, found by its container's cgroup."""
-    statuses = {status["name"]: status for status in pod["status"].get("containerStatuses", [])}
-    container = statuses.get("sandbox", statuses.get("thimble", {})).get("containerID", "").partition("//")[2]
-    for folder in Path("/proc").glob("[0-9]*") if container else []:
-        with suppress(OSError):
-            if container in (folder / "cgroup").read_text() and "\t1\nNSpgid" in (folder / "status").read_text():
-                return int(folder.name)
-    return None
+from harness.parts import Container, leader, parts
 
 
 def lose(pod):
     """As when its node fails. Even a forced deletion alone would leave time to save the files."""
-    if process := process_of(pod):
+    if daemon := Container.find(pod):
         with suppress(ProcessLookupError):
-            os.kill(process, signal.SIGSTOP)
+            daemon.signal(signal.SIGSTOP)
     kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--grace-period=0", "--ignore-not-found")
 
 
 def victim(choose):
     """A pod and its process. The pod's status may be behind an earlier kill."""
     return eventually(
-        lambda: (pod := choose()) and (process := process_of(pod)) and (pod, process), within=330, every=1
+        lambda: (pod := choose()) and (process := Container.find(pod)) and (pod, process), within=330, every=1
     )
 
 
@@ -41,17 +28,12 @@ def victim(choose):
 def paused(*processes):
     try:
         for process in processes:
-            os.kill(process, signal.SIGSTOP)
+            process.signal(signal.SIGSTOP)
         yield
     finally:
         for process in processes:
             with suppress(ProcessLookupError):
-                os.kill(process, signal.SIGCONT)
-
-
-def await_parts():
-    kubectl("rollout", "status", "deployment", "--timeout=240s", namespace=SYSTEM)
-    eventually(leader, every=0.5)
+                process.signal(signal.SIGCONT)
 
 
 class Faults:
@@ -88,18 +70,18 @@ class Faults:
 
     def kill(self, choose):
         pod, process = victim(choose)
-        os.kill(process, signal.SIGKILL)
+        process.signal(signal.SIGKILL)
         return pod
 
     def kill_the_leader(self):
         self.replace(self.kill(leader))
 
     def kill_a_proxy(self):
-        self.replace(self.kill(self.pick(lambda: parts("egress"))))
+        self.replace(self.kill(self.pick(lambda: parts("egress", ready=True))))
 
     def kill_a_gateway(self):
         """Its pod stays, since that holds the spool."""
-        self.kill(self.pick(lambda: found if len(found := parts("gateway")) > 1 else None))
+        self.kill(self.pick(lambda: found if len(found := parts("gateway", ready=True)) > 1 else None))
 
     def replace(self, pod):
         """Or the kubelet would wait longer before each restart."""
@@ -112,7 +94,7 @@ class Faults:
             self.commands_work_for(1)
 
     def pause_every_operator(self):
-        with paused(*filter(None, map(process_of, parts("operator")))):
+        with paused(*filter(None, map(Container.find, parts("operator", ready=True)))):
             self.commands_work_for(3)
 
     def claimed_pods(self):

@@ -5,6 +5,12 @@ import tarfile
 
 PIECE = 1 << 20
 
+# Names, types, modes, link targets and contents of all that a sandbox keeps.
+INVENTORY = (
+    "cd / && find workspace $HOME -mindepth 1 -printf '%p %y %m %l\\n' | sort"
+    " && find workspace $HOME -type f -exec sha256sum {} + | sort"
+)
+
 
 def pieces(box, data, **first):
     yield {"thread": box.thread, **first}

@@ -48,7 +48,8 @@ def upgrade(values, *flags):
         "-",
         input=json.dumps(values),
     )
-    eventually(lambda: "Terminating" not in run("kubectl", "-n", SYSTEM, "get", "pods").stdout, within=90, every=0.5)
+    # Longer than the grace period of the parts.
+    eventually(lambda: "Terminating" not in run("kubectl", "-n", SYSTEM, "get", "pods").stdout, within=150, every=0.5)
     eventually(lambda: run("thimble", "sessions", check=False).returncode == 0)
 
 

@@ -1,18 +1,17 @@
 """The OIDC issuer that the install knows as `corp`."""
 
-import fcntl
 import json
 import ssl
-import threading
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from harness import install
 from harness.cluster import unique
+from harness.node import http_server, taking_turns
 
 URL = f"https://{install.NODE}:{install.ISSUER_PORT}"
 
@@ -60,12 +59,5 @@ def serving(folder):
 
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(*install.certificate(folder, f"IP:{install.NODE}"))
-    with (install.STATE / "issuer.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with ThreadingHTTPServer((install.NODE, install.ISSUER_PORT), Handler) as server:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-            threading.Thread(target=server.serve_forever).start()
-            try:
-                yield issuer
-            finally:
-                server.shutdown()
+    with taking_turns("issuer"), http_server(Handler, install.ISSUER_PORT, tls):
+        yield issuer

@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import grpc
 
 from harness.api import Box, Refused
 from harness.cluster import unique
 from harness.install import NODE
+from harness.node import http_server
 
 ASKS = {"extends": "open", "rules": [{"name": "release", "verdict": "ask", "match": ["printf release"]}]}
 
@@ -68,12 +69,8 @@ def witness():
             self.send_response_only(204)
             self.end_headers()
 
-    with ThreadingHTTPServer((NODE, 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield server.server_address[1], names
-        finally:
-            server.shutdown()
+    with http_server(Handler) as port:
+        yield port, names
 
 
 class Load:

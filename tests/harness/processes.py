@@ -1,26 +1,7 @@
-"""Commands as a caller follows them, and containers as the node sees them."""
+"""Commands as a caller follows them."""
 
-import hashlib
-import os
 import queue
-import threading
-from contextlib import contextmanager, suppress
-from pathlib import Path
-
-import grpc
-
-from harness.api import Api, Box
-from harness.cluster import SYSTEM, eventually, get
-
-MIB = 1 << 20
-
-
-def sha256(data):
-    return hashlib.sha256(data).hexdigest()
-
-
-def fields(message, *names):
-    return {name: getattr(message, name) for name in names}
+from contextlib import contextmanager
 
 
 def python(box, source, **options):
@@ -38,30 +19,6 @@ def sleepers(box):
     """The argument of each `sleep` that runs in the sandbox, sorted."""
     lines = box.sh(r"for p in /proc/[0-9]*; do tr '\0' ' ' < $p/cmdline; echo; done 2>/dev/null").splitlines()
     return sorted(line.split()[1] for line in lines if line.startswith("sleep "))
-
-
-def plateau(measure):
-    """The value at which a count stops growing."""
-    seen = []
-
-    def has_stopped():
-        seen.append(measure())
-        return seen[-5:] == [seen[-1]] * 5
-
-    eventually(has_stopped, within=30, every=0.3)
-    return seen[-1]
-
-
-def sub_agent(box, policy):
-    """The same sandbox, for an agent that is also held to this policy."""
-
-    def narrowed():
-        # The gateway may not have seen the policy yet.
-        with suppress(grpc.RpcError):
-            view = Box(Api(box.IssueToken(agent="sub", restrict=[policy]).token), box.thread, box.session)
-            return view.Stat(path=".") and view
-
-    return eventually(narrowed)
 
 
 class Events:
@@ -110,70 +67,3 @@ def interaction(box, **request):
     finally:
         messages.put(None)
         call.cancel()
-
-
-class Container:
-    """The first process of one of a pod's containers."""
-
-    def __init__(self, pod, name):
-        (status,) = (status for status in pod["status"]["containerStatuses"] if status["name"] == name)
-        identity = status["containerID"].split("//")[1]
-        for path in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if identity in (path / "cgroup").read_text() and self._status(path)["NSpid"][-1] == "1":
-                    self.path = path
-                    return
-        raise AssertionError(f"container {name} of {pod['metadata']['name']} does not run")
-
-    @classmethod
-    def daemon(cls, tenant, box):
-        return cls(tenant.pod_of(box.session.name), "sandbox")
-
-    @classmethod
-    def gateway(cls):
-        def find():
-            (pod,) = gateway_pods()
-            return cls(pod, pod["spec"]["containers"][0]["name"])
-
-        return eventually(find, every=0.5)
-
-    @staticmethod
-    def _status(path):
-        return {name: value.split() for name, _, value in (line.partition(":") for line in (path / "status").open())}
-
-    def memory(self):
-        """Bytes of its own: not those of the program, or of the files that it reads."""
-        return int(self._status(self.path)["RssAnon"][0]) << 10
-
-    def signal(self, number):
-        os.kill(int(self.path.name), number)
-
-
-def gateway_pods():
-    pods = get("pods", namespace=SYSTEM)
-    ours = (pod for pod in pods if pod["metadata"]["name"].startswith("thimble-gateway-"))
-    return [pod for pod in ours if "deletionTimestamp" not in pod["metadata"]]
-
-
-@contextmanager
-def flat_memory(container, mebibytes):
-    """Fails if the process grows by that much at any time in the block."""
-    samples, done = [container.memory()], threading.Event()
-
-    def sample():
-        while not done.wait(0.05):
-            samples.append(container.memory())
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        yield
-    finally:
-        done.set()
-        sampler.join()
-    assert (max(*samples, container.memory()) - samples[0]) / MIB < mebibytes
-
-
-def flat_gateway():
-    """The bound leaves room for the other tests that use the gateway meanwhile."""
-    return flat_memory(Container.gateway(), 128)

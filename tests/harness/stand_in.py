@@ -34,7 +34,7 @@ def report(**event):
     return first_field(ProcessEvent(**event).SerializeToString()) + b"\x10\x01"
 
 
-def outcome(**event):
+def run_reply(**event):
     """The same, as the one answer of Run."""
     return first_field(report(**event))
 

@@ -1,14 +1,14 @@
 """A tenant of a test's own, so that tests can run side by side."""
 
-import hashlib
 import os
 import secrets
+import subprocess
 from collections import defaultdict
+from contextlib import contextmanager
 
-import grpc
-
-from harness.api import Api, Box, Refused
+from harness.api import Api, Box, outcome
 from harness.cluster import SANDBOXES, apply, eventually, get, kubectl, run, unique
+from harness.values import sha256
 
 PYTHON = "testbed.local/python:1"
 BUSYBOX = "testbed.local/busybox:1"
@@ -34,8 +34,7 @@ class Tenant:
         self.template = {"image": PYTHON, "warm": 0, "policy": policy if isinstance(policy, str) else self.id}
         self.template |= template or {}
         keys = [
-            {"role": role, "apiKey": {"name": role, "sha256": hashlib.sha256(key.encode()).hexdigest()}}
-            for role, key in self.keys.items()
+            {"role": role, "apiKey": {"name": role, "sha256": sha256(key.encode())}} for role, key in self.keys.items()
         ]
         self.spec = {"templates": [self.id], **spec, "access": keys + spec.get("access", [])}
         policies = [] if isinstance(policy, str) else [resource("CommandPolicy", self.id, policy)]
@@ -47,11 +46,7 @@ class Tenant:
         eventually(self._is_known)
 
     def _is_known(self):
-        try:
-            self.agent.ListSessions()
-        except grpc.RpcError as error:
-            return Refused.of(error).reason == "TENANT_REQUIRED"
-        return True
+        return outcome(self.agent.ListSessions) in ("OK", "TENANT_REQUIRED")
 
     def apply(self, *objects, **options):
         """Applies objects in the sandbox namespace, which are deleted with the tenant."""
@@ -70,6 +65,13 @@ class Tenant:
     def set_spec(self, **changes):
         self.spec |= changes
         self.apply(resource("SandboxTenant", self.id, self.spec))
+
+    def add_service_account(self):
+        """Gives the agent role to a new service account, which is also named `id`, and returns its token."""
+        self.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": self.id}})
+        entry = {"role": "agent", "serviceAccount": {"namespace": SANDBOXES, "name": self.id}}
+        self.set_spec(access=[*self.spec["access"], entry])
+        return kubectl("create", "token", self.id, "--audience=thimble", "--duration=24h").stdout.strip()
 
     def apply_session(self, name=None, **spec):
         name = name or unique("s")
@@ -95,6 +97,16 @@ class Tenant:
 
     def cli(self, *args, role="agent", **options):
         return run("thimble", *args, env=os.environ | {"THIMBLE_TOKEN": self.keys[role]}, **options)
+
+    @contextmanager
+    def spawn(self, *args, role="agent", through=(), **popen):
+        """Runs the CLI in the background, and kills it at the end. `through` is a program to start it with."""
+        env = os.environ | {"THIMBLE_TOKEN": self.keys[role]}
+        with subprocess.Popen([*through, "thimble", *args], env=env, **popen) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
     def delete(self):
         for api in (self.agent, self.approver, self.auditor, self.admin):

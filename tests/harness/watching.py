@@ -23,13 +23,22 @@ class Watch(list):
     def names(self):
         return {item["metadata"]["name"] for _, _, item in self}
 
+    def moments(self):
+        """After each event, the objects that exist and are not being deleted."""
+        live = {}
+        for _, change, item in list(self):
+            live[item["metadata"]["uid"]] = item
+            if change == "DELETED" or "deletionTimestamp" in item["metadata"]:
+                del live[item["metadata"]["uid"]]
+            yield list(live.values())
+
     def deleted_at(self):
         """Waits for the first deletion."""
         return eventually(lambda: [at for at, change, _ in self if change == "DELETED"])[0]
 
 
 @contextmanager
-def watch(plural, selector):
+def watch(plural, selector=""):
     """Starts with the objects that exist, as ADDED."""
     # With no version, the watch of a kind that has not changed lately can fail, waiting for the API server's cache.
     query = urlencode({"watch": "true", "resourceVersion": "0", "labelSelector": selector})
@@ -47,6 +56,7 @@ def watch(plural, selector):
         reader.start()
         try:
             yield events
+            assert process.poll() is None, "the watch ended early"
         finally:
             process.kill()
             reader.join()

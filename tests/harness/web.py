@@ -1,6 +1,5 @@
 """Web sites in `world`, and ways to reach for them from a sandbox."""
 
-import fcntl
 import json
 import shlex
 import zipfile
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from harness import install, world
 from harness.cluster import SANDBOXES, run
+from harness.node import taking_turns
 
 ADDRESSES = {
     "packages.test": world.PACKAGES,
@@ -21,10 +21,15 @@ ADDRESSES = {
 }
 WITHOUT_PROXY = "unset HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy; "
 NO_RULE = "no egress rule allows it"
+# Exit codes of curl.
+UNRESOLVED, NO_ROUTE, TLS_REFUSED, TUNNEL_REFUSED = 6, 7, 35, 56
 CA = "/tmp/test-ca.crt"
+# The daemon cannot read a process that is not dumpable, and so leaves its connections to the NetworkPolicy alone.
 PROBE = """
-import socket, sys
+import ctypes, socket, sys
 from concurrent.futures import ThreadPoolExecutor
+
+assert ctypes.CDLL(None).prctl(4, 0, 0, 0, 0) == 0
 
 def connects(target):
     try:
@@ -100,10 +105,8 @@ def serving(folder, ports=(0, 0), names=ADDRESSES):
 @contextmanager
 def serving_on_web_ports(folder):
     """Tests take turns at ports 80 and 443."""
-    with (install.STATE / "web-ports.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with serving(folder, (80, 443)) as site:
-            yield site
+    with taking_turns("web-ports"), serving(folder, (80, 443)) as site:
+        yield site
 
 
 def trusting(box):
