@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use hyper_util::rt::TokioIo;
+use thimble_proto::Socket;
 use thimble_proto::v1::{
     ExecResponse, approval_service_client::ApprovalServiceClient, audit_service_client::AuditServiceClient,
     exec_service_client::ExecServiceClient, file_service_client::FileServiceClient,
     session_service_client::SessionServiceClient, snapshot_service_client::SnapshotServiceClient,
     tenant_service_client::TenantServiceClient,
 };
+use tokio::net::TcpStream;
 use tonic::{
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
@@ -54,7 +57,13 @@ impl Client {
         let url = format!("https://{}", address.trim().trim_start_matches("https://"));
         let endpoint =
             Endpoint::from_shared(url).with_context(|| format!("{address:?} is not HOST:PORT"))?.tls_config(tls)?;
-        let channel = crate::link::tuned(endpoint).connect_timeout(Duration::from_secs(10)).connect().await;
+        let connector = tower::service_fn(async |uri: http::Uri| {
+            let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+            let tcp = TcpStream::connect((host, uri.port_u16().unwrap_or(443))).await?;
+            tcp.set_nodelay(true).map(|()| TokioIo::new(Socket::from(tcp)))
+        });
+        let endpoint = crate::link::tuned(endpoint).connect_timeout(Duration::from_secs(10));
+        let channel = endpoint.connect_with_connector(connector).await;
         let mut header: AsciiMetadataValue =
             format!("Bearer {}", token.trim()).parse().context("the token has characters that no token has")?;
         header.set_sensitive(true);

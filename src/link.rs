@@ -7,9 +7,10 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use hyper_util::rt::TokioIo;
 use rustls::{
-    ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
+    ClientConfig, ClientConnection, DigitallySignedStruct, Error, SignatureScheme,
     client::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -18,21 +19,26 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 use thimble_proto::{
+    Reason, Socket,
     pod::DAEMON_PORT,
-    transport::{self, CONNECTION_WINDOW, FRAME_SIZE, Part, STREAM_WINDOW},
+    transport::{self, CONNECTION_WINDOW, FRAME_SIZE, Part, STREAM_WINDOW, TLS_BUFFER},
 };
-use tokio::net::ToSocketAddrs;
+use tokio::{net::ToSocketAddrs, task::JoinSet};
 use tokio_rustls::TlsConnector;
-use tonic::transport::{Channel, Endpoint};
+use tonic::{
+    service::Routes,
+    transport::{Channel, Endpoint},
+};
 
 use crate::{
     cluster::{Cache, sandbox::Inspection},
     names::sha256,
     pki::Identity,
+    service::listen,
 };
 
 /// Where the gateway and the egress proxy serve the other parts.
-pub const INTERNAL_PORT: u16 = 8444;
+const INTERNAL_PORT: u16 = 8444;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Connects at the first call, and again whenever the connection is lost, with the certificate of that time.
@@ -74,11 +80,12 @@ impl Dialer {
             async move {
                 let config =
                     config.ok_or_else(|| io::Error::other("the operator has not issued a certificate yet"))??;
-                let addresses: Vec<_> = tokio::net::lookup_host(address).await?.collect();
-                let (tcp, _) = transport::connect_eagerly(&addresses[..]).await?;
+                let address = tokio::net::lookup_host(address).await?.next().ok_or(io::ErrorKind::NotFound)?;
+                let (tcp, _) = transport::connect_eagerly(address).await?;
                 tcp.set_nodelay(true)?;
                 let name = ServerName::try_from(name).map_err(io::Error::other)?;
-                TlsConnector::from(config).connect(name, tcp).await.map(TokioIo::new)
+                let widen = |tls: &mut ClientConnection| tls.set_buffer_limit(TLS_BUFFER);
+                TlsConnector::from(config).connect_with(name, Socket::from(tcp), widen).await.map(TokioIo::new)
             }
         });
         // Pings go out only while a call is open, so an idle daemon is never woken.
@@ -88,6 +95,24 @@ impl Dialer {
             .keep_alive_timeout(Duration::from_secs(20))
             .connect_with_connector_lazy(connector)
     }
+}
+
+/// Serves the other parts, for as long as `tasks` lives. Each call must [`require`] the part that it is for.
+pub async fn serve_parts(
+    identity: Arc<Cache<Identity>>,
+    routes: Routes,
+    tasks: &mut JoinSet<()>,
+) -> anyhow::Result<()> {
+    let listener = transport::within_cluster(listen(INTERNAL_PORT).await?);
+    let parts = transport::accept_tls(listener, move |_| Some(identity.only()?.server.clone()));
+    let server = transport::server().add_routes(routes).serve_with_incoming(parts);
+    tasks.spawn(server.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
+    Ok(())
+}
+
+pub fn require<T>(request: &tonic::Request<T>, part: Part) -> tonic::Result<()> {
+    let holds = request.peer_certs().is_some_and(|chain| part.holds(&chain));
+    if holds { Ok(()) } else { Err(Reason::RoleRequired.because(format!("Only {} may call this.", part.name()))) }
 }
 
 pub fn tuned(endpoint: Endpoint) -> Endpoint {

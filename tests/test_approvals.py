@@ -145,6 +145,9 @@ def test_a_caller_can_wait_for_an_approval_or_a_rejection(tenant, box):
     assert (runs(box), call.done()) == (0, False)
     tenant.approver.DecideApproval(id=asked, approve=True)
     assert (call.result(timeout=30).stdout, runs(box)) == (b"x", 1)
+    # The command is on record from when it could run, or a follower that came during the wait would miss it.
+    story = [each.get("event", each["kind"]) for each in records(tenant) if each.get("approval") == asked]
+    assert story[-1] == "command", story
 
     call = box.Exec(**COUNTED, **wait)
     (asked,) = eventually(lambda: pending(tenant))

@@ -80,6 +80,8 @@ def test_under_review_a_redirection_through_a_link_in_notes_cannot_write_elsewhe
     box.sh("mkdir notes; cd notes; ln -s ../src/app.py file; ln -s ../src dir; ln -s ../src/new dangling")
     reviewer = box.held_to(tenant.set_policy(REVIEW))
     assert reviewer.sh("echo fine > notes/plain; cat notes/plain") == "fine\n"
+    box.sh("ln -s today notes/latest")
+    assert reviewer.sh("echo new > notes/latest; cat notes/today") == "new\n"
     for target in ("file", "dir/app.py", "dir/new", "dangling"):
         for sign in (">", ">>"):
             with refused("POLICY_DENIED"):

@@ -194,6 +194,9 @@ signal.pause()
     process = box.StartProcess(argv=["python3", "-c", script], open_stdin=True)
     assert [(listed.id, listed.running) for listed in box.ListProcesses().processes] == [(process.id, True)]
     box.ControlProcess(process_id=process.id, control={"stdin": b"one\n"})
+    for action in ("cancel", "close_stdin"):
+        with refused("INVALID_ARGUMENT"):
+            box.ControlProcess(process_id=process.id, control={action: False})
     box.ControlProcess(process_id=process.id, control={"close_stdin": True})
     Events(box.AttachProcess(process_id=process.id)).until(b"ONE\nclosed\n").call.cancel()
     with refused("NO_INPUT"):

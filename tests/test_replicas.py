@@ -17,7 +17,7 @@ from harness.faults import Faults
 from harness.files import INVENTORY
 from harness.install import CA, NODE, certificate, reconfigured
 from harness.load import ASKS, Load, persist, repeating, witness
-from harness.parts import await_parts, containers, parts, served_certificate
+from harness.parts import await_parts, containers, logs, parts, served_certificate
 from harness.trail import records
 from harness.watching import watch
 
@@ -195,10 +195,8 @@ def test_a_certificate_of_ones_own_is_served_and_replaced_with_no_restart(tmp_pa
     assert tenant.cli("sessions", "--addr=", "--ca-file", CA).returncode == 0
 
     put_secret("own-tls", {"tls.crt": "half written", "tls.key": "", "ca.crt": CA.read_text()})
-    # A gateway gives no sign of having seen it, so look for far longer than a watch takes.
-    for _ in range(10):
-        time.sleep(0.3)
-        assert [served_certificate(address) for address in addresses()] == [renewed] * 2
+    eventually(lambda: logs("gateway").count("an object cannot be read") == 2, every=0.5)
+    assert [served_certificate(address) for address in addresses()] == [renewed] * 2
     issue_own_certificate(tmp_path)
     assert containers() == running
 

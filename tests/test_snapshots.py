@@ -5,7 +5,7 @@ import json
 from harness import eventually, get, refused
 from harness.files import INVENTORY
 from harness.objects import await_phase
-from harness.trail import records
+from harness.trail import records, stored
 
 TREE = """
 mkdir -p src/empty && echo one > src/a && echo '#!/bin/sh' > run && chmod 750 run && chmod 400 src/a
@@ -43,6 +43,32 @@ def test_a_snapshot_undoes_changes_and_forks_after_its_session_is_closed(tenant,
     fork.sh("echo later > file")
     fork.UpdateSession(suspend=True)
     assert fork.sh("cat src/a file") == "one\nlater\n"
+
+
+def test_the_files_of_a_restore_that_broke_off_are_neither_used_nor_saved(tenant, box):
+    box.sh("echo one > a; echo two > b")
+    damaged, whole = box.TakeSnapshot().id, box.TakeSnapshot().id
+    with (stored(tenant).parent / "snapshots" / damaged / "workspace.tar").open("r+b") as archive:
+        archive.seek(1024)
+        archive.write(b"not a header")
+    with refused("INTERRUPTED"):
+        box.RestoreSnapshot(id=damaged)
+    for call in (lambda: box.Exec(command="ls"), box.TakeSnapshot):
+        with refused("INTERRUPTED") as failure:
+            call()
+        assert "Restore the snapshot again" in failure.message
+    box.RestoreSnapshot(id=whole)
+    assert box.sh("cat a b") == "one\ntwo\n"
+
+
+def test_a_snapshot_whose_manifest_is_damaged_hides_no_other_and_can_be_deleted(tenant, box):
+    damaged, whole = box.TakeSnapshot().id, box.TakeSnapshot().id
+    (stored(tenant).parent / "snapshots" / damaged / "manifest.json").write_text("{")
+    assert ids(tenant.agent) == [damaged, whole]
+    with refused("STORAGE_UNAVAILABLE"):
+        box.RestoreSnapshot(id=damaged)
+    tenant.agent.DeleteSnapshot(id=damaged)
+    assert ids(tenant.agent) == [whole]
 
 
 def test_another_tenant_cannot_name_a_snapshot(new_tenant, tenant, box):

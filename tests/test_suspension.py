@@ -151,4 +151,22 @@ def test_the_pod_stays_and_works_while_its_files_cannot_be_saved(new_tenant):
     assert box.sh("cat /tmp/mark; wc -c < big; rm big") == "here\n2000000\n"
 
     await_phase(box, "Suspended")
-    assert saving() == ("Saved", "")
+    assert (saving()["status"], saving()["message"]) == ("True", "")
+
+
+def test_hard_links_and_holes_come_back_no_larger_than_the_disk_that_held_them(new_tenant):
+    box = new_tenant(template={"resources": {"disk": "64Mi"}}).open()
+    box.sh("head -c 20000000 /dev/urandom > a; for n in b c d; do ln a $n; done; truncate -s 60M e f g; echo end >> g")
+    facts = "stat -c '%n %h %s' *; sha256sum *; du -sm . | cut -f1"
+    before = box.sh(facts)
+    box.UpdateSession(suspend=True)
+    assert box.sh(facts) == before
+
+
+def test_a_pod_is_not_released_with_a_directory_left_out_of_its_archive(box):
+    box.sh("mkdir -p $(printf 'd/%.0s' $(seq 300))")
+    with refused("STORAGE_UNAVAILABLE") as failure:
+        box.UpdateSession(suspend=True)
+    assert "nested too deep" in failure.message
+    box.sh("rm -r d")
+    await_phase(box, "Suspended")

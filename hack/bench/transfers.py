@@ -3,11 +3,11 @@
 import random
 import string
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from harness import eventually, get, kubectl, unique
-from measuring import Row, drive, median, new_tenant, settle, timed, typical
+from harness import eventually, get, kubectl
+from measuring import Row, drive, median, new_tenant, settle, timed
 from opens import warm_opens
 
 
@@ -32,18 +32,19 @@ def measure() -> Iterator[Row]:
         settle()
 
         def compare(work: str, source: str, destination: str, at_most: float) -> Row:
-            def places(sandbox: str) -> list[str]:
-                return [path.format(sandbox=sandbox, fresh=unique("copy")) for path in (source, destination)]
+            def copy(program: Callable[..., object], sandbox: str) -> float:
+                # Left to pile up, copies would have the kernel writing back and finding fresh memory.
+                kubectl("exec", pod, "--", "rm", "-rf", "/tmp/copy")
+                (local / "copy").unlink(missing_ok=True)
+                return timed(lambda: program("cp", source.format(sandbox), destination.format(sandbox)))
 
-            ours = typical(lambda: tenant.cli("cp", *places(box.thread)), 3)
-            return Row(
-                work, ours, "ms", typical(lambda: kubectl("cp", *places(pod)), 3), "`kubectl cp`", at_most=at_most
-            )
+            ours, theirs = zip(*((copy(tenant.cli, box.thread), copy(kubectl, pod)) for _ in range(5)), strict=True)
+            return Row(work, median(ours), "ms", median(theirs), "`kubectl cp`", at_most=at_most)
 
         kubectl("cp", local / "large", f"{pod}:/tmp/large")
-        yield compare("A 256 MiB file, in", f"{local}/large", "{sandbox}:/tmp/{fresh}", 1 / 3)
-        yield compare("A 256 MiB file, out", "{sandbox}:/tmp/large", f"{local}/{{fresh}}", 1 / 3)
-        yield compare("5,000 files of 2 kB, in", str(small), "{sandbox}:/tmp/{fresh}", 1 / 2)
+        yield compare("A 256 MiB file, in", f"{local}/large", "{}:/tmp/copy", 1 / 3)
+        yield compare("A 256 MiB file, out", "{}:/tmp/large", f"{local}/copy", 1 / 3)
+        yield compare("5,000 files of 2 kB, in", str(small), "{}:/tmp/copy", 1 / 2)
         box.CloseSession()
 
         box = tenant.open()

@@ -11,6 +11,8 @@ use crate::metrics;
 
 const CAPACITY: usize = 100_000;
 const BATCH: usize = 500;
+/// In an upgrade the only gateway is being replaced at the same time.
+const FLUSH_PATIENCE: Duration = Duration::from_mins(1);
 
 #[derive(Clone)]
 pub struct Courier(mpsc::Sender<Parcel>);
@@ -57,11 +59,12 @@ impl Courier {
         self.0.capacity() < CAPACITY / 2
     }
 
-    /// Returns once all that was sent before has been delivered.
+    /// Returns once all that was sent before has been delivered, or no gateway has taken it for too long.
     pub async fn flush(&self) {
         let (done, delivered) = tokio::sync::oneshot::channel();
-        if self.0.send(Parcel::Flush(done)).await.is_ok() {
-            let _ = delivered.await;
+        let flushed = async { (self.0.send(Parcel::Flush(done)).await, delivered.await) };
+        if tokio::time::timeout(FLUSH_PATIENCE, flushed).await.is_err() {
+            tracing::error!("audit records were lost, as no gateway took them");
         }
     }
 }

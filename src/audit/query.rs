@@ -91,6 +91,21 @@ impl Trail {
         Ok((page, next))
     }
 
+    /// Gives every record to `each` in order, holding only those that a later segment may still precede.
+    pub async fn for_each(&self, query: &Query, mut each: impl FnMut(&Record)) -> store::Result<()> {
+        let mut held = BTreeMap::<String, Record>::new();
+        let mut segments =
+            pin!(self.segments(query).await?.map_ok(|segment| self.read(segment, query)).try_buffered(8));
+        while let Some((first, entries)) = segments.try_next().await? {
+            while let Some(earliest) = held.first_entry().filter(|entry| entry.get().time.timestamp_micros() < first) {
+                each(&earliest.remove());
+            }
+            held.extend(entries.into_iter().map(|entry| (entry.position, entry.record)));
+        }
+        held.values().for_each(each);
+        Ok(())
+    }
+
     /// The records of segments that are not among `seen`, which it adds them to. They come a segment at a time, so
     /// they are not strictly in order.
     pub async fn unseen<'a>(

@@ -55,7 +55,7 @@ macro_rules! record {
             pub time: chrono::DateTime<chrono::Utc>,
             pub kind: Kind,
             pub tenant: String,
-            $($(#[$doc])* #[serde(default, skip_serializing_if = "is_unset")] pub $field: $type,)+
+            $($(#[$doc])* #[serde(default, skip_serializing_if = "crate::resources::is_default")] pub $field: $type,)+
         }
     };
 }
@@ -111,10 +111,6 @@ record! {
     port: u16,
     bytes_sent: u64,
     bytes_received: u64,
-}
-
-fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 impl Record {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use thimble_proto::Reason;
+use thimble_proto::{Reason, internal::AdoptRequest};
 
 use super::Record;
 use crate::{metrics, names::random_id};
@@ -19,6 +19,7 @@ const RESERVE: u64 = 64 << 20;
 const MAX_UNPRINTED: usize = 16 << 20;
 
 const FULL: &str = "the store is not taking records, and the spool is full";
+const CLOSED: &str = "this gateway is shutting down";
 
 fn refusal(cause: impl std::fmt::Display) -> tonic::Status {
     Reason::AuditUnavailable
@@ -41,14 +42,31 @@ struct State {
     sealed: Vec<Batch>,
     bytes: u64,
     next_order: u64,
+    /// What it held after it last adopted a file, which may be more than the limit.
+    swollen_to: u64,
+    is_closed: bool,
 }
 
-/// One file of the spool.
+impl State {
+    fn new_name(&mut self, rest: &str) -> String {
+        self.next_order += 1;
+        format!("{:020}-{rest}", self.next_order - 1)
+    }
+}
+
+/// One file of the spool, named `ORDER-ID.jsonl`, or `ORDER-WRITER+NAME` if it was first another spool's.
 #[derive(Clone)]
 pub struct Batch {
     pub name: String,
     bytes: u64,
     begun: Instant,
+}
+
+impl Batch {
+    /// The writer that may have shipped a part of it, and its name there.
+    fn origin(&self) -> Option<(&str, &str)> {
+        self.name.split_once('-')?.1.split_once('+')
+    }
 }
 
 impl Spool {
@@ -69,6 +87,7 @@ impl Spool {
         }
         state.sealed.sort_by(|a, b| a.name.cmp(&b.name));
         state.bytes = state.sealed.iter().map(|batch| batch.bytes).sum();
+        state.swollen_to = state.bytes;
         Ok(Self {
             directory: directory.to_owned(),
             writer: fs::read_to_string(identity)?,
@@ -80,32 +99,39 @@ impl Spool {
 
     /// For a record without which the work must not be done.
     pub fn record(&self, record: Record) -> tonic::Result<()> {
-        self.append(record, self.limit).map_err(refusal)
+        self.append(record, |_| self.limit).map_err(refusal)
     }
 
+    /// Whether it takes the records of other parts.
     pub fn check_room(&self) -> tonic::Result<()> {
-        if self.state.lock().bytes < self.limit { Ok(()) } else { Err(refusal(FULL)) }
+        let state = self.state.lock();
+        let obstacle = state.is_closed.then_some(CLOSED).or((state.bytes >= self.limit).then_some(FULL));
+        obstacle.map_or(Ok(()), |cause| Err(refusal(cause)))
+    }
+
+    /// From now on, other parts must take their records to another gateway.
+    pub fn close(&self) {
+        self.state.lock().is_closed = true;
     }
 
     /// For a record of what has already happened.
     pub fn note(&self, record: Record) {
-        if let Err(error) = self.append(record, self.limit + RESERVE) {
+        if let Err(error) = self.append(record, |state| self.limit.max(state.swollen_to) + RESERVE) {
             metrics::AUDIT_DROPPED.with_label_values(&["spool"]).inc();
             tracing::error!(%error, "a record was lost");
         }
     }
 
-    fn append(&self, record: Record, limit: u64) -> io::Result<()> {
+    fn append(&self, record: Record, limit: impl Fn(&State) -> u64) -> io::Result<()> {
         let line = record.into_line() + "\n";
         let (mut state, length) = (self.state.lock(), line.len() as u64);
-        if state.bytes + length > limit {
+        if state.bytes + length > limit(&state) {
             return Err(io::Error::other(FULL));
         }
         let (mut file, mut batch) = if let Some(open) = state.open.take() {
             open
         } else {
-            let name = format!("{:020}-{}.jsonl", state.next_order, random_id());
-            state.next_order += 1;
+            let name = state.new_name(&format!("{}.jsonl", random_id()));
             (File::create_new(self.directory.join(&name))?, Batch { name, bytes: 0, begun: Instant::now() })
         };
         // After a failure the file is sealed, so half a line can only be its last, and is ignored.
@@ -141,6 +167,45 @@ impl Spool {
             state.sealed.push(batch);
         }
         state.sealed.first().cloned()
+    }
+
+    /// The writer whose chains a file's records join, and the name that those chains know it by.
+    pub fn identify<'a>(&'a self, batch: &'a Batch) -> (&'a str, &'a str) {
+        batch.origin().unwrap_or((&self.writer, &batch.name))
+    }
+
+    /// A file as another spool can adopt it. One that may be partly in the store stays in its writer's chains, so that
+    /// shipping it again adds nothing. The others become the adopter's, so that no chain is extended from two places.
+    pub fn parcel(&self, batch: &Batch, was_tried: bool) -> io::Result<AdoptRequest> {
+        let (writer, name) = if was_tried { self.identify(batch) } else { batch.origin().unwrap_or_default() };
+        Ok(AdoptRequest { writer: writer.into(), name: name.into(), lines: fs::read(self.path_of(batch))?.into() })
+    }
+
+    /// Takes a file from a gateway that is going away, even beyond the limit: refusing would lose it.
+    pub fn adopt(&self, parcel: &AdoptRequest) -> io::Result<()> {
+        let rest = match parcel.writer.as_str() {
+            "" => format!("{}.jsonl", random_id()),
+            writer => format!("{writer}+{}", parcel.name),
+        };
+        if rest.contains('/') {
+            return Err(io::ErrorKind::InvalidFilename.into());
+        }
+        let mut file = tempfile::NamedTempFile::new_in(&self.directory)?;
+        file.write_all(&parcel.lines)?;
+        let mut state = self.state.lock();
+        if state.is_closed {
+            return Err(io::Error::other(CLOSED));
+        }
+        // Files are shipped in the order of their names, after a restart too.
+        if let Some((_, own)) = state.open.take() {
+            state.sealed.push(own);
+        }
+        let batch = Batch { name: state.new_name(&rest), bytes: parcel.lines.len() as u64, begun: Instant::now() };
+        file.persist(self.path_of(&batch))?;
+        state.bytes += batch.bytes;
+        state.swollen_to = state.bytes;
+        state.sealed.push(batch);
+        Ok(())
     }
 
     pub fn has_backlog(&self) -> bool {

@@ -117,6 +117,51 @@ async fn a_crash_at_any_point_of_shipping_neither_loses_nor_repeats_a_record() {
 }
 
 #[tokio::test]
+async fn a_spool_that_is_handed_on_twice_neither_loses_nor_repeats_a_record() {
+    for head_was_written in [false, true] {
+        let fixture = Fixture::new();
+        let [second, third] =
+            ["second", "third"].map(|name| Spool::open(&fixture.directory.path().join(name), 1).unwrap());
+        // The first file reaches the store, but its spool never learns that.
+        fixture.spool.record(command("t", "1")).unwrap();
+        let tried = fixture.spool.parcel(&fixture.spool.oldest().unwrap(), true).unwrap();
+        fixture.trail.ship(&fixture.spool).await.unwrap();
+        if !head_was_written {
+            fs::remove_file(&fixture.files("heads").await[0]).unwrap();
+        }
+        fixture.spool.record(command("t", "2")).unwrap();
+        second.adopt(&tried).unwrap();
+        second.adopt(&fixture.spool.parcel(&fixture.spool.oldest().unwrap(), false).unwrap()).unwrap();
+        second.note(command("t", "3"));
+        second.close();
+        assert!(second.adopt(&tried).is_err());
+        while let Some(batch) = second.oldest() {
+            third.adopt(&second.parcel(&batch, false).unwrap()).unwrap();
+            second.remove(&batch).unwrap();
+        }
+        fixture.trail.ship(&Spool::open(&fixture.directory.path().join("third"), 1).unwrap()).await.unwrap();
+        assert_eq!(fixture.commands(&everything(), 10).await, ["1", "2", "3"]);
+        assert_eq!(fixture.trail.verify("demo").await.unwrap(), (3, vec![]));
+    }
+}
+
+#[tokio::test]
+async fn the_records_of_two_writers_come_in_order_of_time() {
+    let fixture = Fixture::new();
+    let other = Spool::open(&fixture.directory.path().join("other"), 1 << 20).unwrap();
+    for number in 0..6 {
+        let time = chrono::Utc::now() + chrono::Duration::milliseconds(number);
+        let spool = if number % 2 == 0 { &fixture.spool } else { &other };
+        spool.record(Record { time, ..command("t", &number.to_string()) }).unwrap();
+    }
+    fixture.trail.ship(&fixture.spool).await.unwrap();
+    fixture.trail.ship(&other).await.unwrap();
+    let mut seen = String::new();
+    fixture.trail.for_each(&everything(), |record| seen += &record.command).await.unwrap();
+    assert_eq!(seen, "012345");
+}
+
+#[tokio::test]
 async fn pages_give_every_record_once_and_in_order_whatever_their_size() {
     use rand::{RngExt, SeedableRng};
     let (fixture, mut random) = (Fixture::new(), rand::rngs::StdRng::seed_from_u64(1));

@@ -56,8 +56,9 @@ impl Trail {
                     Err(error) => tracing::error!(%error, batch = batch.name, "a line of the spool is damaged"),
                 }
             }
-            let tenants = stream::iter(by_tenant)
-                .map(|(tenant, records)| self.extend_chain(tenant, &spool.writer, &batch.name, records));
+            let (writer, name) = spool.identify(&batch);
+            let tenants =
+                stream::iter(by_tenant).map(|(tenant, records)| self.extend_chain(tenant, writer, name, records));
             tenants.buffer_unordered(16).try_collect::<()>().await?;
             spool.remove(&batch)?;
         }

@@ -41,7 +41,7 @@ fn in_sandbox(text: &str) -> Option<(String, String)> {
 }
 
 /// The pieces that `produce` writes and, only if it succeeds, a last one that says so.
-pub fn pieces<T: Send + 'static>(
+fn pieces<T: Send + 'static>(
     produce: impl FnOnce(&mut dyn Write) -> anyhow::Result<T> + Send + 'static,
 ) -> (impl Stream<Item = streams::Piece> + Send + 'static, tokio::sync::oneshot::Receiver<anyhow::Result<T>>) {
     let (sender, outcome) = tokio::sync::oneshot::channel();
@@ -58,7 +58,7 @@ pub fn pieces<T: Send + 'static>(
 }
 
 /// A failure to read on our side says more than the gateway's report of a broken stream.
-pub fn first_cause<T, R>(
+fn first_cause<T, R>(
     sent: tonic::Result<tonic::Response<R>>,
     mut produced: tokio::sync::oneshot::Receiver<anyhow::Result<T>>,
 ) -> anyhow::Result<(R, T)> {
@@ -141,8 +141,9 @@ impl Copy {
                 options: Some(self.options.wire())
             }
         );
-        let options = PackOptions { skip_secrets: !self.include_secrets, skip_ignored: self.skip_ignored };
-        let (parts, produced) = pieces(move |out| Ok(thimble_files::pack_with(Path::new(&self.source), out, options)?));
+        let options =
+            PackOptions { skip_secrets: !self.include_secrets, skip_ignored: self.skip_ignored, ..Default::default() };
+        let (parts, produced) = pieces(move |out| Ok(thimble_files::pack(Path::new(&self.source), out, options)?));
         let parts = futures::stream::iter([first]).chain(parts.map(|(data, done)| v1::UploadDirectoryRequest {
             data,
             done,
@@ -155,6 +156,7 @@ impl Copy {
     async fn download(self, remote: &Remote, thread: String, path: String) -> anyhow::Result<()> {
         let (options, mut destination) = (Some(self.options.wire()), PathBuf::from(&self.destination));
         if self.is_directory(remote, &thread, &path).await? {
+            anyhow::ensure!(self.destination != "-", "{path} is a directory, so the destination must be one too");
             let parts = remote
                 .client
                 .files()
@@ -212,7 +214,7 @@ impl Copy {
     }
 }
 
-type Reader = Box<dyn Read + Send>;
+pub type Reader = Box<dyn Read + Send>;
 
 /// Gives a download's data to blocking code. Returns what that made, and the stream's last message.
 pub async fn consume<M: Default, T: Send + 'static>(

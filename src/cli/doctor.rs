@@ -18,6 +18,7 @@ use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
 use super::{Output, connection};
+use crate::operator::{ISOLATION, MANAGED};
 use crate::{
     cluster::sandbox::{CONTAINER, annotation, label},
     resources::{CommandPolicy, SandboxTemplate, SandboxTenant},
@@ -101,12 +102,12 @@ impl Doctor {
         self.flags.get(flag).into_iter().flat_map(|values| values.split(',')).filter(|value| !value.is_empty())
     }
 
-    async fn sandboxes(&self) -> anyhow::Result<Vec<Pod>> {
+    async fn sandboxes(&self, selector: &str) -> anyhow::Result<Vec<Pod>> {
         let mut pods = Vec::new();
         for namespace in self.list_of("--sandbox-namespaces") {
             pods.extend(
                 Api::<Pod>::namespaced(self.client.clone(), namespace)
-                    .list(&ListParams::default().labels(label::SANDBOX).limit(500))
+                    .list(&ListParams::default().labels(selector).limit(500))
                     .await?,
             );
         }
@@ -185,19 +186,19 @@ impl Doctor {
 
     /// Policies only add up, so any other that selects a sandbox widens it.
     async fn network_policies(&self) -> Problems {
-        let (mut problems, pods) = (Vec::new(), self.sandboxes().await?);
+        let (mut problems, pods) = (Vec::new(), self.sandboxes(label::SANDBOX).await?);
         if self.flags.contains_key("--allow-unisolated-sandboxes") {
             problems.push("allowUnisolatedSandboxes is set, so nothing checks that sandboxes are isolated. Unset it on any cluster that matters.".into());
         }
         for namespace in self.list_of("--sandbox-namespaces") {
             let policies =
                 Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace).list(&ListParams::default()).await?;
-            if !policies.iter().any(|policy| policy.name_any() == "thimble-isolation") {
+            if !policies.iter().any(|policy| policy.name_any() == ISOLATION) {
                 problems.push(format!(
-                    "{namespace} has no NetworkPolicy thimble-isolation. The operator writes it; see its log."
+                    "{namespace} has no NetworkPolicy {ISOLATION}. The operator writes it; see its log."
                 ));
             }
-            for policy in policies.iter().filter(|policy| !policy.labels().contains_key("thimble.dev/managed")) {
+            for policy in policies.iter().filter(|policy| !policy.labels().contains_key(MANAGED)) {
                 let Some(spec) = policy.spec.clone().filter(|spec| spec.egress.is_some() || spec.ingress.is_some())
                 else {
                     continue;
@@ -226,7 +227,7 @@ impl Doctor {
             .iter()
             .flat_map(|node| node.status.iter().flat_map(|status| status.addresses.iter().flatten()))
             .map(|address| address.address.clone());
-        let pods = self.sandboxes().await?;
+        let pods = self.sandboxes(label::SANDBOX).await?;
         let of_pods = pods.iter().flat_map(|pod| {
             let service =
                 pod.spec.as_ref().and_then(|spec| spec.dns_config.as_ref()?.nameservers.as_ref()?.first().cloned());
@@ -241,12 +242,8 @@ impl Doctor {
 
     /// Some network plugins let every pod reach its own node, whatever its policy says.
     async fn node(&self) -> Problems {
-        let is_spare = |pod: &&Pod| {
-            connection::is_ready(pod)
-                && pod.annotations().contains_key(annotation::INSPECTION)
-                && !pod.labels().contains_key(label::SESSION)
-        };
-        let pods = self.sandboxes().await?;
+        let is_spare = |pod: &&Pod| connection::is_ready(pod) && pod.annotations().contains_key(annotation::INSPECTION);
+        let pods = self.sandboxes(&format!("{},!{}", label::SANDBOX, label::SESSION)).await?;
         let pod = pods.iter().find(is_spare).context("there is no warm pod to look from; give a template `warm: 1`")?;
         let node: IpAddr = pod
             .status

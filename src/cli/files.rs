@@ -7,7 +7,7 @@ use thimble_proto::v1;
 use super::{
     Output, Remote,
     connection::{Options, request},
-    copy::consume,
+    copy::{Reader, consume},
     output::{self, remark, table, time},
 };
 use crate::text::visible;
@@ -180,7 +180,7 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
             format.message($call.await?.get_ref(), |_| String::new())
         };
     }
-    let to_stdout = |mut data: Box<dyn Read + Send>| Ok(std::io::copy(&mut data, &mut std::io::stdout())?);
+    let to_stdout = |mut data: Reader| Ok(std::io::copy(&mut data, &mut std::io::stdout())?);
     match verb {
         Verb::Stat(place) => format
             .message(api.stat(at!(place, StatRequest { path: place.path })).await?.get_ref(), |found| {
@@ -252,6 +252,14 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
         Verb::Diff { thread, mark } => {
             let parts =
                 api.diff(request!(remote, DiffRequest { thread, mark: mark.unwrap_or_default() })).await?.into_inner();
+            if remote.output == Output::Json {
+                let whole = |mut data: Reader| {
+                    let mut patch = Vec::new();
+                    Ok(data.read_to_end(&mut patch).map(|_| patch)?)
+                };
+                let (patch, last) = consume(parts, |part| &part.data, whole).await?;
+                return remote.output.message(&v1::DiffResponse { data: patch.into(), ..last }, |_| String::new());
+            }
             let (_, last) = consume(parts, |part| &part.data, to_stdout).await?;
             last.unreadable
                 .iter()

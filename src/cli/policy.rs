@@ -71,11 +71,11 @@ pub fn run(verb: Verb, output: Output) -> anyhow::Result<u8> {
                 Some(file) => choose(&file, name.as_ref())?,
                 None => preset.as_deref().and_then(Policy::preset).context("no such preset")?,
             };
-            let cwd = std::path::Path::new(WORKSPACE).join(cwd);
+            let cwd = thimble_policy::resolve_path(WORKSPACE, &cwd);
             let request = Request {
                 command: Command::Text(&command),
                 env: &env.into_iter().collect(),
-                cwd: &cwd.to_string_lossy(),
+                cwd: &cwd,
                 stdin: Stdin::None,
             };
             let decision = Policies::new(Arc::new(policy), Vec::new()).judge(&request);

@@ -9,7 +9,7 @@ use k8s_openapi::{
 use kube::{ResourceExt, core::DeserializeGuard};
 use thimble_policy::Policy;
 
-use super::Cached;
+use super::{Cached, Change};
 use crate::resources::{
     Access, CommandPolicy, CommandPolicyStatus, SandboxApproval, SandboxSession, SandboxTemplate, SandboxTenant,
 };
@@ -19,8 +19,13 @@ fn unguard<K>(source: DeserializeGuard<K>) -> Result<K, String> {
 }
 
 impl SandboxSession {
-    pub fn of_thread(tenant: &str, thread: &str) -> String {
-        format!("thread {tenant} {thread}")
+    /// Whoever may write sessions in one namespace has no say over the threads of another.
+    pub fn of_thread(namespace: &str, tenant: &str, thread: &str) -> String {
+        format!("thread {namespace} {tenant} {thread}")
+    }
+
+    pub fn of_same_thread(&self) -> String {
+        Self::of_thread(self.home(), &self.spec.tenant, &self.spec.thread)
     }
 
     pub fn of_tenant(id: &str) -> String {
@@ -29,6 +34,13 @@ impl SandboxSession {
 
     pub fn with_uid(uid: &str) -> String {
         format!("uid {uid}")
+    }
+}
+
+impl<'a> Change<'a, SandboxSession> {
+    /// The session that was deleted, or replaced by another of its name.
+    pub fn gone(&self) -> Option<&'a SandboxSession> {
+        self.old.filter(|old| self.new.is_none_or(|new| new.id() != old.id()))
     }
 }
 
@@ -41,11 +53,7 @@ impl Cached for SandboxSession {
     }
 
     fn index(&self) -> Vec<String> {
-        vec![
-            Self::of_thread(&self.spec.tenant, &self.spec.thread),
-            Self::of_tenant(&self.spec.tenant),
-            Self::with_uid(self.id()),
-        ]
+        vec![self.of_same_thread(), Self::of_tenant(&self.spec.tenant), Self::with_uid(self.id())]
     }
 }
 

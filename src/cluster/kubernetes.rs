@@ -3,10 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
-use kube::{Api, Client, Resource};
+use kube::{Api, Client, Resource, client::ClientBuilder};
 use serde::de::DeserializeOwned;
 use thimble_proto::Reason;
 use tokio::{sync::watch, time::Instant};
+use tower::util::MapRequestLayer;
 
 use crate::{metrics, text::with_causes};
 
@@ -78,7 +79,16 @@ pub struct Kubernetes {
 
 impl Kubernetes {
     pub async fn connect() -> Result<Self, ApiError> {
-        Ok(Self { client: Client::try_default().await?, changed: Arc::default(), deadline: None })
+        let count_writes = MapRequestLayer::new(|request: http::Request<kube::client::Body>| {
+            if request.method() != http::Method::GET && !request.uri().path().starts_with("/apis/coordination.k8s.io/")
+            {
+                metrics::API_WRITES.inc();
+            }
+            request
+        });
+        let config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;
+        let client = ClientBuilder::try_from(config)?.with_layer(&count_writes).build();
+        Ok(Self { client, changed: Arc::default(), deadline: None })
     }
 
     pub fn until_deadline(&self, deadline: watch::Receiver<Instant>) -> Self {
@@ -90,9 +100,6 @@ impl Kubernetes {
     }
 
     pub async fn send<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T, ApiError> {
-        if request.method() != http::Method::GET {
-            metrics::API_WRITES.inc();
-        }
         self.call(self.client.request(request)).await
     }
 

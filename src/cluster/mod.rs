@@ -119,6 +119,10 @@ impl Cluster {
             .unwrap_or_default()
     }
 
+    pub fn watches(&self, tenant: &SandboxTenant) -> bool {
+        self.install.sandbox_namespaces.iter().any(|listed| listed == self.namespace_of(tenant))
+    }
+
     pub fn terms(&self, session: &SandboxSession) -> Result<Terms, Problem> {
         let (tenant, template) = self.tenant_and_template(session)?;
         Ok(Terms::new(session, tenant, template, &self.fences))
@@ -166,8 +170,8 @@ impl Cluster {
     }
 
     /// Of the sessions that name a thread, the one that holds it or is next to.
-    pub fn session_of_thread(&self, tenant: &str, thread: &str) -> Option<Arc<SandboxSession>> {
-        let mut named = self.sessions.find(&SandboxSession::of_thread(tenant, thread));
+    pub fn session_of_thread(&self, namespace: &str, tenant: &str, thread: &str) -> Option<Arc<SandboxSession>> {
+        let mut named = self.sessions.find(&SandboxSession::of_thread(namespace, tenant, thread));
         if named.len() <= 1 {
             return named.pop();
         }
@@ -184,6 +188,11 @@ impl Cluster {
 
     pub fn has_started(&self, session: &SandboxSession) -> bool {
         session.state().incarnation.is_some() || self.pod_of(session).is_some()
+    }
+
+    /// The session's pod, if commands can run in it.
+    pub fn working_pod(&self, session: &SandboxSession) -> Option<Arc<Sandbox>> {
+        self.pod_of(session).filter(|pod| pod.is_usable() && !session.has_spent(&pod.uid))
     }
 
     /// A session has one pod. Only a deposed leader can have made another, which is never inspected.

@@ -220,6 +220,10 @@ impl Cached for Sandbox {
         terms.extend(self.address.filter(|_| !self.ended).map(Self::at));
         terms
     }
+
+    fn weight(&self) -> Option<Size> {
+        Some(self.claim.as_ref()?.cost)
+    }
 }
 
 fn parse_annotation<T: DeserializeOwned>(metadata: &ObjectMeta, name: &str) -> Result<Option<T>, String> {

@@ -11,7 +11,6 @@ use std::{
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use parking_lot::Mutex;
 use thimble_proto::{
-    Reason,
     internal::{ListBlockedRequest, egress_service_server::EgressService},
     transport::Part,
     v1::{BlockedHost, ListBlockedHostsResponse},
@@ -108,9 +107,7 @@ impl EgressService for Guestbook {
         &self,
         request: Request<ListBlockedRequest>,
     ) -> tonic::Result<Response<ListBlockedHostsResponse>> {
-        if !request.peer_certs().is_some_and(|chain| Part::Gateway.holds(&chain)) {
-            return Err(Reason::RoleRequired.because("Only the gateway may call this."));
-        }
+        crate::link::require(&request, Part::Gateway)?;
         let (request, sessions) = (request.get_ref(), self.0.sessions.lock());
         let is_recent = |time: &SystemTime| {
             request.within_seconds == 0.0 || time.elapsed().unwrap_or_default().as_secs_f64() <= request.within_seconds

@@ -16,7 +16,7 @@ use hyper::{
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use thimble_policy::Verdict;
-use thimble_proto::pod::WHOAMI_PATH;
+use thimble_proto::pod::{DIRECT_PATH, WHOAMI_PATH};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -145,8 +145,16 @@ fn reply(status: StatusCode, text: String) -> Reply {
 impl Conversation {
     async fn answer(&self, mut request: Request<Incoming>) -> Result<Reply, Refusal> {
         let (egress, is_to_proxy) = (&self.egress, self.binding.is_none());
-        if is_to_proxy && request.uri() == WHOAMI_PATH && !request.headers().contains_key(header::HOST) {
-            return Ok(reply(StatusCode::OK, egress.pod_at(self.peer).map(|pod| pod.uid.clone()).unwrap_or_default()));
+        if is_to_proxy && !request.headers().contains_key(header::HOST) {
+            let question = request.uri().to_string();
+            if question == WHOAMI_PATH {
+                let uid = egress.pod_at(self.peer).map(|pod| pod.uid.clone());
+                return Ok(reply(StatusCode::OK, uid.unwrap_or_default()));
+            }
+            if let Some(Ok(to)) = question.strip_prefix(DIRECT_PATH).map(str::parse) {
+                egress.visitor(self.peer).await.map(|visitor| visitor.check_direct(to)).transpose()?;
+                return Ok(reply(StatusCode::OK, String::new()));
+            }
         }
         let visitor = egress
             .visitor(self.peer)

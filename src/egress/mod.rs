@@ -16,20 +16,21 @@ mod visitor;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
-use futures::FutureExt;
 use kube::runtime::watcher::Config;
 use thimble_proto::{
     internal::{egress_service_server::EgressServiceServer, storage_service_client::StorageServiceClient},
+    pod::PROXY_PORT,
     transport::{self, Part},
 };
 use tokio::{net::TcpStream, task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::service::Routes;
 
 use self::{blocked::Guestbook, tls::Leaves, upstream::Upstream};
 use crate::{
     audit::Courier,
     cluster::{self, Cache, Cluster, Install, Kubernetes, SecretData},
-    link::{Dialer, INTERNAL_PORT},
+    link::{self, Dialer},
     metrics,
     pki::secret,
     service::{Service, listen},
@@ -40,7 +41,6 @@ use crate::{
 pub const DNS_PORT: u16 = 5353;
 const HTTP_PORT: u16 = 8080;
 const TLS_PORT: u16 = 8443;
-pub const PROXY_PORT: u16 = 3128;
 pub const SANDBOX_PORTS: [u16; 4] = [DNS_PORT, HTTP_PORT, TLS_PORT, PROXY_PORT];
 /// Open to all, and so out of a sandbox's reach only by the sandbox's own NetworkPolicy.
 pub const CANARY_PORT: u16 = 8099;
@@ -85,7 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let _ = timeout(Duration::from_secs(20), egress.flows.wait()).await;
     egress.closing.cancel();
     egress.flows.wait().await;
-    let _ = timeout(Duration::from_secs(5), egress.audit.flush()).await;
+    egress.audit.flush().await;
     Ok(())
 }
 
@@ -113,12 +113,7 @@ impl Egress {
             cluster,
         });
         let guestbook = egress.guestbook.clone();
-        egress.cluster.sessions.on_change(move |change| {
-            change
-                .old
-                .filter(|old| change.new.is_none_or(|new| new.id() != old.id()))
-                .inspect(|old| guestbook.forget(old.id()));
-        });
+        egress.cluster.sessions.on_change(move |change| _ = change.gone().inspect(|gone| guestbook.forget(gone.id())));
         for counter in [&metrics::CONNECTIONS, &metrics::LOOKUPS] {
             metrics::start_at_zero(counter, &["allow", "deny"]);
         }
@@ -130,12 +125,7 @@ impl Egress {
         egress.serve(TLS_PORT, tasks, tunnel::serve_transparent).await?;
         egress.serve(DNS_PORT, tasks, dns::serve_tcp).await?;
         tasks.spawn(dns::serve_udp(egress.clone(), dns::bind().await?));
-        let gateways =
-            transport::accept_tls(listen(INTERNAL_PORT).await?, move |_| Some(identity.only()?.server.clone()));
-        let internal = transport::server()
-            .add_service(EgressServiceServer::new(egress.guestbook.clone()))
-            .serve_with_incoming(gateways);
-        tasks.spawn(internal.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
+        link::serve_parts(identity, Routes::new(EgressServiceServer::new(egress.guestbook.clone())), tasks).await?;
         Ok(egress)
     }
 
@@ -148,7 +138,7 @@ impl Egress {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (egress, listener) = (self.clone(), listen(port).await?);
+        let (egress, listener) = (self.clone(), transport::within_cluster(listen(port).await?));
         tasks.spawn(async move {
             loop {
                 let tcp = transport::accept(&listener).await;

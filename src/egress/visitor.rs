@@ -1,6 +1,10 @@
 //! Which session is at an address, and what it may reach now.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use thimble_policy::Verdict;
 use tokio::time::timeout;
@@ -90,6 +94,19 @@ impl Visitor {
         } else {
             Ok(Target { host, port, grants })
         }
+    }
+
+    /// Refuses a connection that the network policy is certain to drop, so that the daemon can fail it at once.
+    pub fn check_direct(&self, to: SocketAddr) -> Result<(), Refusal> {
+        let cluster = &self.egress.cluster;
+        let why = if to.ip() == cluster.egress_address {
+            "allowed names resolve to the proxy, where ports other than 80 and 443 need CONNECT, as HTTPS_PROXY gives it"
+        } else if self.grants().iter().any(|grant| grant.may_reach(to, &cluster.fences)) {
+            return Ok(());
+        } else {
+            "no egress rule allows it"
+        };
+        Err(self.refuse(&to.ip().to_string(), to.port(), why))
     }
 
     pub fn record(&self, verdict: Verdict, host: &str, port: u16) -> Record {

@@ -1,27 +1,22 @@
 //! A sandbox's workspace and home in the store: a tar of each, and a manifest that is written last.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use object_store::{ObjectStoreExt, WriteMultipart, path::Path};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use thimble_proto::{
     Reason,
     internal::{ArchiveRequest, Empty, RestoreRequest, Root},
     transport::CHUNK,
 };
-use tokio::{
-    sync::{Semaphore, mpsc},
-    time::timeout,
-};
+use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{Gateway, pipeline::Daemon};
 use crate::{
     cluster::sandbox::{Claim, Origin},
-    resources::Quantity,
     store::{Store, unavailable},
     text::{clip, visible},
 };
@@ -35,7 +30,9 @@ const SILENCE: Duration = Duration::from_mins(2);
 /// S3 allows 10,000 parts, so this bounds a tar at 80 GiB.
 const PART: usize = 8 << 20;
 
-#[derive(Serialize, Deserialize)]
+pub const DAMAGED: &str = "The archive is damaged, or was written by a later version of Thimble.";
+
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Manifest {
     pub format: u32,
@@ -45,29 +42,6 @@ pub struct Manifest {
     pub image: String,
     /// The size of each tar.
     pub bytes: Vec<u64>,
-}
-
-/// Each transfer holds some tens of MiB, so only so many run at once, and no tenant may have them all.
-pub struct Transfers {
-    all: Arc<Semaphore>,
-    by_tenant: Mutex<HashMap<String, Arc<Semaphore>>>,
-}
-
-impl Default for Transfers {
-    fn default() -> Self {
-        Self { all: Arc::new(Semaphore::new(16)), by_tenant: Mutex::default() }
-    }
-}
-
-impl Transfers {
-    async fn turn(&self, tenant: &str) -> impl Send + use<> {
-        let own = {
-            let mut by_tenant = self.by_tenant.lock();
-            by_tenant.retain(|_, places| Arc::strong_count(places) > 1);
-            by_tenant.entry(tenant.to_owned()).or_insert_with(|| Arc::new(Semaphore::new(6))).clone()
-        };
-        (own.acquire_owned().await, self.all.clone().acquire_owned().await)
-    }
 }
 
 pub fn snapshots(tenant: &str) -> Path {
@@ -89,15 +63,16 @@ fn daemon_failed(status: &tonic::Status) -> tonic::Status {
 }
 
 impl Gateway {
-    /// `complete` lets the daemon change modes so as to read everything.
+    /// `how` applies to each root.
     pub(super) async fn save_archive(
         &self,
         daemon: &Daemon,
         claim: &Claim,
         to: &Path,
         (thread, description): (&str, &str),
-        complete: bool,
+        how: ArchiveRequest,
     ) -> tonic::Result<Manifest> {
+        let mut unfinished = Unfinished(Some((self.store.clone(), to.clone())));
         // Boxed, as the callers' futures would otherwise be as large.
         let outcome = Box::pin(async {
             let mut manifest = Manifest {
@@ -113,16 +88,17 @@ impl Gateway {
             let (ignored, roots) =
                 if to.prefix_matches(&replaced) { (&replaced, &ROOTS[..]) } else { (to, &ROOTS[..2]) };
             let _turn = self.transfers.turn(&claim.tenant).await;
-            let mut room = self.storage_room(&claim.tenant, ignored).await?;
+            let mut room = self.storage_room(&claim.tenant, ignored, 0).await?;
             for &(root, name) in roots {
                 let bytes = self
-                    .save_root(daemon, ArchiveRequest { root: root.into(), complete }, &to.clone().join(name), room)
+                    .save_root(daemon, ArchiveRequest { root: root.into(), ..how }, &to.clone().join(name), room)
                     .await?;
                 manifest.bytes.push(bytes);
                 room -= bytes;
             }
             // Others may have saved meanwhile.
-            if self.storage_room(&claim.tenant, ignored).await? < manifest.bytes.iter().sum() {
+            let bytes = manifest.bytes.iter().sum();
+            if self.storage_room(&claim.tenant, ignored, bytes).await? < bytes {
                 return Err(over_quota());
             }
             let json = serde_json::to_vec(&manifest).map_err(unavailable)?;
@@ -133,6 +109,7 @@ impl Gateway {
         if outcome.is_err() {
             let _ = self.store.delete_all(to).await;
         }
+        unfinished.0 = None;
         outcome
     }
 
@@ -177,51 +154,23 @@ impl Gateway {
         }
     }
 
-    /// How many more bytes the tenant may store, not counting what lies under `ignored`.
-    async fn storage_room(&self, tenant: &str, ignored: &Path) -> tonic::Result<u64> {
-        let account = self.cluster.tenant(tenant)?;
-        let used_by = async |tenant: &str| {
-            let mut sum = 0;
-            for folder in [snapshots(tenant), Store::path(tenant, &["sessions"])] {
-                let objects = self.store.objects(&folder).await.map_err(unavailable)?;
-                sum += objects
-                    .iter()
-                    .filter(|object| !object.location.prefix_matches(ignored))
-                    .map(|object| object.size)
-                    .sum::<u64>();
-            }
-            Ok::<_, tonic::Status>(sum)
-        };
-        let mut room = account.quota().storage.map_or(u64::MAX, Quantity::whole).saturating_sub(used_by(tenant).await?);
-        if let Some(total) = account.spec.total_quota.storage {
-            let mut left = total.whole();
-            for id in self.store.folders(&Store::tenants()).await.map_err(unavailable)? {
-                if self.cluster.tenant(&id).is_ok_and(|other| other.metadata.name == account.metadata.name) {
-                    left = left.saturating_sub(used_by(&id).await?);
-                }
-            }
-            room = room.min(left);
-        }
-        Ok(room)
+    /// `None` if there is no such archive, and `Some(None)` if its manifest cannot be read.
+    pub(super) async fn read_manifest(&self, archive: &Path) -> tonic::Result<Option<Option<Manifest>>> {
+        let json = self.store.read(&archive.clone().join(MANIFEST)).await.map_err(unavailable)?;
+        let is_known = |manifest: &Manifest| manifest.format == FORMAT && manifest.bytes.len() >= 2;
+        Ok(json.map(|json| serde_json::from_slice(&json).ok().filter(is_known)))
     }
 
-    pub(super) async fn manifest(&self, archive: &Path) -> tonic::Result<Option<Manifest>> {
-        let Some(json) = self.store.read(&archive.clone().join(MANIFEST)).await.map_err(unavailable)? else {
-            return Ok(None);
-        };
-        let manifest = serde_json::from_slice(&json)
-            .ok()
-            .filter(|manifest: &Manifest| manifest.format == FORMAT && manifest.bytes.len() >= 2);
-        manifest.map(Some).ok_or_else(|| {
-            Reason::StorageUnavailable.because("The archive is damaged, or was written by a later version of Thimble.")
-        })
+    pub(super) async fn find_snapshot(&self, tenant: &str, id: &str) -> tonic::Result<(Path, Option<Manifest>)> {
+        let missing = || Reason::SnapshotNotFound.because("This tenant has no snapshot with that id.");
+        let path = snapshots(tenant).join(&*id.parse::<crate::names::Id>().map_err(|_| missing())?);
+        let manifest = self.read_manifest(&path).await?.ok_or_else(missing)?;
+        Ok((path, manifest))
     }
 
     pub(super) async fn snapshot_manifest(&self, tenant: &str, id: &str) -> tonic::Result<(Path, Manifest)> {
-        let missing = || Reason::SnapshotNotFound.because("This tenant has no snapshot with that id.");
-        let path = snapshots(tenant).join(&*id.parse::<crate::names::Id>().map_err(|_| missing())?);
-        let manifest = self.manifest(&path).await?.ok_or_else(missing)?;
-        Ok((path, manifest))
+        let (path, manifest) = self.find_snapshot(tenant, id).await?;
+        Ok((path, manifest.ok_or_else(damaged)?))
     }
 
     /// Gives a new pod its session's files, unless it has them already.
@@ -239,7 +188,7 @@ impl Gateway {
                     Reason::SessionFailed
                         .because("The session's saved files are not in the store. Close the session to begin afresh.")
                 };
-                let manifest = self.manifest(&path).await?.ok_or_else(gone)?;
+                let manifest = self.read_manifest(&path).await?.ok_or_else(gone)?.ok_or_else(damaged)?;
                 (path, manifest)
             }
         };
@@ -259,7 +208,7 @@ impl Gateway {
         for ((root, name), bytes) in ROOTS.into_iter().zip(manifest.bytes.iter().copied()) {
             let path = from.clone().join(name);
             if self.store.0.head(&path).await.map_err(unavailable)?.size != bytes {
-                return Err(Reason::StorageUnavailable.because("The archive is damaged."));
+                return Err(damaged());
             }
             tars.push((root, path, bytes));
         }
@@ -305,4 +254,19 @@ impl Gateway {
 fn over_quota() -> tonic::Status {
     Reason::QuotaExceeded
         .because("The tenant's storage quota has no room for these files. Delete snapshots or close sessions.")
+}
+
+fn damaged() -> tonic::Status {
+    Reason::StorageUnavailable.because(DAMAGED)
+}
+
+/// Deletes an archive whose saving failed or was called off.
+struct Unfinished(Option<(Store, Path)>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        if let Some((store, path)) = self.0.take() {
+            tokio::spawn(async move { store.delete_all(&path).await });
+        }
+    }
 }

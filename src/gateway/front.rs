@@ -8,7 +8,6 @@ use axum::{
     middleware::{self, Next},
     response::Response,
 };
-use futures::FutureExt;
 use http::{HeaderValue, StatusCode, header};
 use thimble_proto::{
     internal::storage_service_server::StorageServiceServer,
@@ -26,7 +25,7 @@ use tonic::{server::NamedService, service::Routes};
 use super::{Args, Gateway, PORT, api::Api, mcp, traces::Traces};
 use crate::{
     cluster::{self, Cache},
-    link::INTERNAL_PORT,
+    link,
     pki::ServingCertificate,
     service::listen,
 };
@@ -41,11 +40,8 @@ pub async fn serve(
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<JoinHandle<Result<(), tonic::transport::Error>>> {
     let (kubernetes, api) = (&gateway.cluster.kubernetes, Api(gateway.clone()));
-    let identity = gateway.links.dialer.0.clone();
-    let parts = transport::accept_tls(listen(INTERNAL_PORT).await?, move |_| Some(identity.only()?.server.clone()));
     let storage = StorageServiceServer::new(api.clone()).max_decoding_message_size(4 * MAX_REQUEST);
-    let internal = transport::server().add_service(storage).serve_with_incoming(parts);
-    tasks.spawn(internal.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
+    link::serve_parts(gateway.links.dialer.0.clone(), Routes::new(storage), tasks).await?;
 
     let certificate: Arc<Cache<ServingCertificate>> =
         cluster::watch(Cache::named(kubernetes, &args.install.namespace, &args.serving_secret), tasks).await;

@@ -12,8 +12,7 @@ use crate::{
     store::{self, Store},
 };
 
-const EVERY: Duration = Duration::from_mins(1);
-const SWEEP_EVERY: u32 = 60;
+const EVERY: Duration = Duration::from_hours(1);
 /// An archive that nothing refers to may still be on its way into a status.
 const GRACE: Duration = Duration::from_hours(2);
 
@@ -33,44 +32,41 @@ pub fn note_change(gateway: &Arc<Gateway>, old: &SandboxSession, new: Option<&Sa
 }
 
 pub async fn run(gateway: Arc<Gateway>, snapshot_retention: Option<Span>) {
-    for round in (0..SWEEP_EVERY).cycle() {
-        gateway.links.close_idle();
-        if round == 0
-            && let Err(error) = sweep(&gateway, snapshot_retention).await
-        {
-            tracing::warn!(%error, "cannot tidy the store");
+    loop {
+        let tenants = gateway.store.folders(&Store::tenants()).await;
+        let unreadable = gateway.cluster.sessions.unreadable_uids();
+        for tenant in tenants.inspect_err(|error| tracing::warn!(%error, "cannot tidy the store")).unwrap_or_default() {
+            if let Err(error) = sweep(&gateway, &tenant, &unreadable, snapshot_retention).await {
+                tracing::warn!(%error, tenant, "cannot tidy the store");
+            }
         }
         tokio::time::sleep(EVERY).await;
     }
 }
 
-async fn sweep(gateway: &Gateway, snapshot_retention: Option<Span>) -> store::Result<()> {
-    for tenant in gateway.store.folders(&Store::tenants()).await? {
-        gateway.trail.enforce_retention(&tenant).await?;
-        gateway.trail.merge(&tenant, &gateway.spool.writer, Timestamp::now()).await?;
-        // The sessions of a namespace that is no longer watched only seem to be gone.
-        let cluster = &gateway.cluster;
-        let is_watched = cluster.tenant(&tenant).is_ok_and(|account| {
-            cluster.install.sandbox_namespaces.iter().any(|listed| listed == cluster.namespace_of(&account))
-        });
-        for (path, found) in survey(&gateway.store, &Store::path(&tenant, &["sessions"])).await? {
-            let session = path
-                .parent()
-                .and_then(|folder| cluster.session(folder.filename()?))
-                .filter(|session| cluster.is_live(session));
-            if is_watched
-                && found.age > GRACE
-                && session
-                    .as_deref()
-                    .is_none_or(|session| archive_of(session).is_some_and(|kept| Some(kept) != path.filename()))
-            {
-                gateway.store.delete_all(&path).await?;
-            }
+async fn sweep(
+    gateway: &Gateway,
+    tenant: &str,
+    unreadable: &[String],
+    snapshot_retention: Option<Span>,
+) -> store::Result<()> {
+    gateway.trail.enforce_retention(tenant).await?;
+    gateway.trail.merge(tenant, &gateway.spool.writer, Timestamp::now()).await?;
+    // Sessions that cannot be read, and those of a namespace that is no longer watched, only seem to be gone.
+    let cluster = &gateway.cluster;
+    let is_watched = cluster.tenant(tenant).is_ok_and(|account| cluster.watches(&account));
+    for (path, found) in survey(&gateway.store, &Store::path(tenant, &["sessions"])).await? {
+        let uid = path.parent().and_then(|folder| Some(folder.filename()?.to_owned())).unwrap_or_default();
+        let session = cluster.session(&uid).filter(|session| cluster.is_live(session));
+        let is_unwanted =
+            session.is_none_or(|session| archive_of(&session).is_some_and(|kept| Some(kept) != path.filename()));
+        if is_watched && found.age > GRACE && is_unwanted && !unreadable.contains(&uid) {
+            gateway.store.delete_all(&path).await?;
         }
-        for (path, found) in survey(&gateway.store, &archives::snapshots(&tenant)).await? {
-            if found.age > if found.is_whole { snapshot_retention.map_or(Duration::MAX, Span::get) } else { GRACE } {
-                gateway.store.delete_all(&path).await?;
-            }
+    }
+    for (path, found) in survey(&gateway.store, &archives::snapshots(tenant)).await? {
+        if found.age > if found.is_whole { snapshot_retention.map_or(Duration::MAX, Span::get) } else { GRACE } {
+            gateway.store.delete_all(&path).await?;
         }
     }
     Ok(())

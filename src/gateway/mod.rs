@@ -10,7 +10,9 @@ mod front;
 mod janitor;
 mod mcp;
 mod pipeline;
+mod shipping;
 mod traces;
+mod transfers;
 
 use std::{sync::Arc, time::Duration};
 
@@ -75,7 +77,7 @@ pub struct Gateway {
     spool: Spool,
     trail: Trail,
     store: Store,
-    transfers: archives::Transfers,
+    transfers: transfers::Transfers,
     /// Cancelled once no new call is taken.
     draining: CancellationToken,
 }
@@ -91,18 +93,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     else {
         return Ok(());
     };
-    let mut serving = front::serve(gateway.clone(), &args, &mut tasks).await?;
+    let serving = service.stopping.run_until_cancelled(front::serve(gateway.clone(), &args, &mut tasks)).await;
+    let Some(mut serving) = serving.transpose()? else { return gateway.empty_spool(&args).await };
     tasks.spawn(janitor::run(gateway.clone(), args.snapshot_retention));
+    tasks.spawn(pipeline::close_idle_links(gateway.clone()));
     tasks.spawn(brakes::keep_saved(gateway.clone()));
-    tasks.spawn(gateway.clone().keep_shipping());
-    let printer = gateway.clone();
-    std::thread::spawn(move || {
-        loop {
-            std::thread::sleep(Duration::from_millis(100));
-            printer.spool.print();
-            printer.spool.update_gauges();
-        }
-    });
+    let shipper = shipping::start(&gateway, &mut tasks);
     service.set_ready();
 
     tokio::select! {
@@ -115,9 +111,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     // Commands that are still running go on in their pods, and a retry with the request id gets the result.
     let _ = timeout(Duration::from_secs(10), serving).await;
     let _ = timeout(Duration::from_secs(5), gateway.brakes.save(&gateway.cluster, true)).await;
-    let shipped = timeout(Duration::from_secs(20), gateway.trail.ship(&gateway.spool)).await;
-    gateway.spool.print();
-    shipped.context("timed out").flatten().context("audit records remain in the spool")
+    shipper.abort();
+    gateway.empty_spool(&args).await
 }
 
 impl Gateway {
@@ -142,7 +137,7 @@ impl Gateway {
                 .context("cannot open the spool")?,
             trail: Trail::new(store.clone(), key(key::AUDIT)?, args.audit_retention.get())?,
             draining: CancellationToken::new(),
-            transfers: archives::Transfers::default(),
+            transfers: transfers::Transfers::default(),
             store,
             cluster,
         });
@@ -163,21 +158,10 @@ impl Gateway {
         self.cluster.pods.all().iter().for_each(|pod| self.links.note_change(None, Some(pod)));
         let gateway = self.clone();
         self.cluster.sessions.on_change(move |change| {
-            let Some(old) = change.old else { return };
-            let new = change.new.filter(|new| new.id() == old.id());
-            if new.is_none() {
-                gateway.brakes.forget(old.id());
-            }
-            janitor::note_change(&gateway, old, new);
+            change.gone().inspect(|gone| gateway.brakes.forget(gone.id()));
+            change
+                .old
+                .inspect(|old| janitor::note_change(&gateway, old, change.new.filter(|_| change.gone().is_none())));
         });
-    }
-
-    async fn keep_shipping(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            if let Err(error) = self.trail.ship(&self.spool).await {
-                tracing::warn!(error = format!("{error:#}"), "cannot ship audit records");
-            }
-        }
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::{
     cluster::{Cluster, Key, Sandbox, sandbox::Claim},
-    resources::{Cause, Problem, Quantity, Quota, SandboxSession},
+    resources::{Cause, Problem, Quantity, Quota, SandboxSession, SandboxTenant},
     terms::{Size, Terms},
 };
 
@@ -50,7 +50,7 @@ impl Ledger {
         if let Some(earlier) = reservations.get(session.id()) {
             return Ok(earlier.clone());
         }
-        let rivals = cluster.sessions.find(&SandboxSession::of_thread(&session.spec.tenant, &session.spec.thread));
+        let rivals = cluster.sessions.find(&session.of_same_thread());
         let holds_thread = |other: &SandboxSession| {
             cluster.is_live(other) && (cluster.has_started(other) || reservations.contains_key(other.id()))
         };
@@ -62,35 +62,33 @@ impl Ledger {
         // Listed first, so that room which comes free during the check is not missed.
         let key = Key::of(&session.metadata);
         self.waiting.lock().entry(claim.account.clone()).or_default().insert(key.clone());
-        let used = |term: String, shares: &dyn Fn(&Claim) -> bool| {
+        let check = |term: String, shares: &dyn Fn(&Claim) -> bool, quota, owner: &str, field| {
             let reserved = reservations.values().map(|reservation| &reservation.claim).filter(|other| shares(other));
-            let pods = cluster.pods.find(&term);
-            let written = counted(cluster, &pods).filter(|other| !reservations.contains_key(&other.session_uid));
-            Usage::of(written.chain(reserved).chain([&claim]))
+            let (unwritten, (pods, size)) = (Usage::of(reserved.chain([&claim])), cluster.pods.tally(&term));
+            // The tally also has pods that no longer count, so each pod is looked at only where it is too large.
+            let at_most = unwritten + Usage { sessions: pods.try_into().unwrap_or(u32::MAX), size };
+            at_most.check(quota, owner, field).or_else(|_| {
+                let pods = cluster.pods.find(&term);
+                let written = counted(cluster, &pods).filter(|other| !reservations.contains_key(&other.session_uid));
+                (unwritten + Usage::of(written)).check(quota, owner, field)
+            })
         };
-        used(Sandbox::of_tenant(&claim.tenant), &|other| other.tenant == claim.tenant).check(
-            terms.tenant.quota(),
-            &claim.tenant,
-            "quota",
-        )?;
-        let total = terms.tenant.spec.total_quota;
-        if total != Quota::default() {
-            used(Sandbox::of_account(&claim.account), &|other| other.account == claim.account).check(
-                total,
-                &claim.account,
-                "totalQuota",
-            )?;
-        }
+        let (quota, total) = (terms.tenant.quota(), terms.tenant.spec.total_quota);
+        let (tenant, account) = (&claim.tenant, &claim.account);
+        check(Sandbox::of_tenant(tenant), &|other| other.tenant == *tenant, quota, tenant, "quota")?;
+        check(Sandbox::of_account(account), &|other| other.account == *account, total, account, "totalQuota")?;
         if !cluster.has_started(session) {
             let begun = |other: &&Arc<SandboxSession>| other.id() == session.id() || holds_thread(other);
-            let own = cluster.sessions.find(&SandboxSession::of_tenant(&claim.tenant));
-            check_lasting(cluster, &own, begun, claim.durable, terms.tenant.quota(), (&claim.tenant, "quota"))?;
-            if total.threads.is_some() || total.storage.is_some() && claim.durable {
-                let mut all = cluster.sessions.all();
-                all.retain(|other| {
-                    cluster.tenant(&other.spec.tenant).is_ok_and(|account| Arc::ptr_eq(&account, &terms.tenant))
-                });
-                check_lasting(cluster, &all, begun, claim.durable, total, (&claim.account, "totalQuota"))?;
+            let may_exceed = |quota: Quota, sessions: usize| {
+                quota.storage.is_some() && claim.durable || quota.threads.is_some_and(|most| sessions > most as usize)
+            };
+            let own = SandboxSession::of_tenant(tenant);
+            if may_exceed(quota, cluster.sessions.count(&own)) {
+                check_lasting(cluster, &cluster.sessions.find(&own), begun, claim.durable, quota, (tenant, "quota"))?;
+            }
+            if may_exceed(total, usize::MAX) {
+                let all = sessions_of_account(cluster, &terms.tenant);
+                check_lasting(cluster, &all, begun, claim.durable, total, (account, "totalQuota"))?;
             }
         }
         self.waiting.lock().entry(claim.account.clone()).or_default().remove(&key);
@@ -117,6 +115,12 @@ impl Ledger {
     }
 }
 
+fn sessions_of_account(cluster: &Cluster, account: &Arc<SandboxTenant>) -> Vec<Arc<SandboxSession>> {
+    let (all, mut is_served) = (cluster.sessions.all(), HashMap::new());
+    let serves = |id: &&str| cluster.tenant(id).is_ok_and(|found| Arc::ptr_eq(&found, account));
+    all.iter().filter(|session| *is_served.entry(&*session.spec.tenant).or_insert_with_key(serves)).cloned().collect()
+}
+
 /// A pod that is on its way out counts only while its session is about to need another.
 pub fn counted<'a>(cluster: &'a Cluster, pods: &'a [Arc<Sandbox>]) -> impl Iterator<Item = &'a Claim> {
     pods.iter().filter_map(|pod| {
@@ -129,9 +133,17 @@ pub fn counted<'a>(cluster: &'a Cluster, pods: &'a [Arc<Sandbox>]) -> impl Itera
     })
 }
 
+impl std::ops::Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { sessions: self.sessions.saturating_add(other.sessions), size: self.size + other.size }
+    }
+}
+
 impl Usage {
     pub fn of<'a>(claims: impl Iterator<Item = &'a Claim>) -> Self {
-        claims.fold(Self::default(), |sum, claim| Self { sessions: sum.sessions + 1, size: sum.size + claim.cost })
+        claims.fold(Self::default(), |sum, claim| sum + Self { sessions: 1, size: claim.cost })
     }
 
     /// Each limit that is set, with its name and what is used of it.

@@ -15,6 +15,7 @@ use serde_json::json;
 use thimble_proto::internal::{
     Empty, ProbeRequest, daemon_service_client::DaemonServiceClient, probe_request::Target, probe_response::Finding,
 };
+use thimble_proto::pod::PROXY_PORT;
 use tokio::{
     net::TcpStream,
     time::{Instant, sleep, timeout},
@@ -199,10 +200,8 @@ async fn probe_targets(operator: &Operator, pod: IpAddr) -> anyhow::Result<Vec<T
             let canary = SocketAddr::new(proxy, egress::CANARY_PORT);
             let answers = matches!(timeout(Duration::from_millis(500), TcpStream::connect(canary)).await, Ok(Ok(_)));
             ensure!(answers, "the operator cannot reach the egress proxy at {canary}");
-            targets.push(Target {
-                control: SocketAddr::new(proxy, egress::PROXY_PORT).to_string(),
-                canary: canary.to_string(),
-            });
+            targets
+                .push(Target { control: SocketAddr::new(proxy, PROXY_PORT).to_string(), canary: canary.to_string() });
         }
     }
     ensure!(!targets.is_empty(), "no egress proxy is ready");
@@ -215,11 +214,9 @@ async fn record(operator: &Operator, pod: &Sandbox, inspection: &Inspection) -> 
         (&now.uid, &now.term, now.address, now.restarts) == (&pod.uid, &pod.term, pod.address, pod.restarts)
     };
     while let Some(now) = operator.cluster.pods.get(&pod.key()).filter(is_same) {
-        let patch = json!({"metadata": {"resourceVersion": now.version, "annotations": {annotation::INSPECTION: json!(inspection).to_string()}}});
-        match operator.cluster.pods.patch(&pod.key(), &patch).await {
-            Err(error) if error.is_conflict() => drop(operator.cluster.pods.refresh(&pod.key()).await?),
-            Err(error) if !error.is_not_found() => return Err(error.into()),
-            _ => break,
+        let patch = json!({"metadata": {"annotations": {annotation::INSPECTION: json!(inspection).to_string()}}});
+        if operator.cluster.pods.patch_unchanged(&pod.key(), &now.version, patch).await?.is_some() {
+            break;
         }
     }
     Ok(())

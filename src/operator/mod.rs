@@ -8,6 +8,7 @@ mod lease;
 mod manifests;
 mod pool;
 mod queue;
+mod routing;
 mod session;
 mod statuses;
 pub mod uninstall;
@@ -27,18 +28,18 @@ use thimble_proto::{internal::storage_service_client::StorageServiceClient, tran
 use tokio::{sync::Semaphore, task::JoinSet};
 use tonic::transport::Channel;
 
+pub use self::manifests::{ISOLATION, MANAGED};
 use self::{
     admission::Ledger,
     inspector::Findings,
     lease::Lease,
     manifests::{PodSettings, Policy},
-    queue::Queue,
+    routing::Queues,
 };
 use crate::{
     audit::Courier,
     cluster::{
-        self, ApiError, Cache, Cluster, CompiledPolicy, Install, Key, Kubernetes, ReadyPods, Sandbox,
-        sandbox::annotation,
+        ApiError, Cache, Cluster, CompiledPolicy, Install, Key, Kubernetes, ReadyPods, Sandbox, sandbox::annotation,
     },
     link::Dialer,
     metrics,
@@ -47,10 +48,6 @@ use crate::{
     resources::{self, SandboxApproval, SandboxSession},
     service::Service,
 };
-
-/// A new pod's start would compete with the first command of the session that took the last.
-const REFILL_DELAY: Duration = Duration::from_millis(100);
-const STATUS_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, clap::Args)]
 pub struct Args {
@@ -89,6 +86,8 @@ struct Operator {
     upkeep: Mutex<HashMap<String, session::Upkeep>>,
     /// Bounds the calls that can wait, so that a restart with many sessions does not crowd out claims.
     chores: Semaphore,
+    /// For asking daemons, which must not queue behind saves.
+    questions: Semaphore,
     saves: Semaphore,
     queues: Queues,
 }
@@ -99,17 +98,6 @@ struct Outside {
     dialer: Dialer,
     storage: StorageServiceClient<Channel>,
     audit: Courier,
-}
-
-#[derive(Clone, Default)]
-struct Queues {
-    sessions: Queue,
-    pods: Queue,
-    pools: Queue,
-    tenants: Queue,
-    policies: Queue,
-    approvals: Queue,
-    namespaces: Queue,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -139,7 +127,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     service.stopping.run_until_cancelled(Box::pin(terms)).await;
     lease.release().await;
-    let _ = tokio::time::timeout(Duration::from_secs(20), outside.audit.flush()).await;
+    outside.audit.flush().await;
     Ok(())
 }
 
@@ -168,6 +156,7 @@ async fn lead(
         findings: Findings::default(),
         upkeep: Mutex::default(),
         chores: Semaphore::new(16),
+        questions: Semaphore::new(64),
         saves: Semaphore::new(8),
         queues: Queues::default(),
         args,
@@ -213,126 +202,9 @@ impl Operator {
             self.cluster.pods.all().into_iter().filter(|pod| pod.claim.is_none() || pod.inspection.is_none()).collect();
         let touch = async |pod: &Arc<Sandbox>| {
             let _turn = self.chores.acquire().await;
-            self.cluster
-                .pods
-                .patch(&pod.key(), &patch)
-                .await
-                .map(drop)
-                .or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })
+            statuses::ignore_gone(self.cluster.pods.patch(&pod.key(), &patch).await)
         };
         try_join_all(open.iter().map(touch)).await.map(drop)
-    }
-
-    /// Says which changes concern which reconciler, and gives each a first look at everything.
-    fn route_changes(self: &Arc<Self>) {
-        fn route<T: cluster::Cached>(
-            operator: &Arc<Operator>,
-            cache: &Cache<T>,
-            handle: fn(&Operator, &cluster::Change<'_, T>),
-        ) {
-            let weak = Arc::downgrade(operator);
-            cache.on_change(move |change| drop(weak.upgrade().inspect(|operator| handle(operator, change))));
-            for key in cache.keys() {
-                handle(operator, &cluster::Change { key: &key, old: None, new: cache.get(&key).as_deref() });
-            }
-        }
-        route(self, &self.cluster.sessions, Self::session_changed);
-        route(self, &self.cluster.pods, Self::pod_changed);
-        route(self, &self.cluster.templates, |operator, change| {
-            operator.queues.pools.now(change.key.clone());
-            if change.old.map(|old| &old.spec) != change.new.map(|new| &new.spec) {
-                operator.revisit_sessions(|session| {
-                    session.state().template.as_ref().is_none_or(|name| *name == change.key.1)
-                });
-            }
-        });
-        route(self, &self.cluster.tenants, |operator, change| {
-            operator.queues.tenants.now(change.key.clone());
-            if change.old.map(|old| &old.spec) != change.new.map(|new| &new.spec) {
-                for id in change.both().flat_map(resources::SandboxTenant::ids) {
-                    operator.tenant_id_changed(&id);
-                }
-            }
-        });
-        route(self, &self.command_policies, |operator, change| operator.queues.policies.now(change.key.clone()));
-        route(self, &self.approvals, |operator, change| operator.queues.approvals.now(change.key.clone()));
-        route(self, &self.network_policies, |operator, change| {
-            match change.both().find_map(|policy| policy.session.as_ref()) {
-                Some(session) => operator.queues.sessions.now(Key::new(&change.key.0, session)),
-                None => operator.queues.namespaces.now(Key::new(&change.key.0, "")),
-            }
-        });
-    }
-
-    fn session_changed(&self, change: &cluster::Change<'_, SandboxSession>) {
-        self.queues.sessions.now(change.key.clone());
-        let Some(old) = change.old else { return };
-        let is_gone = change.new.is_none_or(|new| new.id() != old.id());
-        if is_gone {
-            self.upkeep.lock().remove(old.id());
-            self.ledger.release(old.id());
-            self.audit_lifecycle(old, "closed", "");
-            for pod in self.cluster.pods.find(&Sandbox::of_session(old.id())) {
-                self.queues.pods.now(pod.key());
-            }
-        }
-        if (is_gone || change.new.is_some_and(|new| new.state().phase == resources::Phase::Expired))
-            && let Ok(account) = self.cluster.tenant(&old.spec.tenant)
-        {
-            self.wake_waiting(&account.name_any());
-        }
-        if is_gone || change.new.is_some_and(|new| new.state().phase != old.state().phase) {
-            for rival in self.cluster.sessions.find(&SandboxSession::of_thread(&old.spec.tenant, &old.spec.thread)) {
-                self.queues.sessions.now(Key::of(&rival.metadata));
-            }
-        }
-    }
-
-    fn pod_changed(&self, change: &cluster::Change<'_, Sandbox>) {
-        self.queues.pods.now(change.key.clone());
-        self.findings.note_change(change);
-        for pod in change.both() {
-            match &pod.claim {
-                Some(claim) => {
-                    self.queues.sessions.now(Key::new(&pod.namespace, &claim.session));
-                    self.queues.tenants.after(Key::new("", &claim.account), STATUS_DELAY);
-                }
-                None => self.queues.pools.after(Key::new(&pod.namespace, &pod.template), REFILL_DELAY),
-            }
-        }
-        if change.new.is_none_or(Sandbox::is_leaving)
-            && let Some(claim) = change.old.and_then(|old| old.claim.as_ref())
-        {
-            self.wake_waiting(&claim.account);
-        }
-    }
-
-    /// After a moment, so that a session which has just lost its pod gets its own place back first.
-    fn wake_waiting(&self, account: &str) {
-        for key in self.ledger.take_waiting(account) {
-            self.queues.sessions.after(key, Duration::from_millis(50));
-        }
-    }
-
-    fn tenant_id_changed(&self, id: &str) {
-        for tenant in self.cluster.tenants.find(&resources::SandboxTenant::with_id(id)) {
-            self.queues.tenants.now(Key::of(&tenant.metadata));
-        }
-        match id.strip_suffix('*') {
-            Some(prefix) => self.revisit_sessions(|session| session.spec.tenant.starts_with(prefix)),
-            None => self
-                .cluster
-                .sessions
-                .find(&SandboxSession::of_tenant(id))
-                .iter()
-                .for_each(|session| self.queues.sessions.now(Key::of(&session.metadata))),
-        }
-    }
-
-    fn revisit_sessions(&self, concerns: impl Fn(&SandboxSession) -> bool) {
-        for session in self.cluster.sessions.all().iter().filter(|session| concerns(session)) {
-            self.queues.sessions.now(Key::of(&session.metadata));
-        }
     }
 
     fn audit_lifecycle(&self, session: &SandboxSession, event: &str, message: &str) {

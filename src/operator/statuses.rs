@@ -60,7 +60,7 @@ pub async fn reconcile_tenant(operator: Arc<Operator>, key: Key) -> Outcome {
     report_unreadable(&cluster.tenants, &key).await?;
     let Some(tenant) = cluster.tenants.get(&key) else { return Ok(None) };
     let namespace = cluster.namespace_of(&tenant);
-    let problem = if cluster.install.sandbox_namespaces.iter().any(|listed| listed == namespace) {
+    let problem = if cluster.watches(&tenant) {
         let shared = tenant.ids().into_iter().find(|id| cluster.tenants.find(&SandboxTenant::with_id(id)).len() > 1);
         shared.map(|id| Cause::TenantAmbiguous.because(format!("Another SandboxTenant also has the id {id}.")))
     } else {

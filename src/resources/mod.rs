@@ -53,7 +53,7 @@ fn env_schema(_: &mut SchemaGenerator) -> Schema {
     })
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 

@@ -189,6 +189,11 @@ impl SandboxSession {
             .filter(|saved| saved.cause != SaveCause::Checkpoint && Some(&saved.pod_uid) == status.pod_uid.as_ref())
     }
 
+    /// Whether this pod's files have been saved for the last time.
+    pub fn has_spent(&self, pod_uid: &str) -> bool {
+        self.final_save().is_some_and(|saved| saved.pod_uid == pod_uid)
+    }
+
     /// Whether it is to stay without a pod, once it has none.
     pub fn is_resting(&self) -> bool {
         let woken = self.annotations().get(Self::WAKE);

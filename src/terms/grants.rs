@@ -1,5 +1,7 @@
 //! A session's egress: each destination that it asks for, under the conditions of a template rule that covers it.
 
+use std::net::SocketAddr;
+
 use ipnet::IpNet;
 
 use super::{path_pattern, ranges};
@@ -39,6 +41,19 @@ pub struct Grant {
 impl Grant {
     pub fn names_host(&self, host: &Host) -> bool {
         matches!(&self.to, Destination::Host(pattern) if pattern.covers(host))
+    }
+
+    /// Whether it could let a direct connection through. A private address may be that of a Service, which becomes
+    /// another address and port before the network policy sees it, and pods can have any address.
+    pub fn may_reach(&self, to: SocketAddr, fences: &Fences) -> bool {
+        match &self.to {
+            Destination::Range(range) => {
+                !ranges::may_dial(to.ip(), [], &fences.cluster_cidrs)
+                    || range.contains(&to.ip()) && (self.ports.is_empty() || self.ports.contains(&to.port()))
+            }
+            Destination::Pods(_) => true,
+            Destination::Host(_) => false,
+        }
     }
 
     /// Whether the proxy must read the requests to enforce it.

@@ -81,6 +81,15 @@ impl std::ops::Add for Size {
     }
 }
 
+impl std::ops::Sub for Size {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        let processes = self.processes.saturating_sub(other.processes);
+        Self { cpu: self.cpu - other.cpu, memory: self.memory - other.memory, disk: self.disk - other.disk, processes }
+    }
+}
+
 pub struct Terms {
     pub tenant: Arc<SandboxTenant>,
     pub template: Arc<SandboxTemplate>,

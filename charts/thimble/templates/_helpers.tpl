@@ -133,7 +133,9 @@ spec:
             - {{ .name }}
             {{- include "thimble.installFlags" $root | nindent 12 }}
             {{- include "thimble.flags" .flags | trim | nindent 12 }}
-          env: {{ prepend (.env | default list) (dict "name" "THIMBLE_LOG" "value" $root.Values.logLevel) | toJson }}
+          {{- /* Before 2.40, glibc copies with an instruction that AMD's Zen runs slowly between page-aligned buffers. */}}
+          {{- $copying := dict "name" "GLIBC_TUNABLES" "value" "glibc.cpu.x86_rep_movsb_threshold=0x7fffffff" }}
+          env: {{ concat (list (dict "name" "THIMBLE_LOG" "value" $root.Values.logLevel) $copying) (.env | default list) | toJson }}
           {{- with .envFrom }}
           envFrom: {{ toJson . }}
           {{- end }}

@@ -1,4 +1,4 @@
-//! Knows whether the sandbox is in use, and closes it to work while it is saved.
+//! Knows whether the sandbox is in use, and closes it to work while its files are saved or replaced.
 
 use std::{
     sync::Arc,
@@ -14,6 +14,8 @@ pub enum Work {
     Looking,
     /// Must also end before the files can be saved.
     Changing,
+    /// A restore, beside which nothing else may change files.
+    Replacing,
 }
 
 struct State {
@@ -22,6 +24,9 @@ struct State {
     last: Instant,
     changes: u64,
     frozen: bool,
+    /// A restore has begun to replace the files, and has not finished.
+    torn: bool,
+    replacing: bool,
 }
 
 pub struct Activity {
@@ -35,20 +40,37 @@ pub struct Activity {
 pub struct Busy(Arc<Activity>, Work);
 
 impl Activity {
-    pub fn new(restarted: bool) -> Arc<Self> {
-        let state = State { looking: 0, changing: 0, last: Instant::now(), changes: 0, frozen: false };
+    pub fn new(restarted: bool, torn: bool) -> Arc<Self> {
+        let state =
+            State { looking: 0, changing: 0, last: Instant::now(), changes: 0, frozen: false, torn, replacing: false };
         Arc::new(Self { state: watch::Sender::new(state), started: SystemTime::now(), restarted })
     }
 
     pub fn begin(self: &Arc<Self>, work: Work) -> tonic::Result<Busy> {
-        let begun = self.state.send_if_modified(|state| {
-            *state.count(work) += usize::from(!state.frozen);
-            !state.frozen
+        let mut outcome = Ok(());
+        self.state.send_if_modified(|state| {
+            outcome = state.check_open(work);
+            if outcome.is_ok() {
+                *state.count(work) += 1;
+                state.replacing |= work == Work::Replacing;
+                state.torn |= state.replacing;
+            }
+            outcome.is_ok()
         });
-        if !begun {
-            return Err(Reason::Suspending.because("The session is being suspended. Call again to resume it."));
-        }
-        Ok(Busy(self.clone(), work))
+        outcome.map(|()| Busy(self.clone(), work))
+    }
+
+    pub fn check_open(&self, work: Work) -> tonic::Result<()> {
+        self.state.borrow().check_open(work)
+    }
+
+    /// Half of a snapshot must be neither worked on nor saved.
+    pub fn check_whole(&self) -> tonic::Result<()> {
+        self.state.borrow().check_whole()
+    }
+
+    pub fn note_whole(&self) {
+        self.state.send_modify(|state| state.torn = false);
     }
 
     pub fn idle_for(&self) -> Duration {
@@ -87,10 +109,29 @@ impl Activity {
 }
 
 impl State {
+    fn check_open(&self, work: Work) -> tonic::Result<()> {
+        if self.frozen {
+            return Err(Reason::Suspending.because("The session is being suspended. Call again to resume it."));
+        }
+        if work == Work::Changing { self.check_whole() } else { Ok(()) }
+    }
+
+    fn check_whole(&self) -> tonic::Result<()> {
+        if self.replacing {
+            Err(Reason::SessionNotReady.because("A snapshot is being restored. Call again."))
+        } else if self.torn {
+            Err(Reason::Interrupted.because(
+                "Nothing was done: a restore broke off, and left only some of the files. Restore the snapshot again.",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
     fn count(&mut self, work: Work) -> &mut usize {
         match work {
             Work::Looking => &mut self.looking,
-            Work::Changing => &mut self.changing,
+            Work::Changing | Work::Replacing => &mut self.changing,
         }
     }
 
@@ -104,7 +145,8 @@ impl Drop for Busy {
         self.0.state.send_modify(|state| {
             *state.count(self.1) -= 1;
             state.last = Instant::now();
-            state.changes += u64::from(self.1 == Work::Changing);
+            state.changes += u64::from(self.1 != Work::Looking);
+            state.replacing &= self.1 != Work::Replacing;
         });
     }
 }
@@ -115,7 +157,7 @@ mod tests {
 
     #[test]
     fn work_under_way_prevents_an_idle_freeze_and_a_freeze_prevents_work() {
-        let activity = Activity::new(false);
+        let activity = Activity::new(false, false);
         let busy = activity.begin(Work::Looking).unwrap();
         assert!(!activity.freeze_if_idle(Duration::from_nanos(1)));
         drop(busy);
@@ -126,8 +168,23 @@ mod tests {
     }
 
     #[test]
+    fn nothing_changes_files_from_the_start_of_a_restore_until_one_has_finished() {
+        let activity = Activity::new(false, false);
+        let refusal = |work| activity.begin(work).err().as_ref().and_then(Reason::of);
+        let restore = activity.begin(Work::Replacing).unwrap();
+        assert_eq!(refusal(Work::Changing), Some(Reason::SessionNotReady));
+        drop(restore);
+        assert_eq!(
+            [Work::Changing, Work::Looking, Work::Replacing].map(refusal),
+            [Some(Reason::Interrupted), None, None]
+        );
+        activity.note_whole();
+        assert_eq!(refusal(Work::Changing), None);
+    }
+
+    #[test]
     fn the_revision_moves_only_when_files_may_have_changed() {
-        let activity = Activity::new(false);
+        let activity = Activity::new(false, false);
         let first = activity.revision(false);
         drop(activity.begin(Work::Looking));
         assert_eq!(activity.revision(false), first);

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use thimble_files::PackOptions;
 use thimble_policy::{HOME, WORKSPACE};
 use thimble_proto::{
     Reason, Replies,
@@ -21,7 +22,6 @@ use tonic::Streaming;
 
 use crate::{
     activity::Work,
-    files::refusal,
     process::tree,
     sandbox::{Sandbox, blocking, fault},
     sys,
@@ -39,6 +39,15 @@ pub fn is_restored() -> bool {
     marker().symlink_metadata().is_ok()
 }
 
+/// It is there while a snapshot replaces the files, and stays if that fails. On a volume claim it outlives the pod.
+fn torn_marker() -> PathBuf {
+    Path::new(KEPT_DIR).join("torn")
+}
+
+pub fn is_torn() -> bool {
+    torn_marker().is_dir()
+}
+
 fn directory(root: Root) -> tonic::Result<&'static Path> {
     match root {
         Root::Workspace => Ok(Path::new(WORKSPACE)),
@@ -48,7 +57,7 @@ fn directory(root: Root) -> tonic::Result<&'static Path> {
     }
 }
 
-/// Background processes are stopped rather than killed, so that they can go on if saving fails.
+/// What finished commands left running is stopped rather than killed, so that it can go on if saving fails.
 pub async fn freeze(sandbox: &Sandbox, idle: Duration) -> tonic::Result<FreezeResponse> {
     if !sandbox.activity.freeze_if_idle(idle) {
         return Ok(FreezeResponse::default());
@@ -70,7 +79,8 @@ pub fn thaw(sandbox: &Sandbox) {
     }
 }
 
-pub fn archive(request: ArchiveRequest) -> tonic::Result<Replies<Chunk>> {
+pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> tonic::Result<Replies<Chunk>> {
+    sandbox.activity.check_whole()?;
     let root = directory(request.root())?;
     Ok(streams::download(
         |data| Chunk { data },
@@ -78,7 +88,9 @@ pub fn archive(request: ArchiveRequest) -> tonic::Result<Replies<Chunk>> {
             if request.complete {
                 grant_owner(root, 0o400, 0o500).map_err(fault)?;
             }
-            thimble_files::pack(root, out).map(|_| None).map_err(refusal)
+            let options =
+                PackOptions { keep_hard_links: true, must_be_whole: request.must_be_whole, ..Default::default() };
+            thimble_files::pack(root, out, options).map(|_| None).map_err(Into::into)
         },
     ))
 }
@@ -89,15 +101,19 @@ pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreReque
     if first.once && is_restored() {
         return Ok(());
     }
-    // A pod's first files are no change: they are what the store already has.
-    let busy = sandbox.activity.begin(if first.once { Work::Looking } else { Work::Changing })?;
+    // A pod's first files are no change: they are what the store already has. Nothing else is sent until they are there.
+    let busy = sandbox.activity.begin(if first.once { Work::Looking } else { Work::Replacing })?;
     sandbox.processes.cancel_all();
     sys::signal_all(libc::SIGKILL);
     blocking(move || {
         let (_held, mut start) = ((only_one, busy), first);
+        if !start.once {
+            fs::create_dir_all(torn_marker()).map_err(fault)?;
+        }
         loop {
-            let archive = Upload::new(&start, &mut requests, |part| (part.data.clone(), part.done));
-            replace(directory(start.root())?, archive).map_err(fault)?;
+            let root = directory(start.root())?;
+            empty(root).map_err(fault)?;
+            thimble_files::restore(Upload::new(&start, &mut requests, |part| (part.data.clone(), part.done)), root)?;
             if !start.more {
                 break;
             }
@@ -106,22 +122,21 @@ pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreReque
         if start.root() == Root::Kept {
             sandbox.processes.reload().map_err(fault)?;
         }
-        if is_restored() { Ok(()) } else { fs::create_dir(marker()).map_err(fault) }
+        fs::create_dir_all(marker()).map_err(fault)?;
+        let _ = fs::remove_dir_all(torn_marker());
+        sandbox.activity.note_whole();
+        Ok(())
     })
     .await
 }
 
-/// Unlike an upload, this keeps every mode exactly, and no policy or limit may keep a session from its own files.
-fn replace(root: &Path, archive: impl io::Read) -> io::Result<()> {
+fn empty(root: &Path) -> io::Result<()> {
     grant_owner(root, 0, 0o700)?;
     for entry in fs::read_dir(root)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }?;
     }
-    let mut archive = tar::Archive::new(archive);
-    archive.set_preserve_permissions(true);
-    archive.unpack(root)?;
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
+    Ok(())
 }
 
 /// Adds permission bits to the files and directories that lack them.

@@ -3,9 +3,9 @@
 use std::{io::Write, sync::Arc};
 
 use bytes::Bytes;
-use thimble_files::{ErrorKind, Files};
+use thimble_files::Files;
 use thimble_proto::{
-    Reason, Replies,
+    Replies,
     streams::{self, Piece, Upload},
     v1,
     v1::file_service_server::FileService,
@@ -19,29 +19,6 @@ use crate::{
 
 pub struct FileApi(pub Arc<Sandbox>);
 
-#[expect(clippy::needless_pass_by_value, reason = "it is for map_err")]
-pub fn refusal(error: thimble_files::Error) -> tonic::Status {
-    let reason = match error.kind() {
-        ErrorKind::NotFound => Reason::FileNotFound,
-        ErrorKind::AlreadyExists => Reason::FileExists,
-        ErrorKind::Denied => Reason::PolicyDenied,
-        ErrorKind::NotAFile => Reason::NotAFile,
-        ErrorKind::NotADirectory => Reason::NotADirectory,
-        ErrorKind::DirectoryNotEmpty => Reason::DirectoryNotEmpty,
-        ErrorKind::Invalid => Reason::InvalidArgument,
-        ErrorKind::HashMismatch => Reason::HashMismatch,
-        ErrorKind::NoMatch => Reason::NoMatch,
-        ErrorKind::AmbiguousMatch => Reason::AmbiguousMatch,
-        ErrorKind::PatchFailed => Reason::PatchFailed,
-        ErrorKind::DiskFull => Reason::DiskFull,
-        ErrorKind::TooLarge => Reason::TooLarge,
-        ErrorKind::PermissionDenied => Reason::FilePermission,
-        ErrorKind::Interrupted => Reason::Interrupted,
-        ErrorKind::Io => Reason::SandboxFault,
-    };
-    reason.because(error.to_string())
-}
-
 type Outcome<T> = thimble_files::Result<T>;
 
 impl FileApi {
@@ -54,7 +31,7 @@ impl FileApi {
         let (call, busy) = (self.0.enter(&request)?, self.0.activity.begin(work)?);
         let run = move || {
             let _busy = busy;
-            operate(&call.sandbox.files, &call, request.into_inner()).map_err(refusal)
+            operate(&call.sandbox.files, &call, request.into_inner()).map_err(Into::into)
         };
         blocking(run).await.map(Response::new)
     }
@@ -81,7 +58,7 @@ impl FileApi {
         let (call, busy) = (self.0.enter(&request)?, self.0.activity.begin(Work::Looking)?);
         Ok(Response::new(streams::download(message, move |out| {
             let _busy = busy;
-            operate(&call.sandbox.files, &call, request.get_ref(), out).map(Some).map_err(refusal)
+            operate(&call.sandbox.files, &call, request.get_ref(), out).map(Some).map_err(Into::into)
         })))
     }
 }

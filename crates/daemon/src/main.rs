@@ -3,6 +3,7 @@
 
 mod activity;
 mod archive;
+mod dead_ends;
 mod files;
 mod forward;
 mod install;
@@ -17,12 +18,13 @@ mod sys;
 use std::{io, process::ExitCode, time::Duration};
 
 fn main() -> ExitCode {
+    let address = std::env::args().nth(2).unwrap_or_default();
     let outcome = match std::env::args().nth(1).as_deref() {
-        Some("serve") => run(server::serve()),
+        Some("serve") => address.parse().map_err(io::Error::other).and_then(|proxy| run(server::serve(proxy))),
         Some("install") => install::install(),
         Some("hold") => run(install::hold()),
-        Some("reach") => probe::reach(&std::env::args().nth(2).unwrap_or_default()),
-        _ => Err(io::Error::other("usage: thimbled serve|install|hold|reach ADDRESS")),
+        Some("reach") => probe::reach(&address),
+        _ => Err(io::Error::other("usage: thimbled serve PROXY-ADDRESS|install|hold|reach ADDRESS")),
     };
     outcome.map_or_else(
         |error| {

@@ -41,10 +41,11 @@ async fn probe_one(target: &Target, pod_uid: &str) -> Finding {
 
 /// The time of a round trip, once the proxy answers and knows this pod.
 async fn await_control(address: &str, pod_uid: &str) -> Option<Duration> {
+    let address = address.parse().ok()?;
     let attempts = async {
         loop {
             if let Ok((tcp, round_trip)) = connect_eagerly(address).await
-                && whoami(tcp).await.is_ok_and(|answer| answer.ends_with(pod_uid))
+                && ask_proxy(tcp, WHOAMI_PATH).await.is_ok_and(|answer| answer.ends_with(pod_uid))
             {
                 return round_trip;
             }
@@ -54,8 +55,9 @@ async fn await_control(address: &str, pod_uid: &str) -> Option<Duration> {
     timeout(PATIENCE, attempts).await.ok()
 }
 
-async fn whoami(mut tcp: TcpStream) -> std::io::Result<String> {
-    tcp.write_all(format!("GET {WHOAMI_PATH} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+/// Returns the whole reply, from its status line on.
+pub async fn ask_proxy(mut tcp: TcpStream, path: &str) -> std::io::Result<String> {
+    tcp.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
     let mut answer = String::new();
     tcp.take(4096).read_to_string(&mut answer).await?;
     Ok(answer)

@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 use prost::Message;
-use thimble_files::{Access, Files, Guard};
+use thimble_files::{Files, Guard, limits::STORE_BYTES};
 use thimble_policy::{FileRules, Operation, Verdict, WORKSPACE};
 use thimble_proto::{
     Reason,
@@ -19,6 +19,7 @@ use tonic::Request;
 
 use crate::{
     activity::Activity,
+    archive,
     limits::{self, Confinement, Disk, Memory},
     process::{Children, Table},
 };
@@ -48,7 +49,10 @@ pub struct Call {
 impl Sandbox {
     pub fn start() -> io::Result<Arc<Self>> {
         let sandbox = Arc::new(Self {
-            activity: Activity::new(std::fs::create_dir(Path::new(STATE_DIR).join("started")).is_err()),
+            activity: Activity::new(
+                std::fs::create_dir(Path::new(STATE_DIR).join("started")).is_err(),
+                archive::is_torn(),
+            ),
             children: Children::start()?,
             processes: Table::open()?,
             files: Files::new(WORKSPACE.into(), KEPT_DIR.into()),
@@ -66,7 +70,12 @@ impl Sandbox {
     pub fn enter<T>(self: &Arc<Self>, request: &Request<T>) -> tonic::Result<Call> {
         let header = request.metadata().get_bin(CONTEXT_HEADER).and_then(|header| header.to_bytes().ok());
         let context = header.and_then(|bytes| Context::decode(bytes).ok()).ok_or_else(|| fault("no context"))?;
-        if *self.session.get_or_init(|| context.session_uid.clone()) != context.session_uid {
+        let session = self.session.get_or_init(|| {
+            // On a volume claim, these copies share the session's disk.
+            self.files.limit_store(STORE_BYTES.min(context.disk_bytes / 8));
+            context.session_uid.clone()
+        });
+        if *session != context.session_uid {
             return Err(fault("this pod serves another session"));
         }
         self.disk.set_limit(context.disk_bytes);
@@ -84,18 +93,13 @@ impl Sandbox {
 }
 
 impl Guard for Call {
-    fn allows(&self, access: Access, real_path: &Path) -> bool {
+    fn allows(&self, access: Operation, real_path: &Path) -> bool {
         if real_path.starts_with(STATE_DIR) {
             return false;
         }
-        let operation = match access {
-            Access::Read => Operation::Read,
-            Access::Write => Operation::Write,
-            Access::Delete => Operation::Delete,
-        };
-        match self.rules.verdict(operation, real_path) {
+        match self.rules.verdict(access, real_path) {
             Verdict::Allow => true,
-            Verdict::Ask => self.context.approved || self.context.moving && access == Access::Delete,
+            Verdict::Ask => self.context.approved || self.context.moving && access == Operation::Delete,
             Verdict::Deny => false,
         }
     }

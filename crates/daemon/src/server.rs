@@ -16,22 +16,23 @@ use thimble_proto::{
 };
 use tokio::net::TcpStream;
 
-use crate::{files::FileApi, sandbox::Sandbox, service::Daemon, sys};
+use crate::{dead_ends, files::FileApi, sandbox::Sandbox, service::Daemon, sys};
 
 /// A public request at its limit, with the session's variables added.
 const MAX_REQUEST: usize = 24 << 20;
 /// The context header holds the file rules of every policy in force.
 const MAX_HEADERS: u32 = 1 << 20;
 
-pub async fn serve() -> io::Result<()> {
+pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
     if std::process::id() != 1 {
         return Err(io::Error::other("must be PID 1, or commands could kill it"));
     }
     sys::protect_self()?;
     sys::keep_transfer_buffers();
     let sandbox = Sandbox::start()?;
+    dead_ends::watch(proxy)?;
     let identity = identity().map_err(io::Error::other)?;
-    let listener = transport::listen(DAEMON_PORT).await?;
+    let listener = transport::within_cluster(transport::listen(DAEMON_PORT).await?);
     let connections = transport::accept_tls(listener, move |tcp| {
         (!is_from_inside(tcp)).then(|| tls_config(identity.clone()).inspect_err(|e| eprintln!("TLS: {e}")).ok())?
     })

@@ -130,8 +130,7 @@ impl DaemonService for Daemon {
     }
 
     async fn archive(&self, request: Request<ArchiveRequest>) -> Result<Response<Self::ArchiveStream>> {
-        self.0.enter(&request)?;
-        Ok(archive::archive(request.into_inner())?.into())
+        Ok(archive::archive(&self.0.enter(&request)?.sandbox, request.into_inner())?.into())
     }
 
     async fn restore(&self, request: Request<Streaming<RestoreRequest>>) -> Result<Response<Empty>> {

@@ -13,7 +13,7 @@ use std::{
     time::Instant,
 };
 
-use thimble_files::{Access, Files, Guard};
+use thimble_files::{Files, Guard, Operation};
 use thimble_proto::v1::{GrepRequest, UploadDirectoryRequest, UploadRequest};
 
 type Outcome = Result<(), Box<dyn Error>>;
@@ -21,7 +21,7 @@ type Outcome = Result<(), Box<dyn Error>>;
 struct Inside<'a>(&'a Path);
 
 impl Guard for Inside<'_> {
-    fn allows(&self, _: Access, path: &Path) -> bool {
+    fn allows(&self, _: Operation, path: &Path) -> bool {
         path.starts_with(self.0)
     }
 

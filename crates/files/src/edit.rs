@@ -6,7 +6,7 @@ use memchr::{memchr, memmem, memrchr};
 use thimble_proto::v1::{EditRequest, EditResponse};
 
 use crate::{
-    Access, Error, Files, Guard, Result,
+    Error, Files, Guard, Operation, Result,
     confine::{Existing, FileMode, Last, Scope, Staged},
     error::At,
     path::show,
@@ -36,8 +36,8 @@ impl Files {
 }
 
 fn edit_once(scope: &Scope, path: &Path, request: &EditRequest) -> Result<EditResponse> {
-    let place = scope.resolve(path, Last::Follow, Access::Write)?;
-    scope.check(Access::Read, &place.real, path)?;
+    let place = scope.resolve(path, Last::Follow, Operation::Write)?;
+    scope.check(Operation::Read, &place.real, path)?;
     let (file, meta) = place.open_file()?;
     let content = load(&file, &meta, path)?;
     if !request.expected_sha256.is_empty() {

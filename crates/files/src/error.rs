@@ -3,8 +3,9 @@
 use std::{io, path::Path};
 
 use rustix::io::Errno;
+use thimble_proto::Reason;
 
-use crate::{Access, confine::Refusal, limits, path::show};
+use crate::{Operation, confine::Refusal, limits, path::show};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -18,7 +19,7 @@ pub enum Error {
     #[error("{path:?} already exists; choose another path, or ask to replace it")]
     AlreadyExists { path: String },
     #[error("the policy does not let you {access} {path:?} or the place it leads to; use a path that it allows")]
-    Denied { access: Access, path: String },
+    Denied { access: Operation, path: String },
     #[error("the policy protects something inside {path:?}, so nothing was changed; name its entries one by one")]
     DeniedInside { path: String },
     #[error("{path:?} leads into /proc or the daemon's own state, which the file API never opens; use another path")]
@@ -47,6 +48,8 @@ pub enum Error {
     TooLarge { path: String, limit: u64, unit: &'static str },
     #[error("the sandbox's user may not do this to {path:?}: {source}; check its mode and its directory's")]
     PermissionDenied { path: String, source: io::Error },
+    #[error("cannot save what is unreadable, nested too deep or has too many entries; fix or delete {path:?}")]
+    LeftOut { path: String },
     #[error("the transfer of {path:?} broke off: {source}; try again")]
     Interrupted { path: String, source: io::Error },
     #[error("another process changed {path:?} during the call; try again")]
@@ -55,51 +58,33 @@ pub enum Error {
     Io { path: String, source: io::Error },
 }
 
-/// The classes of [`Error`] that a caller can tell apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum ErrorKind {
-    NotFound,
-    AlreadyExists,
-    /// By the guard, or by a rule that holds whatever the guard says.
-    Denied,
-    NotAFile,
-    NotADirectory,
-    DirectoryNotEmpty,
-    Invalid,
-    HashMismatch,
-    NoMatch,
-    AmbiguousMatch,
-    PatchFailed,
-    DiskFull,
-    TooLarge,
-    /// By the kernel.
-    PermissionDenied,
-    /// A stream broke, or another process got in the way. Trying again may work.
-    Interrupted,
-    Io,
+impl From<Error> for tonic::Status {
+    fn from(error: Error) -> Self {
+        error.reason().because(error.to_string())
+    }
 }
 
 impl Error {
-    pub fn kind(&self) -> ErrorKind {
+    pub fn reason(&self) -> Reason {
         match self {
-            Self::NotFound { .. } | Self::NoSuchMark { .. } => ErrorKind::NotFound,
-            Self::AlreadyExists { .. } => ErrorKind::AlreadyExists,
+            Self::NotFound { .. } | Self::NoSuchMark { .. } => Reason::FileNotFound,
+            Self::AlreadyExists { .. } => Reason::FileExists,
             Self::Denied { .. } | Self::DeniedInside { .. } | Self::Reserved { .. } | Self::Escapes { .. } => {
-                ErrorKind::Denied
+                Reason::PolicyDenied
             }
-            Self::NotAFile { .. } => ErrorKind::NotAFile,
-            Self::NotADirectory { .. } => ErrorKind::NotADirectory,
-            Self::DirectoryNotEmpty { .. } => ErrorKind::DirectoryNotEmpty,
-            Self::Invalid(_) => ErrorKind::Invalid,
-            Self::HashMismatch { .. } => ErrorKind::HashMismatch,
-            Self::NoMatch { .. } => ErrorKind::NoMatch,
-            Self::AmbiguousMatch { .. } => ErrorKind::AmbiguousMatch,
-            Self::PatchFailed { .. } => ErrorKind::PatchFailed,
-            Self::DiskFull { .. } => ErrorKind::DiskFull,
-            Self::TooLarge { .. } => ErrorKind::TooLarge,
-            Self::PermissionDenied { .. } => ErrorKind::PermissionDenied,
-            Self::Interrupted { .. } | Self::Changed { .. } => ErrorKind::Interrupted,
-            Self::Io { .. } => ErrorKind::Io,
+            Self::NotAFile { .. } => Reason::NotAFile,
+            Self::NotADirectory { .. } => Reason::NotADirectory,
+            Self::DirectoryNotEmpty { .. } => Reason::DirectoryNotEmpty,
+            Self::Invalid(_) => Reason::InvalidArgument,
+            Self::HashMismatch { .. } => Reason::HashMismatch,
+            Self::NoMatch { .. } => Reason::NoMatch,
+            Self::AmbiguousMatch { .. } => Reason::AmbiguousMatch,
+            Self::PatchFailed { .. } => Reason::PatchFailed,
+            Self::DiskFull { .. } => Reason::DiskFull,
+            Self::TooLarge { .. } => Reason::TooLarge,
+            Self::PermissionDenied { .. } | Self::LeftOut { .. } => Reason::FilePermission,
+            Self::Interrupted { .. } | Self::Changed { .. } => Reason::Interrupted,
+            Self::Io { .. } => Reason::SandboxFault,
         }
     }
 

@@ -6,7 +6,7 @@ use prost_types::Timestamp;
 use thimble_proto::v1::{FileInfo, FileKind, ListRequest, ListResponse, StatRequest, StatResponse};
 
 use crate::{
-    Access, Files, Guard, Result,
+    Files, Guard, Operation, Result,
     confine::{Dir, Kind, Last, Meta, Scope},
     error::At,
     limits,
@@ -19,7 +19,7 @@ impl Files {
     pub fn stat(&self, guard: &dyn Guard, request: &StatRequest) -> Result<StatResponse> {
         let scope = self.scope(guard)?;
         let last = if request.no_follow { Last::Keep } else { Last::Follow };
-        let place = scope.resolve(&self.absolute(&request.path)?, last, Access::Read)?;
+        let place = scope.resolve(&self.absolute(&request.path)?, last, Operation::Read)?;
         let mut meta = place.existing()?;
         let mut sha256 = String::new();
         if request.hash && meta.kind == Kind::File {
@@ -33,14 +33,14 @@ impl Files {
 
     pub fn list(&self, guard: &dyn Guard, request: &ListRequest) -> Result<ListResponse> {
         let scope = self.scope(guard)?;
-        let place = scope.resolve(&self.absolute(&request.path)?, Last::Follow, Access::Read)?;
+        let place = scope.resolve(&self.absolute(&request.path)?, Last::Follow, Operation::Read)?;
         let dir = place.open_directory()?;
         let start_after = path::parse(&request.start_after)?;
         let start_after = start_after.file_name().unwrap_or_default();
         let mut page = Page::new(request.max_entries, limits::REPLY_BYTES);
         for (name, _) in dir.entries().at(&place.shown)? {
             if name.as_os_str() > start_after
-                && scope.allows(Access::Read, &dir.path().join(&name))
+                && scope.allows(Operation::Read, &dir.path().join(&name))
                 && let Some(info) = describe_entry(&scope, &dir, &name, &place.shown.join(&name))
                 && !page.push(info)
             {
@@ -70,7 +70,7 @@ fn describe(scope: &Scope, dir: &Arc<Dir>, name: &OsStr, meta: &Meta, shown: &Pa
     };
     if meta.kind == Kind::Link {
         info.link_target = show(dir.read_link(name)?);
-        let target = scope.resolve_in(dir, name.as_ref(), shown, Last::Follow, Access::Read);
+        let target = scope.resolve_in(dir, name.as_ref(), shown, Last::Follow, Operation::Read);
         info.set_target_kind(target.ok().and_then(|place| place.kind()).map_or(FileKind::Unspecified, file_kind));
     }
     Ok(info)

@@ -22,47 +22,29 @@ mod tree;
 mod write;
 
 use std::{
-    fmt,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
 
 use parking_lot::Mutex;
+pub use thimble_policy::Operation;
 
 pub use crate::{
-    archive::{PackOptions, pack, pack_with, unpack},
-    error::{Error, ErrorKind, Result},
+    archive::{PackOptions, pack, restore, unpack},
+    error::{Error, Result},
     evidence::Observation,
     patch::patch_targets,
 };
 use crate::{
-    confine::{Dir, Scope},
+    confine::{Dir, Last, Scope},
     error::At,
     evidence::Tracker,
 };
 
-/// What a call wants to do with a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Access {
-    Read,
-    Write,
-    Delete,
-}
-
-impl fmt::Display for Access {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Read => "read",
-            Self::Write => "write",
-            Self::Delete => "delete",
-        })
-    }
-}
-
 /// The rules that one call runs under.
 pub trait Guard: Send + Sync {
     /// `real_path` is absolute and passes through no link. It need not exist.
-    fn allows(&self, access: Access, real_path: &Path) -> bool;
+    fn allows(&self, access: Operation, real_path: &Path) -> bool;
 
     /// Asked before each piece is written. False means that the session's disk is full.
     fn reserve(&self, bytes: u64) -> bool;
@@ -72,7 +54,7 @@ pub trait Guard: Send + Sync {
 struct Unrestricted;
 
 impl Guard for Unrestricted {
-    fn allows(&self, _: Access, _: &Path) -> bool {
+    fn allows(&self, _: Operation, _: &Path) -> bool {
         true
     }
 
@@ -109,9 +91,14 @@ impl Files {
     }
 
     /// Bounds the copies of text files that evidence keeps under `state_dir`, in place of [`limits::STORE_BYTES`].
-    #[must_use]
-    pub fn with_store_limit(self, bytes: u64) -> Self {
-        Self { tracker: Mutex::new(Tracker::new(bytes)), ..self }
+    /// Call it before the first scan.
+    pub fn limit_store(&self, bytes: u64) {
+        *self.tracker.lock() = Tracker::new(bytes);
+    }
+
+    /// Where opening a path to write would lead, through a link whose target is missing too.
+    pub fn real_path(&self, path: &Path) -> Result<PathBuf> {
+        Ok(self.scope(&Unrestricted)?.resolve(path, Last::Follow, Operation::Write)?.real)
     }
 
     fn state(&self) -> Result<&Arc<Dir>> {

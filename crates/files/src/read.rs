@@ -10,7 +10,7 @@ use memchr::{memchr_iter, memrchr};
 use thimble_proto::v1::{DownloadRequest, DownloadResponse, ReadRequest, ReadResponse};
 
 use crate::{
-    Access, Error, Files, Guard, Result,
+    Error, Files, Guard, Operation, Result,
     confine::Last,
     error::At,
     limits,
@@ -25,7 +25,7 @@ impl Files {
             return Err(Error::Invalid("a read goes by bytes or by lines; set offset or the line fields".into()));
         }
         let path = self.absolute(&request.path)?;
-        let (file, meta) = self.scope(guard)?.resolve(&path, Last::Follow, Access::Read)?.open_file()?;
+        let (file, meta) = self.scope(guard)?.resolve(&path, Last::Follow, Operation::Read)?.open_file()?;
         let size = meta.size();
         let mut reply = ReadResponse { size, ..ReadResponse::default() };
         if size <= limits::LOADED_BYTES as u64 {
@@ -62,7 +62,7 @@ impl Files {
         mut out: impl Write,
     ) -> Result<DownloadResponse> {
         let path = self.absolute(&request.path)?;
-        let (file, meta) = self.scope(guard)?.resolve(&path, Last::Follow, Access::Read)?.open_file()?;
+        let (file, meta) = self.scope(guard)?.resolve(&path, Last::Follow, Operation::Read)?.open_file()?;
         let start = request.offset.min(meta.size());
         within_transfer_limit(meta.size() - start, &path)?;
         let content = range(&file, start, meta.size() - start).at(&path)?;

@@ -13,7 +13,7 @@ use thimble_proto::v1::{
 };
 
 use crate::{
-    Access, Error, Files, Guard, Result,
+    Error, Files, Guard, Operation, Result,
     confine::{Dir, Entry, Existing, FileMode, Kind, Last, Place, Scope, Staged, Temporary, Walk},
     error::At,
     path::show,
@@ -25,7 +25,7 @@ impl Files {
     pub fn make_directory(&self, guard: &dyn Guard, request: &MakeDirectoryRequest) -> Result<MakeDirectoryResponse> {
         let mode = request.mode.map(valid_mode).transpose()?;
         let path = self.absolute(&request.path)?;
-        let mut place = self.scope(guard)?.resolve(&path, Last::Follow, Access::Write)?;
+        let mut place = self.scope(guard)?.resolve(&path, Last::Follow, Operation::Write)?;
         if place.kind().is_some_and(|kind| kind != Kind::Directory) {
             return Err(Error::AlreadyExists { path: show(&path) });
         }
@@ -39,7 +39,7 @@ impl Files {
 
     pub fn chmod(&self, guard: &dyn Guard, request: &ChmodRequest) -> Result<ChmodResponse> {
         let mode = request.mode.ok_or_else(|| Error::Invalid("give a mode, such as 493 for octal 755".into()))?;
-        let place = self.scope(guard)?.resolve(&self.named(&request.path)?, Last::Follow, Access::Write)?;
+        let place = self.scope(guard)?.resolve(&self.named(&request.path)?, Last::Follow, Operation::Write)?;
         place.existing()?;
         // An edit that is under way would put the old mode back.
         let _changing = self.changing.lock();
@@ -52,7 +52,7 @@ impl Files {
         let place = self.removable(&scope, &request.path)?;
         let kind = place.existing()?.kind;
         if kind == Kind::Directory && request.recursive {
-            check_inside(&scope, &place, Access::Delete, |_| true)?;
+            check_inside(&scope, &place, Operation::Delete, |_| true)?;
             return Ok(DeleteResponse { deleted: remove_tree(&scope, &place.dir, &place.name, kind, &place.shown)? });
         }
         let _changing = self.changing.lock();
@@ -66,8 +66,8 @@ impl Files {
         let _changing = self.changing.lock();
         let from = self.removable(&scope, &request.source)?;
         // Otherwise a file that may not be read could be moved to where it may.
-        scope.check(Access::Read, &from.real, &from.shown)?;
-        let mut to = scope.resolve(&self.named(&request.destination)?, Last::Keep, Access::Write)?;
+        scope.check(Operation::Read, &from.real, &from.shown)?;
+        let mut to = scope.resolve(&self.named(&request.destination)?, Last::Keep, Operation::Write)?;
         let kind = from.existing()?.kind;
         if to.meta.is_some() && !request.overwrite {
             return Err(Error::AlreadyExists { path: show(&to.shown) });
@@ -77,9 +77,9 @@ impl Files {
             return Err(Error::Invalid(format!("{source:?} cannot be moved into itself; choose another destination")));
         }
         if kind == Kind::Directory {
-            check_inside(&scope, &from, Access::Read, |entry| {
-                scope.allows(Access::Delete, &entry.real())
-                    && scope.allows(Access::Write, &to.real.join(&entry.relative))
+            check_inside(&scope, &from, Operation::Read, |entry| {
+                scope.allows(Operation::Delete, &entry.real())
+                    && scope.allows(Operation::Write, &to.real.join(&entry.relative))
             })?;
         }
         to.make_parents()?;
@@ -97,7 +97,7 @@ impl Files {
     }
 
     fn removable(&self, scope: &Scope, text: &str) -> Result<Place> {
-        let place = scope.resolve(&self.named(text)?, Last::Keep, Access::Delete)?;
+        let place = scope.resolve(&self.named(text)?, Last::Keep, Operation::Delete)?;
         if self.workspace.starts_with(&place.real) {
             let path = show(&place.shown);
             return Err(Error::Invalid(format!("{path:?} is or holds the workspace, which stays; name its entries")));
@@ -107,7 +107,7 @@ impl Files {
 }
 
 /// Fails unless the guard allows `access` to everything in a directory, and `also` agrees.
-fn check_inside(scope: &Scope, place: &Place, access: Access, also: impl Fn(&Entry) -> bool) -> Result<()> {
+fn check_inside(scope: &Scope, place: &Place, access: Operation, also: impl Fn(&Entry) -> bool) -> Result<()> {
     let mut walk = Walk::new(scope, place.open_directory()?, access);
     if !walk.all(|entry| also(&entry)) || walk.met_denied {
         return Err(Error::DeniedInside { path: show(&place.shown) });
@@ -128,7 +128,7 @@ pub(crate) fn remove_tree(scope: &Scope, dir: &Arc<Dir>, name: &OsStr, kind: Kin
     if kind == Kind::Directory {
         let inner = dir.enter(name).at(shown)?;
         for (name, kind) in inner.entries().at(shown)? {
-            if !scope.allows(Access::Delete, &inner.path().join(&name)) {
+            if !scope.allows(Operation::Delete, &inner.path().join(&name)) {
                 return Err(Error::Changed { path: show(shown) });
             }
             removed += match remove_tree(scope, &inner, &name, kind, &shown.join(&name)) {
@@ -171,8 +171,8 @@ struct Side<'a> {
 
 fn copy_tree(scope: &Scope, from: &Side, to: &Side) -> Result<()> {
     let shown = from.path;
-    scope.check(Access::Read, &from.dir.path().join(from.name), shown)?;
-    scope.check(Access::Write, to.path, shown)?;
+    scope.check(Operation::Read, &from.dir.path().join(from.name), shown)?;
+    scope.check(Operation::Write, to.path, shown)?;
     let meta = from.dir.stat(from.name).at(shown)?;
     match meta.kind {
         Kind::File => {

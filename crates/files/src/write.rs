@@ -9,7 +9,7 @@ use std::{
 use thimble_proto::v1::{UploadRequest, UploadResponse, WriteRequest, WriteResponse};
 
 use crate::{
-    Access, Error, Files, Guard, Result,
+    Error, Files, Guard, Operation, Result,
     confine::{Existing, FileMode, Kind, Last, Meta, Place, Scope, Staged},
     error::At,
     path::show,
@@ -36,7 +36,7 @@ impl Files {
         let path = self.absolute(&request.path)?;
         let mode = request.mode.map(valid_mode).transpose()?;
         let scope = self.scope(guard)?;
-        let place = scope.resolve(&path, Last::Follow, Access::Write)?;
+        let place = scope.resolve(&path, Last::Follow, Operation::Write)?;
         check_target(&scope, &place, request)?;
         let first_mode = mode.or(place.meta.map(|old| old.mode)).map_or(FileMode::LessUmask(0o666), FileMode::Exactly);
         let mut staged = Staged::new(&scope, &place.dir, first_mode).at(&path)?;
@@ -44,7 +44,7 @@ impl Files {
 
         // The content may have taken minutes to arrive, so the path is followed and checked afresh.
         let _changing = self.changing.lock();
-        let mut place = scope.resolve(&path, Last::Follow, Access::Write)?;
+        let mut place = scope.resolve(&path, Last::Follow, Operation::Write)?;
         check_target(&scope, &place, request)?;
         if !request.expected_sha256.is_empty() {
             let (file, meta) = place.open_file()?;
@@ -75,7 +75,7 @@ pub(crate) fn valid_mode(mode: u32) -> Result<u32> {
 fn check_target(scope: &Scope, place: &Place, request: &UploadRequest) -> Result<()> {
     if !request.expected_sha256.is_empty() {
         // A mismatch tells the caller the file's hash.
-        scope.check(Access::Read, &place.real, &place.shown)?;
+        scope.check(Operation::Read, &place.real, &place.shown)?;
         place.existing()?;
     }
     match place.kind() {

@@ -12,7 +12,9 @@ use prost::{
     Message, Name,
     encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
 };
-use prost_types::{DescriptorProto, FieldDescriptorProto, FileDescriptorSet, field_descriptor_proto::Label};
+use prost_types::{
+    DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet, field_descriptor_proto::Label,
+};
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 
 use crate::{DESCRIPTORS, Reason};
@@ -21,6 +23,10 @@ const MAX_ITEMS: usize = 250_000;
 
 /// For each message, its fields by number: whether it repeats, and the message that it holds, if any.
 type Shapes = HashMap<String, HashMap<i32, (bool, String)>>;
+
+fn files() -> Vec<FileDescriptorProto> {
+    FileDescriptorSet::decode(DESCRIPTORS).unwrap_or_default().file
+}
 
 static SHAPES: LazyLock<Shapes> = LazyLock::new(|| {
     fn add(shapes: &mut Shapes, scope: &str, message: &DescriptorProto) {
@@ -32,7 +38,7 @@ static SHAPES: LazyLock<Shapes> = LazyLock::new(|| {
         shapes.insert(name, message.field.iter().map(shape).collect());
     }
     let mut shapes = Shapes::new();
-    for file in FileDescriptorSet::decode(DESCRIPTORS).unwrap_or_default().file {
+    for file in files() {
         file.message_type.iter().for_each(|message| add(&mut shapes, &format!(".{}", file.package()), message));
     }
     shapes
@@ -57,7 +63,7 @@ fn count_items(message: &str, mut wire: &[u8]) -> Option<usize> {
 
 /// The messages that some call streams.
 static STREAMED: LazyLock<HashSet<String>> = LazyLock::new(|| {
-    let files = FileDescriptorSet::decode(DESCRIPTORS).unwrap_or_default().file;
+    let files = files();
     let methods = files.iter().flat_map(|file| &file.service).flat_map(|service| &service.method);
     let sides =
         methods.flat_map(|it| [(it.client_streaming(), it.input_type()), (it.server_streaming(), it.output_type())]);

@@ -3,11 +3,13 @@
 mod codec;
 pub mod pod;
 mod refusal;
+mod socket;
 pub mod streams;
 pub mod transport;
 
 pub use generated::{internal::v1 as internal, v1};
 pub use refusal::Reason;
+pub use socket::Socket;
 
 /// For reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -18,3 +18,8 @@ pub const UID_VARIABLE: &str = "THIMBLE_POD_UID";
 pub const CONTEXT_HEADER: &str = "thimble-context-bin";
 /// What the probe asks a proxy for. The answer's body is the UID of the pod that the proxy sees calling.
 pub const WHOAMI_PATH: &str = "/.thimble/whoami";
+/// With `ADDRESS:PORT` added, asks a proxy about a connection that does not go through it. 403 says that it cannot work.
+pub const DIRECT_PATH: &str = "/.thimble/direct?";
+pub const PROXY_PORT: u16 = 3128;
+/// The TCP ports of the proxies' Service.
+pub const PROXY_SERVICE_PORTS: [u16; 4] = [53, 80, 443, PROXY_PORT];

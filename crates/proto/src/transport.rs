@@ -3,6 +3,8 @@
 use std::{
     convert::Infallible,
     io,
+    net::{IpAddr, SocketAddr},
+    os::fd::AsFd,
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
@@ -13,12 +15,15 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, pem::PemObject},
     server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    net::{TcpListener, TcpStream, ToSocketAddrs},
+    net::{TcpListener, TcpSocket, TcpStream},
     sync::{Semaphore, mpsc},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::ReceiverStream;
+
+use crate::Socket;
 
 /// Large enough for a transfer to fill the link, and the bound on what a stalled stream holds in memory.
 pub const STREAM_WINDOW: u32 = 1 << 20;
@@ -28,6 +33,12 @@ pub const FRAME_SIZE: u32 = 1 << 18;
 /// The size of the pieces in which output and files travel.
 pub const CHUNK: usize = 1 << 18;
 
+/// Lets a whole piece go to the kernel in one write.
+pub const TLS_BUFFER: Option<usize> = Some(CHUNK + (16 << 10));
+
+/// A call whose caller's node has died would otherwise wait for ever. The kernel asks, so an idle daemon is not woken.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(4);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HANDSHAKES: usize = 4096;
 
@@ -98,7 +109,7 @@ pub fn server() -> tonic::transport::Server {
 pub fn accept_tls(
     listener: TcpListener,
     configure: impl Fn(&TcpStream) -> Option<Arc<ServerConfig>> + Send + 'static,
-) -> ReceiverStream<Result<TlsStream<TcpStream>, Infallible>> {
+) -> ReceiverStream<Result<TlsStream<Socket>, Infallible>> {
     let (accepted, connections) = mpsc::channel(64);
     let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     tokio::spawn(async move {
@@ -110,9 +121,10 @@ pub fn accept_tls(
             let (Some(config), Ok(place)) = (configure(&tcp), handshakes.clone().try_acquire_owned()) else { continue };
             let accepted = accepted.clone();
             tokio::spawn(async move {
-                if let Ok(Ok(tls)) =
-                    tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(tcp)).await
-                {
+                let _ = SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE);
+                let handshake =
+                    TlsAcceptor::from(config).accept_with(tcp.into(), |tls| tls.set_buffer_limit(TLS_BUFFER));
+                if let Ok(Ok(tls)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
                     let _ = accepted.send(Ok(tls)).await;
                 }
                 drop(place);
@@ -135,11 +147,12 @@ pub async fn accept(listener: &TcpListener) -> TcpStream {
 
 /// Connects, and gives the time that the handshake took. A new pod's first packets may be dropped, and TCP would wait a
 /// second to send them again, so this begins anew after a wait that grows. The caller sets the deadline.
-pub async fn connect_eagerly(address: impl ToSocketAddrs + Clone) -> io::Result<(TcpStream, Duration)> {
+pub async fn connect_eagerly(address: SocketAddr) -> io::Result<(TcpStream, Duration)> {
     let mut wait = Duration::from_millis(15);
     loop {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         let began = Instant::now();
-        if let Ok(tcp) = tokio::time::timeout(wait, TcpStream::connect(address.clone())).await {
+        if let Ok(tcp) = tokio::time::timeout(wait, within_cluster(socket).connect(address)).await {
             return Ok((tcp?, began.elapsed()));
         }
         wait += wait / 8;
@@ -148,6 +161,20 @@ pub async fn connect_eagerly(address: impl ToSocketAddrs + Clone) -> io::Result<
 
 /// Listens on every address, of both families where the host has both.
 pub async fn listen(port: u16) -> io::Result<TcpListener> {
-    let everywhere = [std::net::IpAddr::from([0u16; 8]), std::net::IpAddr::from([0u8; 4])];
-    TcpListener::bind(&everywhere.map(|address| std::net::SocketAddr::new(address, port))[..]).await
+    let everywhere = [IpAddr::from([0u16; 8]), IpAddr::from([0u8; 4])];
+    TcpListener::bind(&everywhere.map(|address| SocketAddr::new(address, port))[..]).await
+}
+
+/// For a listener, or a socket that is not yet connected, whose peers are pods. Where the node's default is BBR, each
+/// packet is paced by a timer, which is meant for long paths and halves the rate on short ones.
+pub fn within_cluster<T: AsFd>(socket: T) -> T {
+    #[cfg(target_os = "linux")]
+    {
+        let options = SockRef::from(&socket);
+        if options.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+            // Only the last is sure to be allowed.
+            let _ = options.set_tcp_congestion(b"cubic").or_else(|_| options.set_tcp_congestion(b"reno"));
+        }
+    }
+    socket
 }

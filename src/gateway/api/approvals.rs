@@ -88,23 +88,16 @@ impl ApprovalService for Api {
                 for_session: request.for_session,
                 ..approval.decision()
             };
-            let patch = json!({"metadata": {"resourceVersion": approval.resource_version()}, "status": status});
-            match self.0.approvals.patch_status(&Key::of(&approval.metadata), &patch).await {
-                Ok(decided) => {
-                    let event = if request.for_session {
-                        "approved for the session"
-                    } else if request.approve {
-                        "approved"
-                    } else {
-                        "rejected"
-                    };
-                    self.0
-                        .spool
-                        .note(Record { trace_id: member.caller.trace_id.clone(), ..Record::approval(&decided, event) });
-                    return Ok(describe(&decided).into());
-                }
-                Err(error) if error.is_conflict() || error.is_not_found() => {}
-                Err(error) => return Err(error.into()),
+            let (key, version) = (Key::of(&approval.metadata), approval.resource_version().unwrap_or_default());
+            if let Some(decided) = self.0.approvals.patch_unchanged(&key, &version, json!({"status": status})).await? {
+                let event = match (request.for_session, request.approve) {
+                    (true, _) => "approved for the session",
+                    (false, true) => "approved",
+                    (false, false) => "rejected",
+                };
+                let trace_id = member.caller.trace_id.clone();
+                self.0.spool.note(Record { trace_id, ..Record::approval(&decided, event) });
+                return Ok(describe(&decided).into());
             }
         }
     }
@@ -125,18 +118,6 @@ impl ApprovalService for Api {
 }
 
 impl Api {
-    /// For a call that lasts: yields the member at once and then at intervals, for as long as it keeps its role.
-    pub(super) fn ticks(&self, member: Member, role: Role, interval: Duration) -> Replies<Member> {
-        let next = move |(api, member, wait): (Self, Member, Duration)| async move {
-            if api.0.draining.run_until_cancelled(tokio::time::sleep(wait)).await.is_none() {
-                return Err(Reason::ClusterUnavailable.because("The gateway is restarting. Call again."));
-            }
-            let member = api.0.reauthorize(&member, role).await?;
-            Ok(Some((member.clone(), (api, member, interval))))
-        };
-        stream::try_unfold((self.clone(), member, Duration::ZERO), next).boxed()
-    }
-
     /// Oldest first, each with the key that sorts it so.
     fn approvals_of(&self, member: &Member, thread: &str) -> Vec<(String, Arc<SandboxApproval>)> {
         let all = self.0.approvals.find(&SandboxApproval::of_tenant(&member.tenant)).into_iter();

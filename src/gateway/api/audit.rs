@@ -14,7 +14,7 @@ use tonic::{Request, Response, Result};
 
 use super::{Api, invalid, unwrap, wire_time};
 use crate::{
-    audit::{Entry, Query, Report},
+    audit::{Entry, Query, Record, Report},
     gateway::{
         auth::{Caller, Member},
         pipeline::parse_thread,
@@ -94,14 +94,12 @@ impl AuditService for Api {
         let (caller, request) = unwrap(request)?;
         let (member, thread) = (self.auditor(caller, &request.tenant).await?, parse_thread(&request.thread)?);
         let query = Query { tenant: member.tenant.to_string(), thread: Some(thread.to_string()), ..Query::default() };
-        let (mut report, mut seen, mut is_empty) = (Report::new(&thread), HashSet::new(), true);
-        let mut segments = pin!(self.0.trail.unseen(&query, &mut seen).await.map_err(unavailable)?);
-        while let Some(entries) = segments.try_next().await.map_err(unavailable)? {
+        let (mut report, mut is_empty) = (Report::new(&thread), true);
+        let add = |record: &Record| {
             is_empty = false;
-            for entry in entries {
-                report.add(&entry.record);
-            }
-        }
+            report.add(record);
+        };
+        self.0.trail.for_each(&query, add).await.map_err(unavailable)?;
         if is_empty {
             return Err(Reason::SessionNotFound.because("This thread has no records."));
         }

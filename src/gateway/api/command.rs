@@ -1,11 +1,6 @@
 //! Takes a command or a tool call through the pipeline, and builds what the daemon is to run.
 
-use std::{
-    collections::BTreeMap,
-    path::{Component, Path},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use prost::Message;
 use thimble_policy::{Command, Decision, Operation, Policies, Run, Stdin, ToolError, WORKSPACE};
@@ -15,7 +10,7 @@ use thimble_proto::{
     v1::{CallToolRequest, ExecRequest},
 };
 
-use super::{at_most, invalid, open::env_of, running::Running};
+use super::{at_most, invalid, running::Running, spec::env_of};
 use crate::{
     audit::{Kind, Record},
     egress,
@@ -50,15 +45,7 @@ pub struct Order {
 
 /// Without `.` and `..`, so that the daemon is given the very path that was judged.
 pub fn absolute(path: &str) -> String {
-    let mut clean = std::path::PathBuf::new();
-    for component in Path::new(WORKSPACE).join(path).components() {
-        if component == Component::ParentDir {
-            clean.pop();
-        } else {
-            clean.push(component);
-        }
-    }
-    clean.to_string_lossy().into_owned()
+    thimble_policy::resolve_path(WORKSPACE, path)
 }
 
 impl Order {
@@ -108,7 +95,7 @@ impl Order {
     pub fn judge(&self, policies: &Policies, edit: Option<&str>) -> tonic::Result<Decision> {
         let request = &self.request;
         if let Some((name, arguments)) = &self.tool {
-            return policies.call_tool_with_env(name, arguments, &self.env).map_err(|error| match error {
+            return policies.call_tool(name, arguments, &self.env).map_err(|error| match error {
                 ToolError::Unknown { .. } => Reason::ToolNotFound.because(error.to_string()),
                 ToolError::Invalid { .. } => Reason::InvalidArgument.because(error.to_string()),
             });

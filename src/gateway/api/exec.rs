@@ -178,10 +178,7 @@ impl ExecService for Api {
     async fn forward(&self, request: Request<Streaming<v1::ForwardRequest>>) -> Result<Response<Self::ForwardStream>> {
         let (caller, mut requests) = unwrap(request)?;
         let first = streams::first(&mut requests).await?;
-        let port = u16::try_from(first.port)
-            .ok()
-            .filter(|&port| port > 0)
-            .ok_or_else(|| invalid("port", "must be from 1 to 65535"))?;
+        let port = super::spec::port_of("port", first.port)?;
         let action = Action {
             judge: &|policies, _| Ok(policies.judge_port(port)),
             fingerprint: &|| port.to_string(),
@@ -256,6 +253,9 @@ async fn feed(permit: Arc<Permit>, mut requests: Streaming<v1::InteractRequest>)
 async fn send_control(call: Call, process_id: &str, control: Control, records_input: bool) -> Result<()> {
     let record = |event: String| Record { event, call: process_id.to_owned(), ..Record::new(Kind::Lifecycle, "") };
     let record = match &control.action {
+        Some(control::Action::Cancel(false) | control::Action::CloseStdin(false)) => {
+            return Err(invalid("control", "cancel and close_stdin can only be true"));
+        }
         Some(control::Action::Stdin(data)) => {
             records_input.then(|| Record { stdin_bytes: data.len() as u64, ..record("stdin".into()) })
         }

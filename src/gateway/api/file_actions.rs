@@ -1,6 +1,5 @@
 //! What each file request would do, as the policy judges it by its paths' text. The daemon judges where they lead.
 
-use thimble_files::Access;
 use thimble_policy::Operation::{self, Delete, Read, Write};
 use thimble_proto::v1;
 
@@ -77,15 +76,10 @@ impl FileAction for v1::ApplyPatchRequest {
 
     fn touches(&self) -> tonic::Result<Vec<(Operation, String)>> {
         let targets = thimble_files::patch_targets(&self.patch).map_err(|error| invalid("patch", error))?;
-        let operation = |access| match access {
-            Access::Read => Read,
-            Access::Write => Write,
-            Access::Delete => Delete,
-        };
         let directory = std::path::Path::new(&self.directory);
         Ok(targets
             .into_iter()
-            .map(|(access, path)| (operation(access), absolute(&directory.join(path).to_string_lossy())))
+            .map(|(access, path)| (access, absolute(&directory.join(path).to_string_lossy())))
             .collect())
     }
 

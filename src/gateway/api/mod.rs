@@ -11,21 +11,28 @@ mod open;
 mod running;
 mod sessions;
 mod snapshots;
+mod spec;
 mod storage;
 mod sub_agents;
+mod tenants;
 
-use std::{fmt::Display, str::FromStr, sync::Arc};
+use std::{fmt::Display, str::FromStr, sync::Arc, time::Duration};
 
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use thimble_policy::Verdict;
 use thimble_proto::{
-    Reason,
+    Reason, Replies,
     v1::{self, CallOptions, issue_token_request::Operation},
 };
 use tonic::Request;
 
 pub use self::blocked::Proxies;
-use super::{Gateway, auth::Caller, pipeline::Call};
+use super::{
+    Gateway,
+    auth::{Caller, Member},
+    pipeline::Call,
+};
 use crate::resources::Role;
 
 #[derive(Clone)]
@@ -63,6 +70,18 @@ impl Api {
     fn enter(&self, caller: Caller, request: &impl Addressed, operation: Option<Operation>) -> tonic::Result<Call> {
         let (tenant, thread, options) = request.address();
         self.0.enter(self.0.admit(caller, tenant, &[Role::Agent])?, thread, options, operation)
+    }
+
+    /// For a call that lasts: yields the member at once and then at intervals, for as long as it keeps its role.
+    fn ticks(&self, member: Member, role: Role, interval: Duration) -> Replies<Member> {
+        let next = move |(api, member, wait): (Self, Member, Duration)| async move {
+            if api.0.draining.run_until_cancelled(tokio::time::sleep(wait)).await.is_none() {
+                return Err(Reason::ClusterUnavailable.because("The gateway is restarting. Call again."));
+            }
+            let member = api.0.reauthorize(&member, role).await?;
+            Ok(Some((member.clone(), (api, member, interval))))
+        };
+        stream::try_unfold((self.clone(), member, Duration::ZERO), next).boxed()
     }
 
     fn enter_as_backend(&self, caller: Caller, request: &impl Addressed) -> tonic::Result<Call> {

@@ -17,7 +17,7 @@ use thimble_proto::{
 use tokio::time::timeout;
 use tonic::{Request, Response, Result};
 
-use super::{Api, at_most, invalid, open::egress_of, page, parse, parse_all, parse_given, unwrap, wire_time};
+use super::{Api, at_most, invalid, page, parse, parse_all, parse_given, spec::egress_of, unwrap, wire_time};
 use crate::{
     audit::Record,
     cluster::{Key, owned_by},
@@ -215,22 +215,11 @@ impl Api {
             }
             (spec.ttl, spec.egress, spec.suspended) =
                 (ttl.or(spec.ttl), egress.clone().or(spec.egress), spec.suspended || request.suspend);
-            let key = Key::of(&session.metadata);
-            match cluster
-                .sessions
-                .patch(&key, &json!({"metadata": {"resourceVersion": session.resource_version()}, "spec": spec}))
-                .await
-            {
-                Ok(updated) => {
-                    let change =
-                        json!({"ttl": ttl, "restrict": restrict, "egress": egress, "suspend": request.suspend});
-                    self.0.spool.note(member.sign(Record::lifecycle(&updated, "updated", &change.to_string())));
-                    return Ok(updated);
-                }
-                Err(error) if error.is_conflict() || error.is_not_found() => {
-                    drop(cluster.sessions.refresh(&key).await?)
-                }
-                Err(error) => return Err(error.into()),
+            let (key, version) = (Key::of(&session.metadata), session.resource_version().unwrap_or_default());
+            if let Some(updated) = cluster.sessions.patch_unchanged(&key, &version, json!({"spec": spec})).await? {
+                let change = json!({"ttl": ttl, "restrict": restrict, "egress": egress, "suspend": request.suspend});
+                self.0.spool.note(member.sign(Record::lifecycle(&updated, "updated", &change.to_string())));
+                return Ok(updated);
             }
         }
     }
@@ -239,9 +228,7 @@ impl Api {
     fn describe(&self, session: &SandboxSession) -> v1::Session {
         let (cluster, status) = (&self.0.cluster, session.state());
         let (terms, pod, expires_at) = (cluster.terms(session).ok(), cluster.pod_of(session), cluster.expiry(session));
-        let works = pod
-            .as_ref()
-            .is_some_and(|pod| pod.is_usable() && session.final_save().is_none_or(|saved| saved.pod_uid != pod.uid));
+        let works = cluster.working_pod(session).is_some();
         let problem = if cluster.is_live(session) {
             session.problem().filter(|_| !works)
         } else {

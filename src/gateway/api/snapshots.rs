@@ -1,21 +1,18 @@
-//! `SnapshotService` and `TenantService`.
-
-use std::time::Duration;
+//! `SnapshotService`.
 
 use futures::{StreamExt, TryStreamExt, stream};
 use thimble_proto::{
     Reason,
-    v1::{self, snapshot_service_server::SnapshotService, tenant_service_server::TenantService},
+    internal::ArchiveRequest,
+    v1::{self, snapshot_service_server::SnapshotService},
 };
 use tonic::{Request, Response, Result};
 
 use super::{Api, at_most, unwrap, wire_time};
 use crate::{
-    audit::{Kind, NO_TENANT, Record},
-    cluster::Key,
+    audit::{Kind, Record},
     gateway::archives::{self, MANIFEST, Manifest},
-    resources::{Role, SandboxSession},
-    store::{Store, unavailable},
+    store::unavailable,
 };
 
 const PAGE: usize = 200;
@@ -33,9 +30,10 @@ impl SnapshotService for Api {
         let permit = call.permit_unjudged(Some(record)).await?;
         let daemon = permit.connect().await?;
         let claim = permit.pod().claim.clone().unwrap_or_default();
+        let how = ArchiveRequest { complete: true, must_be_whole: true, ..ArchiveRequest::default() };
         let saved = self
             .0
-            .save_archive(&daemon, &claim, &path, (&permit.call.session.spec.thread, &request.description), true)
+            .save_archive(&daemon, &claim, &path, (&permit.call.session.spec.thread, &request.description), how)
             .await;
         Ok(describe(id, saved.inspect_err(|status| permit.record_failure(status))?).into())
     }
@@ -49,9 +47,10 @@ impl SnapshotService for Api {
         let ids =
             self.0.store.folders(&folder).await.map_err(unavailable)?.into_iter().filter(|id| *id > request.page_token);
         let read = async |id: String| {
-            Ok::<_, tonic::Status>(
-                self.0.manifest(&folder.clone().join(id.as_str())).await?.map(|manifest| describe(id, manifest)),
-            )
+            let found = self.0.read_manifest(&folder.clone().join(id.as_str())).await?;
+            // One that cannot be read is listed all the same, so that it can be deleted.
+            let damaged = || Manifest { description: archives::DAMAGED.into(), ..Manifest::default() };
+            Ok::<_, tonic::Status>(found.map(|manifest| describe(id, manifest.unwrap_or_else(damaged))))
         };
         let is_wanted = |snapshot: &v1::Snapshot| request.thread.is_empty() || snapshot.thread == request.thread;
         let wanted = stream::iter(ids)
@@ -89,9 +88,9 @@ impl SnapshotService for Api {
     ) -> Result<Response<v1::DeleteSnapshotResponse>> {
         let (caller, request) = unwrap(request)?;
         let member = self.0.admit_backend(caller, &request.tenant)?;
-        let (path, manifest) = self.0.snapshot_manifest(&member.tenant, &request.id).await?;
+        let (path, manifest) = self.0.find_snapshot(&member.tenant, &request.id).await?;
         let record = Record {
-            thread: manifest.thread,
+            thread: manifest.unwrap_or_default().thread,
             event: "snapshot deleted".into(),
             message: request.id,
             ..Record::new(Kind::Lifecycle, &member.tenant)
@@ -102,33 +101,6 @@ impl SnapshotService for Api {
             .map_err(unavailable)?;
         self.0.store.delete_all(&path).await.map_err(unavailable)?;
         Ok(v1::DeleteSnapshotResponse {}.into())
-    }
-}
-
-#[tonic::async_trait]
-impl TenantService for Api {
-    async fn purge_tenant(
-        &self,
-        request: Request<v1::PurgeTenantRequest>,
-    ) -> Result<Response<v1::PurgeTenantResponse>> {
-        let (caller, request) = unwrap(request)?;
-        let (cluster, member) = (&self.0.cluster, self.0.admit(caller, &request.tenant, &[Role::Admin])?);
-        self.0.spool.note(member.sign(Record {
-            event: "purge".into(),
-            message: member.tenant.to_string(),
-            ..Record::new(Kind::Lifecycle, NO_TENANT)
-        }));
-        let sessions = cluster.sessions.find(&SandboxSession::of_tenant(&member.tenant));
-        for session in &sessions {
-            cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
-        }
-        // The records of those closings come from other parts and replicas, within a few seconds.
-        tokio::time::sleep(Duration::from_secs(4)).await;
-        if !self.flush_spool(Duration::from_secs(30)).await {
-            return Err(Reason::StorageUnavailable.because("Records are still on their way to the store. Try again."));
-        }
-        let objects = self.0.store.delete_all(&Store::path(&member.tenant, &[])).await.map_err(unavailable)?;
-        Ok(v1::PurgeTenantResponse { sessions: sessions.len() as u64, objects }.into())
     }
 }
 

@@ -1,10 +1,13 @@
-//! What the gateway does for the operator and the egress proxy, over mutual TLS.
+//! What the gateway does for the operator, the egress proxy and other gateways, over mutual TLS.
 
 use std::{sync::Arc, time::Duration};
 
 use thimble_proto::{
     Reason,
-    internal::{Empty, RecordRequest, SaveRequest, SaveResponse, SessionUid, storage_service_server::StorageService},
+    internal::{
+        AdoptRequest, ArchiveRequest, Empty, RecordRequest, SaveRequest, SaveResponse, SessionUid,
+        storage_service_server::StorageService,
+    },
     transport::Part,
 };
 use tokio::time::timeout;
@@ -15,14 +18,10 @@ use crate::{
     audit::Record,
     cluster::Sandbox,
     gateway::archives,
+    link::require,
     resources::SandboxSession,
     text::{clip, visible},
 };
-
-fn require<T>(request: &Request<T>, part: Part) -> Result<()> {
-    let holds = request.peer_certs().is_some_and(|chain| part.holds(&chain));
-    if holds { Ok(()) } else { Err(Reason::RoleRequired.because(format!("Only {} may call this.", part.name()))) }
-}
 
 #[tonic::async_trait]
 impl StorageService for Api {
@@ -37,6 +36,12 @@ impl StorageService for Api {
             }
         }
         Ok(Empty {}.into())
+    }
+
+    async fn adopt(&self, request: Request<AdoptRequest>) -> Result<Response<Empty>> {
+        require(&request, Part::Gateway)?;
+        let adopted = self.0.spool.adopt(request.get_ref());
+        adopted.map(|()| Empty {}.into()).map_err(|error| Reason::AuditUnavailable.because(error.to_string()))
     }
 
     async fn save(&self, request: Request<SaveRequest>) -> Result<Response<SaveResponse>> {
@@ -63,7 +68,11 @@ impl StorageService for Api {
         if reply.saved && !claim.durable {
             reply.archive = archives::new_id();
             let path = archives::of_session(&claim.tenant, session.id()).join(reply.archive.as_str());
-            self.0.save_archive(&daemon, claim, &path, (&session.spec.thread, ""), request.freeze.is_some()).await?;
+            // A pod that stays keeps what cannot be saved. From one that is going, most is better than nothing.
+            let complete = request.freeze.is_some();
+            let how =
+                ArchiveRequest { complete, must_be_whole: complete && !pod.is_leaving(), ..ArchiveRequest::default() };
+            self.0.save_archive(&daemon, claim, &path, (&session.spec.thread, ""), how).await?;
         }
         Ok(reply.into())
     }

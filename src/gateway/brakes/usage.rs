@@ -198,15 +198,10 @@ async fn write(cluster: &Cluster, session_uid: &str, unsaved: &Entries, resume: 
         if let Some(entry) = resume.and_then(|agent| entries.get_mut(agent)) {
             entry.paused_until = None;
         }
-        let annotations = json!({SandboxSession::USAGE: json!(entries).to_string()});
-        let (key, patch) = (
-            Key::of(&session.metadata),
-            json!({"metadata": {"resourceVersion": session.resource_version(), "annotations": annotations}}),
-        );
-        match cluster.sessions.patch(&key, &patch).await {
-            Err(error) if error.is_conflict() => drop(cluster.sessions.refresh(&key).await?),
-            Err(error) if !error.is_not_found() => return Err(error),
-            _ => break,
+        let patch = json!({"metadata": {"annotations": {SandboxSession::USAGE: json!(entries).to_string()}}});
+        let (key, version) = (Key::of(&session.metadata), session.resource_version().unwrap_or_default());
+        if cluster.sessions.patch_unchanged(&key, &version, patch).await?.is_some() {
+            break;
         }
     }
     Ok(())

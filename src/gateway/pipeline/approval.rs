@@ -123,19 +123,8 @@ impl Call {
         approval: &SandboxApproval,
         status: serde_json::Value,
     ) -> tonic::Result<Option<Arc<SandboxApproval>>> {
-        let (approvals, key) = (&self.gateway.approvals, Key::of(&approval.metadata));
-        match approvals
-            .patch_status(
-                &key,
-                &json!({"metadata": {"resourceVersion": approval.resource_version()}, "status": status}),
-            )
-            .await
-        {
-            Err(error) if error.is_conflict() || error.is_not_found() => {
-                Ok(approvals.refresh(&key).await.map(|_| None)?)
-            }
-            outcome => Ok(Some(outcome?)),
-        }
+        let (key, version) = (Key::of(&approval.metadata), approval.resource_version().unwrap_or_default());
+        Ok(self.gateway.approvals.patch_unchanged(&key, &version, json!({"status": status})).await?)
     }
 
     async fn await_decision(

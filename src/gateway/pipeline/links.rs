@@ -110,9 +110,12 @@ impl Links {
             _ => {}
         }
     }
+}
 
-    pub fn close_idle(&self) {
-        self.open.lock().retain(|_, (_, used)| used.is_none_or(|used| used.elapsed() < MAX_IDLE));
+pub async fn close_idle_links(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(MAX_IDLE / 5).await;
+        gateway.links.open.lock().retain(|_, (_, used)| used.is_none_or(|used| used.elapsed() < MAX_IDLE));
     }
 }
 

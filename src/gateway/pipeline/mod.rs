@@ -1,26 +1,27 @@
 //! The one way to a sandbox.
 //!
 //! An authenticated [`Caller`] becomes a [`Call`] on a session, the call's [`Action`] is limited, decided and recorded,
-//! and only then is there a [`Permit`], which alone can reach a daemon. Its fields are private to this module, so a
-//! path around the pipeline does not compile.
+//! and only then is there a [`Permit`], which alone reaches a daemon for a caller. Its fields are private to this
+//! module. The one other way is `daemon_for_storage`, for saving and restoring on the operator's word.
 
 mod approval;
 mod links;
+mod lookup;
 mod permit;
 mod readiness;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use kube::ResourceExt;
-use thimble_policy::{Decision, Limits, Policies, Policy, Verdict};
+use thimble_policy::{Decision, Limits, Policies, Verdict};
 use thimble_proto::{
     Reason,
     v1::{CallOptions, issue_token_request::Operation},
 };
 
 pub use self::{
-    links::{Daemon, Links},
+    links::{Daemon, Links, close_idle_links},
+    lookup::parse_thread,
     permit::Permit,
     readiness::CATCH_UP,
 };
@@ -31,9 +32,7 @@ use super::{
 };
 use crate::{
     audit::{Kind, Record},
-    cluster::Key,
     metrics,
-    names::Thread,
     resources::{Role, SandboxSession},
     terms::Terms,
 };
@@ -83,33 +82,6 @@ impl Gateway {
         Ok(member)
     }
 
-    /// The thread's session, live or not. A sub-agent need not name its thread.
-    pub fn find_session(&self, member: &Member, thread: &str) -> tonic::Result<Arc<SandboxSession>> {
-        let session = match member.scope() {
-            Some(scope) => {
-                self.cluster.session(&scope.session_uid).filter(|_| thread.is_empty() || thread == scope.thread)
-            }
-            None => self.cluster.session_of_thread(&member.tenant, &parse_thread(thread)?),
-        };
-        // Whoever may write sessions in one namespace has no say over the tenants of another.
-        let session = session.filter(|session| {
-            session.home() == self.cluster.namespace_of(&member.account)
-                && session.metadata.deletion_timestamp.is_none()
-        });
-        session.ok_or_else(|| Reason::SessionNotFound.because("This thread has no session. Open it first."))
-    }
-
-    pub fn find_live_session(&self, member: &Member, thread: &str) -> tonic::Result<Arc<SandboxSession>> {
-        let session = self.find_session(member, thread)?;
-        self.check_unexpired(&session)?;
-        Ok(session)
-    }
-
-    fn check_unexpired(&self, session: &SandboxSession) -> tonic::Result<()> {
-        let end = self.cluster.expiry(session);
-        if Timestamp::now() < end { Ok(()) } else { Err(SandboxSession::expired(end).into()) }
-    }
-
     /// `operation` is what a sub-agent's token must allow.
     pub fn enter(
         self: &Arc<Self>,
@@ -137,42 +109,10 @@ impl Gateway {
         operation.map(|operation| call.require(operation)).transpose()?;
         Ok(call)
     }
-
-    /// What is missing or invalid denies everything, and says why.
-    pub fn policies_of(&self, session: &SandboxSession, terms: Result<&Terms, &str>, extra: &[String]) -> Policies {
-        let named = |name: &str| {
-            let key = Key::new(session.home(), name);
-            let found = self
-                .policies
-                .get(&key)
-                .map(|found| found.policy.clone())
-                .or_else(|| self.policies.unreadable(&key).map(Err));
-            let why = |found: Option<String>| {
-                found.map_or(format!("there is no CommandPolicy {name} in {}", key.0), |error| {
-                    format!("it is invalid: {error}")
-                })
-            };
-            found
-                .transpose()
-                .map_err(Some)
-                .and_then(|policy| policy.ok_or(None))
-                .unwrap_or_else(|error| Arc::new(Policy::refusing(name, &why(error))))
-        };
-        let base = terms.map_or_else(
-            |why| Arc::new(Policy::refusing("of this session", why)),
-            |terms| named(&terms.template.spec.policy),
-        );
-        let restrictions = session.spec.restrict.iter().map(|name| &**name).chain(extra.iter().map(String::as_str));
-        Policies::new(base, restrictions.map(named).collect())
-    }
-}
-
-pub fn parse_thread(thread: &str) -> tonic::Result<Thread> {
-    thread.parse().map_err(|error| Reason::InvalidArgument.because(format!("thread: {error}.")))
 }
 
 impl Call {
-    /// Adds who is calling, on what and why.
+    /// Adds who is calling, on what and why, and the time: the call may have waited for an approval.
     pub fn sign(&self, record: Record) -> Record {
         let (spec, intent) = (&self.session.spec, self.options.intent.clone());
         self.member.sign(Record {
@@ -180,6 +120,7 @@ impl Call {
             thread: spec.thread.to_string(),
             session: self.session.name_any(),
             intent,
+            time: chrono::Utc::now(),
             ..record
         })
     }

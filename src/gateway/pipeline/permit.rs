@@ -114,7 +114,7 @@ impl Permit {
             }
             sleep((began.elapsed() / 4).clamp(Duration::from_millis(10), Duration::from_millis(250))).await;
             let next = self.call.await_pod().await?;
-            // What was approved for one set of files, or names a process, is not for a pod that lost them.
+            // What was approved for one set of files is not for a pod that lost them.
             if let Some(claim) = pod.claim.as_ref().filter(|_| self.context.approved) {
                 self.call.check_incarnation(&next, &claim.incarnation)?;
             }

@@ -53,10 +53,9 @@ impl Gateway {
         let Some(session) = self.cluster.session(session_uid) else {
             return Some(Readiness::Stuck(Reason::SessionNotFound.because("The session was closed.")));
         };
-        let is_spent = |pod: &Sandbox| session.final_save().is_some_and(|saved| saved.pod_uid == pod.uid);
         if let Err(status) = self.check_unexpired(&session) {
             Some(Readiness::Stuck(status))
-        } else if let Some(pod) = self.cluster.pod_of(&session).filter(|pod| pod.is_usable() && !is_spent(pod)) {
+        } else if let Some(pod) = self.cluster.working_pod(&session) {
             Some(Readiness::Ready(pod))
         } else if session.is_resting() {
             (session.state().phase == Phase::Suspended).then_some(Readiness::Resting(session))

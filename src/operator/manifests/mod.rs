@@ -7,7 +7,7 @@ mod pod;
 use std::sync::Arc;
 
 pub use self::{
-    network::{MANAGED, Policy, session_policy},
+    network::{ISOLATION, MANAGED, Policy, session_policy},
     pod::{Blueprint, PodSettings, claim_metadata, volume_claim},
 };
 use super::{Operator, queue::Outcome};

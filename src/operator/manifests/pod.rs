@@ -219,7 +219,7 @@ fn hardened(template: &SandboxTemplate, image: &str, size: Size, settings: &PodS
                 {
                     "name": CONTAINER,
                     "image": image,
-                    "command": [format!("{BIN_DIR}/thimbled"), "serve"],
+                    "command": [format!("{BIN_DIR}/thimbled"), "serve", dns],
                     "workingDir": WORKSPACE,
                     "env": [
                         {"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},

@@ -34,7 +34,7 @@ pub fn plan(session: &SandboxSession, pod: Option<&Sandbox>, expires_at: Timesta
     let Some(pod) = pod else {
         return if session.is_resting() { Step::Wait(suspended()) } else { Step::Acquire };
     };
-    let is_saved = session.final_save().is_some_and(|saved| saved.pod_uid == pod.uid);
+    let is_saved = session.has_spent(&pod.uid);
     if needs_evacuation(session, pod) {
         Step::Evacuate
     } else if session.is_resting() && (is_saved || pod.inspection.is_none()) {
@@ -51,10 +51,7 @@ pub fn plan(session: &SandboxSession, pod: Option<&Sandbox>, expires_at: Timesta
 }
 
 pub fn needs_evacuation(session: &SandboxSession, pod: &Sandbox) -> bool {
-    pod.deleted_at.is_some()
-        && !pod.ended
-        && pod.daemon().is_some()
-        && session.final_save().is_none_or(|saved| saved.pod_uid != pod.uid)
+    pod.deleted_at.is_some() && !pod.ended && pod.daemon().is_some() && !session.has_spent(&pod.uid)
 }
 
 /// What the session's next pod starts from, and what its agent must be told. `fate` is why the last pod ended.

@@ -17,6 +17,8 @@ use crate::{
 
 const RETRY: Duration = Duration::from_secs(3);
 const MAX_RETRY: Duration = Duration::from_mins(5);
+/// Keeps a tiny idle timeout from becoming a busy loop.
+const MIN_PAUSE: Duration = Duration::from_millis(500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const TRANSFER_TIMEOUT: Duration = Duration::from_mins(30);
 
@@ -33,6 +35,12 @@ pub struct Upkeep {
     /// Until when it is known to have been in use, and when a checkpoint was last considered.
     clocks: Option<(Instant, Instant)>,
     saved_revision: String,
+}
+
+impl Upkeep {
+    pub fn forget_checkpoint(&mut self) {
+        self.saved_revision.clear();
+    }
 }
 
 impl Pass<'_> {
@@ -134,7 +142,8 @@ impl Pass<'_> {
             // An empty revision means that nothing has touched the files since the pod got them.
             due = (is_changed && !is_durable && !daemon.revision.is_empty()).then_some(SaveCause::Checkpoint);
         }
-        self.look_within((used_until + idle_timeout).min(checked_at + interval).saturating_duration_since(now));
+        let next = (used_until + idle_timeout).min(checked_at + interval);
+        self.look_within(next.saturating_duration_since(now).max(MIN_PAUSE));
         due
     }
 
@@ -148,8 +157,17 @@ impl Pass<'_> {
     }
 
     async fn ask_daemon(&self, pod: &Sandbox) -> Option<StatusResponse> {
-        let _turn = self.operator.saves.acquire().await;
-        Some(timeout(CALL_TIMEOUT, self.daemon(pod)?.status(Empty {})).await.ok()?.ok()?.into_inner())
+        let ask = async {
+            let _turn = self.operator.questions.acquire().await;
+            self.daemon(pod)?.status(Empty {}).await.ok()
+        };
+        Some(timeout(CALL_TIMEOUT, ask).await.ok()??.into_inner())
+    }
+
+    async fn await_eviction(&self, pod: &Sandbox) {
+        while self.operator.cluster.pods.get(&pod.key()).is_some_and(|now| !now.is_leaving()) {
+            tokio::time::sleep(MIN_PAUSE).await;
+        }
     }
 
     /// Gives up at the TTL, which nothing may delay.
@@ -182,13 +200,20 @@ impl Pass<'_> {
         };
         let request = SaveRequest { session_uid: self.session.id().to_owned(), pod_uid: pod.uid.clone(), freeze };
         let (mut storage, at) = (self.operator.storage.clone(), Timestamp::now());
-        let outcome = self
-            .transfer(async {
-                // An evicted pod cannot wait its turn.
-                let _turn = if cause == SaveCause::Eviction { None } else { Some(self.operator.saves.acquire().await) };
-                storage.save(request).await
-            })
-            .await;
+        let transfer = self.transfer(async {
+            // An evicted pod cannot wait its turn.
+            let _turn = tokio::select! {
+                turn = self.operator.saves.acquire() => Some(turn),
+                () = self.await_eviction(pod) => None,
+            };
+            storage.save(request).await
+        });
+        let outcome = tokio::select! {
+            biased;
+            // The grace period is for the final save.
+            () = self.await_eviction(pod), if cause == SaveCause::Checkpoint => return,
+            outcome = transfer => outcome,
+        };
         metrics::SAVES
             .with_label_values(&[format!("{cause:?}").as_str(), if outcome.is_ok() { "ok" } else { "error" }])
             .inc();
@@ -221,7 +246,7 @@ impl Pass<'_> {
         let delay = self.upkeep(|upkeep| {
             let delay = upkeep.retry.filter(|_| !is_urgent).map_or(RETRY, |(_, last)| (last * 2).min(MAX_RETRY));
             upkeep.retry = Some((Instant::now() + delay, delay));
-            upkeep.saved_revision.clear();
+            upkeep.forget_checkpoint();
             upkeep.save_problem = problem.or(upkeep.save_problem.take());
             delay
         });

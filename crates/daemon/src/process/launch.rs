@@ -13,14 +13,13 @@ use std::{
 };
 
 use rustix::fs::{Mode, OFlags};
-use thimble_files::{Access, Guard};
+use thimble_files::{Guard, Operation};
 use thimble_proto::{Reason, internal::RunRequest};
 use tokio::sync::oneshot;
 
 use super::{Pipe, Process, program::Program, supervise::Supervisor};
 use crate::{
     activity::Work,
-    files::refusal,
     sandbox::{Call, blocking},
     sys::{self, Exit, Spawn},
 };
@@ -42,10 +41,12 @@ pub async fn start(call: Call, request: RunRequest) -> tonic::Result<(Arc<Proces
     let busy = sandbox.activity.begin(Work::Changing)?;
     let observation = if request.report_changes {
         let observer = sandbox.clone();
-        let observation = blocking(move || observer.files.observe().map_err(refusal)).await?;
+        let observation = blocking(move || observer.files.observe().map_err(Into::into)).await?;
         if let Some(process) = sandbox.processes.earlier(&request)? {
             return Ok((process, true));
         }
+        // A freeze or a restore that began meanwhile could not see this command.
+        sandbox.activity.check_open(Work::Changing)?;
         Some(observation)
     } else {
         None
@@ -75,13 +76,12 @@ pub async fn start(call: Call, request: RunRequest) -> tonic::Result<(Arc<Proces
 fn check_redirections(call: &Call, request: &RunRequest) -> tonic::Result<()> {
     for redirection in request.redirections.iter().filter(|redirection| !redirection.path.starts_with("/dev/")) {
         let path = Path::new(&redirection.path);
-        let real =
-            path.ancestors().find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
-        let access = if redirection.write { Access::Write } else { Access::Read };
-        let dangles = path.is_symlink() && !path.exists();
-        if dangles
-            || real
-                .is_some_and(|real| real != Path::new("/dev/null") && !call.allows(access, real.components().as_path()))
+        // The file API never enters /proc, where a command may read.
+        let real = call.sandbox.files.real_path(path).ok().or_else(|| {
+            path.ancestors().find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)))
+        });
+        let access = if redirection.write { Operation::Write } else { Operation::Read };
+        if real.is_some_and(|real| real != Path::new("/dev/null") && !call.allows(access, real.components().as_path()))
         {
             let message =
                 format!("{:?} is a link to a place that the policy's file rules do not allow.", redirection.path);

@@ -10,7 +10,6 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Pipe, Process, Stop, launch::Child, tree};
 use crate::{
     activity::Busy,
-    files::refusal,
     sandbox::{Call, blocking},
     sys::Exit,
 };
@@ -167,7 +166,7 @@ impl Supervisor {
         let Self { call, process, observation, busy, .. } = self;
         let sandbox = call.sandbox.clone();
         if let Some(observation) = observation {
-            match blocking(move || call.sandbox.files.changes(&call, observation, MAX_DIFF).map_err(refusal)).await {
+            match blocking(move || call.sandbox.files.changes(&call, observation, MAX_DIFF).map_err(Into::into)).await {
                 Ok(changes) => result.changes = Some(changes),
                 Err(status) => result.notices.push(format!("The changes could not be listed. {}", status.message())),
             }

@@ -27,6 +27,8 @@ use crate::sandbox::fault;
 const MAX_RUNNING: usize = 256;
 const MAX_RECORDS: usize = 2 * MAX_RUNNING;
 const MAX_LOG_BYTES: u64 = 256 << 20;
+/// Results are in memory, which counts against the session, and one that reports changes can be large.
+const MAX_RESULT_BYTES: usize = 16 << 20;
 const MAX_REQUEST_IDS: usize = 1 << 22;
 const MAX_NOTICES: usize = 8;
 
@@ -39,8 +41,8 @@ pub struct Table {
 struct Inner {
     /// Oldest first.
     running: Vec<Arc<Process>>,
-    /// With the size of their logs.
-    finished: VecDeque<(Arc<Process>, u64)>,
+    /// With the size of their logs and of their result.
+    finished: VecDeque<(Arc<Process>, u64, usize)>,
     next_tag: u64,
     used_ids: HashSet<[u8; 8]>,
     /// `used_ids`, for the daemon that comes after this one, in this pod or the next.
@@ -115,11 +117,13 @@ impl Table {
 
     pub(super) fn finish(&self, process: &Arc<Process>) {
         let log_bytes = process.state.borrow().logs.iter().map(super::Log::stored_bytes).sum();
+        let result_bytes = process.state.borrow().result.as_ref().map_or(0, prost::Message::encoded_len);
         let mut inner = self.inner.lock();
         inner.running.retain(|other| other.tag != process.tag);
-        inner.finished.push_back((process.clone(), log_bytes));
+        inner.finished.push_back((process.clone(), log_bytes, result_bytes));
         while inner.finished.len() > MAX_RECORDS
             || inner.finished.iter().map(|kept| kept.1).sum::<u64>() > MAX_LOG_BYTES
+            || inner.finished.iter().map(|kept| kept.2).sum::<usize>() > MAX_RESULT_BYTES
         {
             inner.finished.pop_front();
         }
@@ -168,7 +172,7 @@ impl Table {
 
 impl Inner {
     fn all(&self) -> impl Iterator<Item = &Arc<Process>> {
-        self.running.iter().chain(self.finished.iter().rev().map(|(process, _)| process))
+        self.running.iter().chain(self.finished.iter().rev().map(|(process, ..)| process))
     }
 }
 

@@ -1,11 +1,12 @@
 //! Whole directories as tar, for the daemon and for the client's own machine.
 
+mod meter;
 mod pack;
 mod secrets;
 mod unpack;
 
 use std::{
-    io::{Read, Write},
+    io::{BufReader, Read, Write},
     path::Path,
 };
 
@@ -13,16 +14,21 @@ use thimble_proto::v1::{
     DownloadDirectoryRequest, DownloadDirectoryResponse, Transfer, UploadDirectoryRequest, UploadDirectoryResponse,
 };
 
-use self::unpack::UnpackOptions;
-use crate::{Files, Guard, Result, confine::Scope, error::At, reply::note};
+use self::unpack::Purpose;
+use crate::{Files, Guard, Result, confine::Scope, error::At, limits, reply::note};
 
-/// What to leave out of an archive.
+/// What goes into an archive.
 #[derive(Clone, Copy, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct PackOptions {
     /// `.env` files and private keys, which the result then lists.
     pub skip_secrets: bool,
     /// `.git`, and what `.gitignore` files name.
     pub skip_ignored: bool,
+    /// Writes a file's further names as hard links, rather than its content again.
+    pub keep_hard_links: bool,
+    /// Fails on a file or directory that cannot be read, rather than listing it as skipped.
+    pub must_be_whole: bool,
 }
 
 impl Files {
@@ -33,9 +39,8 @@ impl Files {
         request: &UploadDirectoryRequest,
         archive: impl Read,
     ) -> Result<UploadDirectoryResponse> {
-        // In a sandbox a link may lead anywhere, as those of a virtualenv do: it is judged whenever it is followed.
-        let options = UnpackOptions { skip_secrets: !request.include_secrets, skip_outward_links: false };
-        let transfer = unpack::unpack(&self.scope(guard)?, archive, &self.absolute(&request.path)?, options)?;
+        let purpose = Purpose::Upload { skip_secrets: !request.include_secrets };
+        let transfer = unpack::unpack(&self.scope(guard)?, archive, &self.absolute(&request.path)?, purpose)?;
         Ok(UploadDirectoryResponse { transfer: Some(transfer) })
     }
 
@@ -46,19 +51,14 @@ impl Files {
         request: &DownloadDirectoryRequest,
         out: impl Write,
     ) -> Result<DownloadDirectoryResponse> {
-        let options = PackOptions { skip_secrets: false, skip_ignored: request.skip_ignored };
+        let options = PackOptions { skip_ignored: request.skip_ignored, ..PackOptions::default() };
         let transfer = pack::pack(&self.scope(guard)?, &self.absolute(&request.path)?, &self.workspace, out, options)?;
         Ok(DownloadDirectoryResponse { transfer: Some(transfer), ..DownloadDirectoryResponse::default() })
     }
 }
 
-/// Writes everything in a local directory as tar, secrets included.
-pub fn pack(dir: &Path, out: impl Write) -> Result<Transfer> {
-    pack_with(dir, out, PackOptions::default())
-}
-
 /// Writes a local directory as tar.
-pub fn pack_with(dir: &Path, out: impl Write, options: PackOptions) -> Result<Transfer> {
+pub fn pack(dir: &Path, out: impl Write, options: PackOptions) -> Result<Transfer> {
     let dir = std::path::absolute(dir).at(dir)?;
     pack::pack(&Scope::unrestricted()?, &dir, &dir, out, options)
 }
@@ -66,8 +66,13 @@ pub fn pack_with(dir: &Path, out: impl Write, options: PackOptions) -> Result<Tr
 /// Unpacks an untrusted tar into a local directory, which is made if it is missing. Nothing is written outside it, and
 /// links that could lead outside it are skipped.
 pub fn unpack(archive: impl Read, dir: &Path) -> Result<Transfer> {
-    let options = UnpackOptions { skip_secrets: false, skip_outward_links: true };
-    unpack::unpack(&Scope::unrestricted()?, archive, &std::path::absolute(dir).at(dir)?, options)
+    let archive = BufReader::with_capacity(limits::CHUNK_BYTES, archive);
+    unpack::unpack(&Scope::unrestricted()?, archive, &std::path::absolute(dir).at(dir)?, Purpose::Download)
+}
+
+/// Puts a session's saved files back into an empty directory. No policy or limit may keep a session from its own files.
+pub fn restore(archive: impl Read, dir: &Path) -> Result<Transfer> {
+    unpack::unpack(&Scope::unrestricted()?, archive, dir, Purpose::Restore)
 }
 
 /// What became of one entry.

@@ -1,9 +1,10 @@
 //! Writing a directory as tar.
 
 use std::{
+    collections::HashMap,
     io::{self, BufWriter, Read, Write},
     mem::ManuallyDrop,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use tar::{Builder, EntryType, Header};
@@ -11,8 +12,8 @@ use thimble_proto::v1::Transfer;
 
 use super::{Outcome, PackOptions, secrets::is_secret};
 use crate::{
-    Access, Error, Result,
-    confine::{Entry, Kind, Last, Meta, Scope, Walk},
+    Error, Operation, Result,
+    confine::{Entry, Identity, Kind, Last, Meta, Scope, Walk},
     limits,
     path::show,
     stream::within_transfer_limit,
@@ -26,23 +27,34 @@ pub(super) fn pack(
     out: impl Write,
     options: PackOptions,
 ) -> Result<Transfer> {
-    let dir = scope.resolve(top, Last::Follow, Access::Read)?.open_directory()?;
+    let dir = scope.resolve(top, Last::Follow, Operation::Read)?.open_directory()?;
     let mut out = BufWriter::with_capacity(limits::CHUNK_BYTES, out);
     // A builder ends the archive when it is dropped, which would make one that failed look whole. It owns nothing.
     let mut builder = ManuallyDrop::new(Builder::new(&mut out));
     let mut transfer = Transfer::default();
     let mut head = Vec::with_capacity(limits::CHUNK_BYTES);
+    let mut first_names = HashMap::new();
+    let left_out = |relative: &Path| Error::LeftOut { path: show(top.join(relative)) };
     let mut walk = Walk::reading(scope, dir, options.skip_ignored, project);
     for entry in &mut walk {
         let outcome = match entry.kind {
-            Kind::File => add_file(&mut builder, &entry, &mut head, options),
+            Kind::File => add_file(&mut builder, &entry, &mut head, &mut first_names, options),
             Kind::Directory | Kind::Link => add_without_content(&mut builder, &entry),
             Kind::Other => Ok(Outcome::Skipped),
         };
-        outcome.map_err(|error| blame(&top.join(&entry.relative), error))?.count(&entry.relative, &mut transfer);
+        let outcome = outcome.map_err(|error| blame(&top.join(&entry.relative), error))?;
+        // A socket or a pipe has no content to lose, and neither has what was deleted meanwhile.
+        let is_there = || !entry.dir.stat(&entry.name).is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+        if options.must_be_whole && matches!(outcome, Outcome::Skipped) && entry.kind != Kind::Other && is_there() {
+            return Err(left_out(&entry.relative));
+        }
+        outcome.count(&entry.relative, &mut transfer);
         within_transfer_limit(transfer.bytes, top)?;
     }
     for directory in &walk.unreadable {
+        if options.must_be_whole {
+            return Err(left_out(directory));
+        }
         Outcome::Skipped.count(directory, &mut transfer);
     }
     builder.finish().and_then(|()| out.flush()).map_err(|error| Error::interrupted(top, error))?;
@@ -72,11 +84,16 @@ fn add_file(
     builder: &mut Builder<impl Write>,
     entry: &Entry,
     head: &mut Vec<u8>,
+    first_names: &mut HashMap<Identity, PathBuf>,
     options: PackOptions,
 ) -> io::Result<Outcome> {
     let Ok((file, meta)) = entry.dir.open_file(&entry.name) else { return Ok(Outcome::Skipped) };
     if meta.size() > limits::TRANSFER_BYTES {
         return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    if let Some(first) = first_names.get(&meta.identity).filter(|_| meta.has_other_names) {
+        builder.append_link(&mut header(EntryType::Link, &meta, 0), &entry.relative, first)?;
+        return Ok(Outcome::Carried { bytes: 0 });
     }
     let mut rest = file.take(meta.size());
     head.clear();
@@ -90,6 +107,9 @@ fn add_file(
     builder.append_data(&mut header, &entry.relative, head.as_slice().chain(&mut rest))?;
     if rest.limit() > 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if options.keep_hard_links && meta.has_other_names {
+        first_names.insert(meta.identity, entry.relative.clone());
     }
     Ok(Outcome::Carried { bytes: meta.size() })
 }

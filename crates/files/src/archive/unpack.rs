@@ -1,10 +1,11 @@
 //! Unpacking an untrusted tar. The `tar` crate only parses it: every file is made here, on directory descriptors.
 
 use std::{
-    cell::Cell,
     collections::HashMap,
+    fs::Permissions,
     hash::{BuildHasher, RandomState},
-    io::{self, BufReader, Read, Write},
+    io::{self, Read, Write},
+    os::unix::fs::PermissionsExt,
     path::{Component, Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
@@ -13,9 +14,13 @@ use std::{
 use tar::{Archive, EntryType};
 use thimble_proto::v1::Transfer;
 
-use super::{Outcome, secrets::is_secret};
+use super::{
+    Outcome,
+    meter::{Meter, Metered},
+    secrets::is_secret,
+};
 use crate::{
-    Access, Error, Result,
+    Error, Operation, Result,
     confine::{Dir, Existing, FileMode, Kind, Last, Place, Scope, Staged, Temporary},
     error::At,
     limits,
@@ -26,18 +31,23 @@ use crate::{
 /// What an empty directory takes on a typical disk. An archive could fill one with nothing else.
 const DIRECTORY_BYTES: usize = 4096;
 
-#[derive(Clone, Copy)]
-pub(super) struct UnpackOptions {
-    pub skip_secrets: bool,
-    pub skip_outward_links: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// In a sandbox a link may lead anywhere, as those of a virtualenv do: it is judged whenever it is followed.
+    Upload { skip_secrets: bool },
+    /// On a client's machine, links that could lead outside are skipped.
+    Download,
+    /// Modes and hard links stay as they were and zeros become holes, so the files fit the disk that they came from.
+    Restore,
 }
 
-pub(super) fn unpack(scope: &Scope, archive: impl Read, shown: &Path, options: UnpackOptions) -> Result<Transfer> {
-    let top = scope.resolve(shown, Last::Follow, Access::Write)?.make_directory(0o777)?;
+pub(super) fn unpack(scope: &Scope, archive: impl Read, shown: &Path, purpose: Purpose) -> Result<Transfer> {
+    let top = scope.resolve(shown, Last::Follow, Operation::Write)?.make_directory(0o777)?;
     let meter = Meter::default();
     let mut unpacker = Unpacker {
         scope,
-        options,
+        purpose,
+        directory_modes: Vec::new(),
         shown,
         last_parent: (PathBuf::new(), top.clone()),
         top,
@@ -48,8 +58,7 @@ pub(super) fn unpack(scope: &Scope, archive: impl Read, shown: &Path, options: U
         transfer: Transfer::default(),
     };
     let blame = |error| meter.blame(shown, error);
-    let mut archive =
-        Archive::new(Metered { inner: BufReader::with_capacity(limits::CHUNK_BYTES, archive), meter: &meter });
+    let mut archive = Archive::new(Metered { inner: archive, meter: &meter });
     meter.allow(limits::TAR_HEADER_BYTES);
     for (index, entry) in archive.entries().map_err(blame)?.enumerate() {
         if index == limits::TREE_ENTRIES {
@@ -63,57 +72,18 @@ pub(super) fn unpack(scope: &Scope, archive: impl Read, shown: &Path, options: U
     }
     // Only its end shows whether the stream was whole.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(blame)?;
+    while let Some((relative, mode)) = unpacker.directory_modes.pop() {
+        let place = unpacker.resolve(&relative, Last::Keep, Operation::Write)?;
+        place.dir.set_mode(&place.name, mode).at(&place.shown)?;
+    }
     Ok(unpacker.transfer)
-}
-
-/// The parser holds long names and extended headers in memory whatever their size, so it is given only so many bytes.
-#[derive(Default)]
-struct Meter {
-    allowance: Cell<u64>,
-    ended: Cell<bool>,
-    broke: Cell<bool>,
-}
-
-impl Meter {
-    fn allow(&self, bytes: u64) {
-        self.allowance.set(bytes);
-    }
-
-    fn blame(&self, path: &Path, error: io::Error) -> Error {
-        if self.broke.get() {
-            return Error::interrupted(path, error);
-        }
-        // The parser's message may quote the archive.
-        let cause =
-            if self.ended.get() { "it is cut short".into() } else { error.to_string().escape_debug().to_string() };
-        Error::Invalid(format!(
-            "the archive for {:?} is not valid: {cause:.300}; send a whole, uncompressed tar",
-            show(path)
-        ))
-    }
-}
-
-struct Metered<'a, R> {
-    inner: R,
-    meter: &'a Meter,
-}
-
-impl<R: Read> Read for Metered<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let allowance = self.meter.allowance.get();
-        if allowance == 0 {
-            return Err(io::Error::other("a header or the padding is too long"));
-        }
-        let count = self.inner.by_ref().take(allowance).read(buffer).inspect_err(|_| self.meter.broke.set(true))?;
-        self.meter.allow(allowance - count as u64);
-        self.meter.ended.set(count == 0 && !buffer.is_empty());
-        Ok(count)
-    }
 }
 
 struct Unpacker<'a> {
     scope: &'a Scope<'a>,
-    options: UnpackOptions,
+    purpose: Purpose,
+    /// Set last, since a directory may be closed to its owner.
+    directory_modes: Vec<(PathBuf, u32)>,
     shown: &'a Path,
     top: Arc<Dir>,
     /// Archives keep a directory's files together, so most entries need no walk from the top.
@@ -167,7 +137,7 @@ impl Unpacker<'_> {
         Ok(())
     }
 
-    fn resolve(&mut self, relative: &Path, last: Last, access: Access) -> Result<Place> {
+    fn resolve(&mut self, relative: &Path, last: Last, access: Operation) -> Result<Place> {
         let shown = self.shown.join(relative);
         let (parent, name) = (relative.parent().unwrap_or(relative), relative.file_name().unwrap_or_default());
         let cached = self.last_parent.0 == parent;
@@ -184,7 +154,7 @@ impl Unpacker<'_> {
 
     /// Where a file or link goes. It replaces a link of its name rather than being written through it.
     fn resolve_leaf(&mut self, relative: &Path) -> Result<Place> {
-        let mut place = self.resolve(relative, Last::Keep, Access::Write)?;
+        let mut place = self.resolve(relative, Last::Keep, Operation::Write)?;
         if place.kind() == Some(Kind::Directory) {
             return Err(Error::NotAFile { path: show(&place.shown) });
         }
@@ -193,13 +163,16 @@ impl Unpacker<'_> {
     }
 
     fn add_directory(&mut self, relative: &Path, mode: u32) -> Result<Outcome> {
-        let mut place = self.resolve(relative, Last::Follow, Access::Write)?;
+        let mut place = self.resolve(relative, Last::Follow, Operation::Write)?;
         if place.meta.is_none() {
             self.scope.reserve(DIRECTORY_BYTES).at(&place.shown)?;
         }
         // The owner keeps every permission, or the directory's own entries could not be made.
         let dir = place.make_directory(mode | 0o700)?;
         self.last_parent = (relative.to_owned(), dir);
+        if self.purpose == Purpose::Restore {
+            self.directory_modes.push((relative.to_owned(), mode));
+        }
         Ok(Outcome::Directory)
     }
 
@@ -210,7 +183,7 @@ impl Unpacker<'_> {
         self.head.clear();
         let mut first_chunk = content.by_ref().take(limits::CHUNK_BYTES as u64);
         first_chunk.read_to_end(&mut self.head).map_err(|error| blame(self.shown, error))?;
-        let secret = self.options.skip_secrets && is_secret(relative, &self.head);
+        let secret = self.purpose == (Purpose::Upload { skip_secrets: true }) && is_secret(relative, &self.head);
         self.files.insert(self.hasher.hash_one(relative), secret);
         if secret {
             return Ok(Outcome::Secret);
@@ -221,9 +194,12 @@ impl Unpacker<'_> {
         if place.meta.is_none() && self.head.len() as u64 == header.size {
             self.create_small_file(&place, header).at(shown)?;
         } else {
-            let mut staged = Staged::new(self.scope, &place.dir, FileMode::LessUmask(header.mode)).at(shown)?;
-            let content = self.head.as_slice().chain(content);
-            if for_each_chunk(content, shown, blame, |chunk| staged.write(chunk).at(shown))? != header.size {
+            let is_exact = self.purpose == Purpose::Restore;
+            let mode = if is_exact { FileMode::Exactly(header.mode) } else { FileMode::LessUmask(header.mode) };
+            let mut staged = Staged::new(self.scope, &place.dir, mode).at(shown)?;
+            let write =
+                |chunk: &[u8]| if is_exact { staged.write_sparse(chunk) } else { staged.write(chunk) }.at(shown);
+            if for_each_chunk(self.head.as_slice().chain(content), shown, blame, write)? != header.size {
                 return Err(blame(shown, io::ErrorKind::UnexpectedEof.into()));
             }
             staged.file().set_modified(header.modified).at(shown)?;
@@ -236,6 +212,9 @@ impl Unpacker<'_> {
     fn create_small_file(&self, place: &Place, header: FileHeader) -> io::Result<()> {
         self.scope.reserve(self.head.len())?;
         let mut file = place.dir.create_file(&place.name, header.mode)?;
+        if self.purpose == Purpose::Restore {
+            file.set_permissions(Permissions::from_mode(header.mode))?;
+        }
         file.write_all(&self.head).and_then(|()| file.set_modified(header.modified)).inspect_err(|_| {
             let _ = place.dir.remove(&place.name, Kind::File);
         })
@@ -245,7 +224,7 @@ impl Unpacker<'_> {
         path::validate(target)?;
         let place = self.resolve_leaf(relative)?;
         let depth = place.dir.path().iter().count().saturating_sub(self.top.path().iter().count());
-        if self.options.skip_outward_links && !stays_inside(target, depth) {
+        if self.purpose == Purpose::Download && !stays_inside(target, depth) {
             return Ok(Outcome::Skipped);
         }
         self.scope.reserve(target.as_os_str().len()).at(&place.shown)?;
@@ -256,13 +235,18 @@ impl Unpacker<'_> {
         Ok(Outcome::Carried { bytes: 0 })
     }
 
-    /// A hard link becomes a copy, so that no two paths with different rules ever share one file.
+    /// But in a restore, a hard link becomes a copy, so that no two paths with different rules ever share one file.
     fn add_copy(&mut self, relative: &Path, header: FileHeader, original: &Path) -> Result<Outcome> {
         match self.files.get(&self.hasher.hash_one(original)) {
             None => Ok(Outcome::Skipped),
             Some(true) => Ok(Outcome::Secret),
+            Some(false) if self.purpose == Purpose::Restore => {
+                let (from, to) = (self.resolve(original, Last::Keep, Operation::Read)?, self.resolve_leaf(relative)?);
+                from.dir.hard_link(&from.name, &to.dir, &to.name).at(&to.shown)?;
+                Ok(Outcome::Carried { bytes: 0 })
+            }
             Some(false) => {
-                let (file, meta) = self.resolve(original, Last::Keep, Access::Read)?.open_file()?;
+                let (file, meta) = self.resolve(original, Last::Keep, Operation::Read)?.open_file()?;
                 self.add_file(relative, FileHeader { size: meta.size(), ..header }, file.take(meta.size()))
             }
         }

@@ -205,8 +205,8 @@ impl Dir {
         Ok(rustix::fs::symlinkat(target, &self.fd, name)?)
     }
 
-    pub fn hard_link(&self, name: &OsStr, second_name: &OsStr) -> io::Result<()> {
-        Ok(rustix::fs::linkat(&self.fd, name, &self.fd, second_name, AtFlags::empty())?)
+    pub fn hard_link(&self, name: &OsStr, to: &Self, second_name: &OsStr) -> io::Result<()> {
+        Ok(rustix::fs::linkat(&self.fd, name, &to.fd, second_name, AtFlags::empty())?)
     }
 
     /// `fchmodat` would follow a link, so this goes through a descriptor.

@@ -24,7 +24,7 @@ impl From<FileType> for Kind {
 }
 
 /// Tells files apart whatever their names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Identity {
     pub device: u64,
     pub inode: u64,
@@ -46,6 +46,7 @@ pub(crate) struct Meta {
     /// Permission bits only.
     pub mode: u32,
     pub identity: Identity,
+    pub has_other_names: bool,
     pub stamp: Stamp,
 }
 
@@ -68,6 +69,7 @@ impl From<Stat> for Meta {
             kind: FileType::from_raw_mode(stat.st_mode).into(),
             mode: stat.st_mode as u32 & 0o7777,
             identity: Identity { device: stat.st_dev as u64, inode: stat.st_ino as u64 },
+            has_other_names: stat.st_nlink > 1,
             stamp: Stamp {
                 inode: stat.st_ino as u64,
                 size: stat.st_size as u64,

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::{Dir, Identity, Kind, Meta, Refusal};
 use crate::{
-    Access, Error, Guard, Result, Unrestricted,
+    Error, Guard, Operation, Result, Unrestricted,
     error::At,
     limits,
     path::{self, show},
@@ -56,7 +56,7 @@ impl<'a> Scope<'a> {
         Self::new(&Unrestricted, None, None)
     }
 
-    pub fn allows(&self, access: Access, real: &Path) -> bool {
+    pub fn allows(&self, access: Operation, real: &Path) -> bool {
         !self.is_fenced(real) && self.guard.allows(access, real)
     }
 
@@ -64,7 +64,7 @@ impl<'a> Scope<'a> {
         self.fenced_path.is_some_and(|fenced| real.starts_with(fenced))
     }
 
-    pub fn check(&self, access: Access, real: &Path, shown: &Path) -> Result<()> {
+    pub fn check(&self, access: Operation, real: &Path, shown: &Path) -> Result<()> {
         if self.is_fenced(real) {
             Err(Error::Reserved { path: show(shown) })
         } else if self.guard.allows(access, real) {
@@ -78,18 +78,25 @@ impl<'a> Scope<'a> {
         if self.guard.reserve(bytes as u64) { Ok(()) } else { Err(Errno::NOSPC.into()) }
     }
 
-    pub fn resolve(&self, path: &Path, last: Last, access: Access) -> Result<Place> {
+    pub fn resolve(&self, path: &Path, last: Last, access: Operation) -> Result<Place> {
         self.resolve_as(path, path, last, access)
     }
 
     /// Errors name `shown` instead of `path`.
-    pub fn resolve_as(&self, path: &Path, shown: &Path, last: Last, access: Access) -> Result<Place> {
+    pub fn resolve_as(&self, path: &Path, shown: &Path, last: Last, access: Operation) -> Result<Place> {
         self.resolve_in(&self.root, path, shown, last, access)
     }
 
     /// Whatever stood in the way is reported only once the guard has allowed the location, so that a denied path gives
     /// the same answer whether or not it exists.
-    pub fn resolve_in(&self, from: &Arc<Dir>, path: &Path, shown: &Path, last: Last, access: Access) -> Result<Place> {
+    pub fn resolve_in(
+        &self,
+        from: &Arc<Dir>,
+        path: &Path,
+        shown: &Path,
+        last: Last,
+        access: Operation,
+    ) -> Result<Place> {
         let mut trail = Trail::new(&self.root, from, path);
         let meta = trail.follow(last).at(shown)?;
         let Trail { dir, unreached: mut missing, obstacle, .. } = trail;
@@ -97,7 +104,7 @@ impl<'a> Scope<'a> {
         let mut parent = dir.path().to_owned();
         for directory in &missing {
             parent.push(directory);
-            if access == Access::Write {
+            if access == Operation::Write {
                 self.check(access, &parent, shown)?;
             }
         }

@@ -4,7 +4,7 @@ use std::{
     ffi::{OsStr, OsString},
     fs::{File, Permissions},
     hash::{BuildHasher, RandomState},
-    io::{self, Write},
+    io::{self, Seek, SeekFrom, Write},
     os::unix::fs::PermissionsExt,
     path::Path,
     sync::Arc,
@@ -97,6 +97,16 @@ impl<'a> Staged<'a> {
             self.scope.reserve(chunk.len())?;
             self.file.write_all(chunk)
         })
+    }
+
+    /// Leaves a hole if the content is all zeros.
+    pub fn write_sparse(&mut self, content: &[u8]) -> io::Result<()> {
+        if content.chunks(4096).any(|page| page != &[0; 4096][..page.len()]) {
+            return self.write(content);
+        }
+        let end = self.file.stream_position()? + content.len() as u64;
+        self.file.set_len(end)?;
+        self.file.seek(SeekFrom::Start(end)).map(drop)
     }
 
     pub fn put(self, dir: &Arc<Dir>, name: &OsStr, existing: Existing) -> io::Result<()> {

@@ -12,7 +12,7 @@ use std::{
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::{Dir, Kind, Refusal, Scope};
-use crate::{Access, limits};
+use crate::{Operation, limits};
 
 /// A name that the guard has allowed.
 pub(crate) struct Entry {
@@ -33,7 +33,7 @@ impl Entry {
 /// Yields a directory before its entries. What the guard denies is neither yielded nor entered.
 pub(crate) struct Walk<'a> {
     scope: &'a Scope<'a>,
-    access: Access,
+    access: Operation,
     levels: Vec<Level>,
     /// The directory that was yielded last, which is listed only if the caller does not skip it.
     next_level: Option<(Arc<Dir>, PathBuf)>,
@@ -54,7 +54,7 @@ struct Level {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(scope: &'a Scope<'a>, top: Arc<Dir>, access: Access) -> Self {
+    pub fn new(scope: &'a Scope<'a>, top: Arc<Dir>, access: Operation) -> Self {
         Self {
             scope,
             access,
@@ -79,12 +79,12 @@ impl<'a> Walk<'a> {
             rules.reverse();
             rules
         });
-        Self { outer_rules, ..Self::new(scope, top, Access::Read) }
+        Self { outer_rules, ..Self::new(scope, top, Operation::Read) }
     }
 
     /// A walk that leaves out `.git` and what the `.gitignore` files at or below the top name.
     pub fn tracked(scope: &'a Scope<'a>, top: Arc<Dir>) -> Self {
-        Self { outer_rules: Some(Vec::new()), ..Self::new(scope, top, Access::Read) }
+        Self { outer_rules: Some(Vec::new()), ..Self::new(scope, top, Operation::Read) }
     }
 
     /// Does not enter the directory that was yielded last.
@@ -166,7 +166,7 @@ impl Rules {
     const FILE: &'static str = ".gitignore";
 
     fn read(scope: &Scope, dir: &Dir) -> Option<Self> {
-        if !scope.allows(Access::Read, &dir.path().join(Self::FILE)) {
+        if !scope.allows(Operation::Read, &dir.path().join(Self::FILE)) {
             return None;
         }
         let (file, meta) = dir.open_file(Self::FILE.as_ref()).ok()?;

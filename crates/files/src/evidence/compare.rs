@@ -14,7 +14,7 @@ use super::{
     store::Store,
 };
 use crate::{
-    Access, Error, Result,
+    Error, Operation, Result,
     confine::{Dir, Last, Scope},
     patch::{
         git_mode,
@@ -56,7 +56,7 @@ pub(super) struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     /// Covers only what the guard allows reading.
     pub fn new(scope: &'a Scope<'a>, store: Store, workspace: Arc<Dir>, old: &'a Snapshot, new: &'a Snapshot) -> Self {
-        let visible = |path: &Path| scope.allows(Access::Read, &path::join(workspace.path(), path));
+        let visible = |path: &Path| scope.allows(Operation::Read, &path::join(workspace.path(), path));
         let unlisted: BTreeSet<&Path> = old.unreadable.iter().chain(&new.unreadable).map(AsRef::as_ref).collect();
         let mut unreadable: BTreeSet<&Path> = unlisted.iter().copied().filter(|path| visible(path)).collect();
         let mut differences = Vec::new();
@@ -143,7 +143,7 @@ impl<'a> Comparison<'a> {
     /// Fails, after the last chunk, if the file no longer has the content that the snapshot saw.
     fn read_current(&self, path: &Path, side: Side, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let changed = || Error::Changed { path: show(path) };
-        let place = self.scope.resolve_in(&self.workspace, path, path, Last::Keep, Access::Read)?;
+        let place = self.scope.resolve_in(&self.workspace, path, path, Last::Keep, Operation::Read)?;
         let hash = if side.mode == git_mode::LINK {
             let target = place.dir.read_link(&place.name).map_err(|_| changed())?;
             each(path::as_bytes(&target))?;

@@ -29,7 +29,7 @@ use self::{
     store::{Space, Store},
 };
 use crate::{
-    Access, Error, Files, Guard, Result, Unrestricted,
+    Error, Files, Guard, Operation, Result, Unrestricted,
     confine::{Dir, Last},
     error::At,
     limits,
@@ -65,7 +65,7 @@ impl Files {
     }
 
     pub fn mark(&self, guard: &dyn Guard, request: &MarkRequest) -> Result<MarkResponse> {
-        let workspace = self.scope(guard)?.resolve(&self.workspace, Last::Follow, Access::Read)?.real;
+        let workspace = self.scope(guard)?.resolve(&self.workspace, Last::Follow, Operation::Read)?.real;
         let marks = self.marks()?;
         let snapshot = if request.forget { None } else { Some(self.scan(None)?) };
         let mut tracker = self.tracker.lock();
@@ -75,14 +75,14 @@ impl Files {
         };
         marks.save(&self.scope(guard)?, &request.name, &snapshot)?;
         let visible =
-            snapshot.records.iter().filter(|record| guard.allows(Access::Read, &workspace.join(record.path())));
+            snapshot.records.iter().filter(|record| guard.allows(Operation::Read, &workspace.join(record.path())));
         Ok(MarkResponse { files: visible.count() as u64 })
     }
 
     /// Writes the patch to `out`, and returns the last message of the stream.
     pub fn diff(&self, guard: &dyn Guard, request: &DiffRequest, out: impl Write) -> Result<DiffResponse> {
         let scope = self.scope(guard)?;
-        let workspace = scope.resolve(&self.workspace, Last::Follow, Access::Read)?.open_directory()?;
+        let workspace = scope.resolve(&self.workspace, Last::Follow, Operation::Read)?.open_directory()?;
         let before = {
             let mut tracker = self.tracker.lock();
             tracker.pin(self.marks()?.load(&request.mark)?)
@@ -114,7 +114,7 @@ impl Files {
 
     fn open_workspace(&self) -> Result<Arc<Dir>> {
         let scope = self.scope(&Unrestricted)?;
-        scope.resolve(&self.workspace, Last::Follow, Access::Read)?.open_directory()
+        scope.resolve(&self.workspace, Last::Follow, Operation::Read)?.open_directory()
     }
 
     fn state_directory(&self, name: &str) -> Result<Arc<Dir>> {

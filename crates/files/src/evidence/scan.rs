@@ -13,7 +13,7 @@ use super::{
     store::{Space, Store},
 };
 use crate::{
-    Access, Error, Result,
+    Error, Operation, Result,
     confine::{Dir, Kind, Last, Meta, Scope, Stamp, Walk},
     limits,
     patch::{BlobId, git_mode},
@@ -49,7 +49,7 @@ impl<'a> Scanner<'a> {
         let walked = self.records.len();
         for old in baseline.iter().flat_map(|baseline| &baseline.records) {
             if self.records[..walked].binary_search_by(|record| by_name(record, old)).is_err()
-                && let Ok(place) = scope.resolve_in(top, old.path(), old.path(), Last::Keep, Access::Read)
+                && let Ok(place) = scope.resolve_in(top, old.path(), old.path(), Last::Keep, Operation::Read)
                 && place.meta.is_some()
                 && place.real == top.path().join(old.path())
             {

@@ -10,7 +10,7 @@ use std::{
 
 use super::plan::{Change, Changes, Version, failed};
 use crate::{
-    Access, Error, Result,
+    Error, Operation, Result,
     confine::{Existing, Kind, Last, Place, Scope, Staged, Stamp, Temporary, Walk},
     error::At,
     path::{self, show},
@@ -34,7 +34,7 @@ pub(super) fn commit(scope: &Scope, changes: &Changes) -> Result<()> {
 pub(super) fn remove_emptied_directories(scope: &Scope, changes: &Changes, base: &Path) {
     for (real, _) in changes.iter().filter(|(_, change)| change.after.is_none()) {
         for directory in real.ancestors().skip(1).take_while(|parent| parent.starts_with(base) && *parent != base) {
-            let place = revisit(scope, directory, directory, Access::Delete);
+            let place = revisit(scope, directory, directory, Operation::Delete);
             if !place.is_ok_and(|place| place.dir.remove(&place.name, Kind::Directory).is_ok()) {
                 break;
             }
@@ -42,7 +42,7 @@ pub(super) fn remove_emptied_directories(scope: &Scope, changes: &Changes, base:
     }
 }
 
-fn revisit(scope: &Scope, real: &Path, shown: &Path, access: Access) -> Result<Place> {
+fn revisit(scope: &Scope, real: &Path, shown: &Path, access: Operation) -> Result<Place> {
     let place = scope.resolve_as(real, shown, Last::Keep, access)?;
     if place.real == real { Ok(place) } else { Err(Error::Changed { path: show(shown) }) }
 }
@@ -57,7 +57,7 @@ struct Journal<'a> {
 struct Step {
     real: PathBuf,
     /// What the guard allowed there.
-    access: Access,
+    access: Operation,
     kind: Kind,
     /// The other name of what was there. `None` if nothing was.
     old_name: Option<OsString>,
@@ -65,7 +65,7 @@ struct Step {
 
 impl Journal<'_> {
     fn make(&mut self, real: &Path, change: &Change) -> Result<()> {
-        let access = if change.after.is_some() { Access::Write } else { Access::Delete };
+        let access = if change.after.is_some() { Operation::Write } else { Operation::Delete };
         let mut place = revisit(self.scope, real, &change.shown, access)?;
         // Replacing one hard link of a file changes the inode's time for its other names.
         let comparable = |stamp| Stamp { changed_nanos: 0, ..stamp };
@@ -100,20 +100,23 @@ impl Journal<'_> {
 
     /// Whether a directory holds no files but those that this patch has deleted, and may be deleted itself.
     fn is_emptied(&self, place: &Place) -> Result<bool> {
-        self.scope.check(Access::Delete, &place.real, &place.shown)?;
+        self.scope.check(Operation::Delete, &place.real, &place.shown)?;
         let unguarded = Scope::unrestricted()?;
-        let mut walk = Walk::new(&unguarded, place.open_directory()?, Access::Delete);
+        let mut walk = Walk::new(&unguarded, place.open_directory()?, Operation::Delete);
         let emptied = walk.all(|entry| match entry.kind {
-            Kind::Directory => self.scope.allows(Access::Delete, &entry.real()),
+            Kind::Directory => self.scope.allows(Operation::Delete, &entry.real()),
             _ => self.kept.contains(&entry.real()),
         });
         Ok(emptied && !walk.met_denied && walk.unreadable.is_empty())
     }
 
     /// A file that is to be replaced gets a second name where it can, so that its own is never missing.
-    fn keep_old(&mut self, place: &Place, kind: Kind, access: Access) -> Result<()> {
+    fn keep_old(&mut self, place: &Place, kind: Kind, access: Operation) -> Result<()> {
         let old_name = Temporary::fresh_name();
-        if access == Access::Delete || kind != Kind::File || place.dir.hard_link(&place.name, &old_name).is_err() {
+        if access == Operation::Delete
+            || kind != Kind::File
+            || place.dir.hard_link(&place.name, &place.dir, &old_name).is_err()
+        {
             place.dir.rename(&place.name, &place.dir, &old_name, Existing::Refuse).at(&place.shown)?;
         }
         self.kept.insert(place.dir.path().join(&old_name));

@@ -17,7 +17,7 @@ use thimble_proto::v1::{ApplyPatchRequest, ApplyPatchResponse};
 
 pub(crate) use self::binary::BlobId;
 use self::plan::Plan;
-use crate::{Access, Files, Guard, Result, confine::Last, path::show};
+use crate::{Files, Guard, Operation, Result, confine::Last, path::show};
 
 /// The modes that git knows.
 pub(crate) mod git_mode {
@@ -36,7 +36,7 @@ impl Files {
         patches.iter().try_for_each(|patch| plan.add(patch))?;
         let changes = plan.finish();
         commit::commit(&scope, &changes)?;
-        if let Ok(base) = scope.resolve(&base, Last::Follow, Access::Read) {
+        if let Ok(base) = scope.resolve(&base, Last::Follow, Operation::Read) {
             commit::remove_emptied_directories(&scope, &changes, &base.real);
         }
         Ok(ApplyPatchResponse { files: plan::report(&changes) })
@@ -45,16 +45,16 @@ impl Files {
 
 /// What a patch would do to which paths, sorted and without repeats. The paths are as the patch names them: unless
 /// absolute, they are relative to the request's `directory`.
-pub fn patch_targets(patch: &[u8]) -> Result<Vec<(Access, String)>> {
+pub fn patch_targets(patch: &[u8]) -> Result<Vec<(Operation, String)>> {
     let mut targets = BTreeSet::new();
     for patch in parse::parse(patch)? {
         if let Some(old) = &patch.old_path {
-            targets.insert((Access::Read, show(old)));
+            targets.insert((Operation::Read, show(old)));
             if patch.removes_old() {
-                targets.insert((Access::Delete, show(old)));
+                targets.insert((Operation::Delete, show(old)));
             }
         }
-        targets.extend(patch.new_path.map(|new| (Access::Write, show(new))));
+        targets.extend(patch.new_path.map(|new| (Operation::Write, show(new))));
     }
     Ok(targets.into_iter().collect())
 }

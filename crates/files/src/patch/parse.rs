@@ -222,8 +222,11 @@ impl<'a> Parser<'a> {
             return Err(self.invalid("a line such as `@@ -1,3 +1,4 @@` must follow the file's names"));
         }
         // What looks like more of the hunk, unless it is the next file or the signature of a mailed patch.
-        let next = text::lines(self.rest).map(text::without_ending).find(|line| !matches!(line, [] | [b' ', ..]));
-        if next.is_some_and(|line| matches!(line, [b'+' | b'-', ..]) && line != b"-- " && !line.starts_with(b"--- ")) {
+        let mut after =
+            text::lines(self.rest).map(text::without_ending).skip_while(|line| matches!(line, [] | [b' ', ..]));
+        let (next, second) = (after.next().unwrap_or_default(), after.next().unwrap_or_default());
+        let is_next_file = next.starts_with(b"--- ") && second.starts_with(b"+++ ");
+        if matches!(next, [b'+' | b'-', ..]) && next != b"-- " && !is_next_file {
             return Err(self.invalid("the hunk has more lines than its `@@` line counts; count them again"));
         }
         Ok(hunks)

@@ -10,7 +10,7 @@ use thimble_proto::v1::FileChange;
 
 use super::{BlobId, git_mode, hunks, parse::FilePatch};
 use crate::{
-    Access, Error, Result,
+    Error, Operation, Result,
     confine::{FileMode, Kind, Last, Place, Scope, Stamp},
     error::At,
     limits,
@@ -68,7 +68,7 @@ impl<'a> Plan<'a> {
             let cause = if had_content { "more is in it than the patch deletes" } else { "it is not empty" };
             return if content.is_empty() { Ok(()) } else { Err(failed(named, cause)) };
         };
-        let change = self.look_up(new_path, last, Access::Write)?.1;
+        let change = self.look_up(new_path, last, Operation::Write)?.1;
         if change.after.is_some() && !in_place {
             return Err(failed(new_path, "it already exists"));
         }
@@ -79,7 +79,7 @@ impl<'a> Plan<'a> {
     /// What the patch starts from, which it may also remove.
     fn take_old(&mut self, patch: &FilePatch, named: &Path, last: Last) -> Result<Option<Version>> {
         let scope = self.scope;
-        let (real, change) = self.look_up(named, last, Access::Read)?;
+        let (real, change) = self.look_up(named, last, Operation::Read)?;
         // Git describes a copy by the file as it was, even if the same patch changes that file too.
         let original = change.before.as_ref().filter(|_| patch.is_copy).map(|(version, _)| version);
         let old = original.or(change.after.as_ref()).cloned();
@@ -87,14 +87,14 @@ impl<'a> Plan<'a> {
             return Err(failed(named, "there is no such file"));
         }
         if patch.removes_old() {
-            scope.check(Access::Delete, &real, &change.shown)?;
+            scope.check(Operation::Delete, &real, &change.shown)?;
             change.after = None;
             self.removed.insert(named.to_owned(), real);
         }
         Ok(old)
     }
 
-    fn look_up(&mut self, named: &Path, last: Last, access: Access) -> Result<(PathBuf, &mut Change)> {
+    fn look_up(&mut self, named: &Path, last: Last, access: Operation) -> Result<(PathBuf, &mut Change)> {
         let shown = path::join(self.base, named);
         let mut before = None;
         let real = if let Some(real) = self.below_removed(named) {
@@ -123,7 +123,7 @@ impl<'a> Plan<'a> {
     /// A directory counts as nothing here. Whether it may give way to a file is seen once the deletions are done.
     fn read(&mut self, place: &Place) -> Result<Option<(Version, Stamp)>> {
         let Some(meta) = place.meta.filter(|meta| meta.kind != Kind::Directory) else { return Ok(None) };
-        self.scope.check(Access::Read, &place.real, &place.shown)?;
+        self.scope.check(Operation::Read, &place.real, &place.shown)?;
         if meta.kind == Kind::Link {
             let target = place.dir.read_link(&place.name).at(&place.shown)?;
             return Ok(Some((Version { content: path::as_bytes(&target).to_vec().into(), mode: None }, meta.stamp)));

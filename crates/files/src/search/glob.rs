@@ -6,7 +6,7 @@ use thimble_proto::v1::{FileInfo, FileKind, GlobRequest, GlobResponse};
 
 use super::pattern::{Dialect, Pattern};
 use crate::{
-    Access, Files, Guard, Result,
+    Files, Guard, Operation, Result,
     confine::{Entry, Last, Walk},
     inspect::describe_entry,
     limits, path,
@@ -19,7 +19,7 @@ impl Files {
         let dialect = Dialect { any_depth: request.any_depth, include_hidden: request.include_hidden };
         let pattern = Pattern::new(&request.pattern, &top, dialect)?;
         let scope = self.scope(guard)?;
-        let dir = scope.resolve(&top, Last::Follow, Access::Read)?.open_directory()?;
+        let dir = scope.resolve(&top, Last::Follow, Operation::Read)?.open_directory()?;
         let base = if request.relative_paths { Path::new("") } else { &top };
         let shown = |relative: &Path| path::join(base, relative);
         let is_wanted = |info: &FileInfo| {

@@ -19,7 +19,7 @@ use super::{
     pattern::{Dialect, Pattern},
 };
 use crate::{
-    Access, Error, Files, Guard, Result,
+    Error, Files, Guard, Operation, Result,
     confine::{Entry, Kind, Last, Walk},
     limits,
     path::{self, show},
@@ -34,7 +34,7 @@ impl Files {
         let dialect = Dialect { any_depth: true, include_hidden: false };
         let filter = (!request.glob.is_empty()).then(|| Pattern::new(&request.glob, &top, dialect)).transpose()?;
         let scope = self.scope(guard)?;
-        let place = scope.resolve(&top, Last::Follow, Access::Read)?;
+        let place = scope.resolve(&top, Last::Follow, Operation::Read)?;
 
         let mut findings = Findings::default();
         if place.kind() == Some(Kind::Directory) {

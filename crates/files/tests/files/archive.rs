@@ -1,10 +1,11 @@
 //! Directories as tar.
 
-use std::{fs, io::Read};
+use std::{fs, io::Read, os::unix::fs::MetadataExt};
 
 use proptest::{collection::vec, prelude::*, sample::select};
 use tar::EntryType;
-use thimble_files::{ErrorKind, PackOptions, limits, pack, pack_with, path::decode, unpack};
+use thimble_files::{PackOptions, limits, pack, path::decode, restore, unpack};
+use thimble_proto::Reason;
 use thimble_proto::v1::Transfer;
 
 use crate::sandbox::{Broken, Sandbox, failure, noise, request, seeded, tree, tree_of};
@@ -29,10 +30,10 @@ fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
-fn upload(sandbox: &Sandbox, path: &str, archive: impl Read) -> Result<Transfer, ErrorKind> {
+fn upload(sandbox: &Sandbox, path: &str, archive: impl Read) -> Result<Transfer, Reason> {
     let reply =
         sandbox.files.upload_directory(&sandbox.guard, request!(UploadDirectoryRequest { path: path }), archive);
-    reply.map(|reply| reply.transfer.unwrap()).map_err(|error| error.kind())
+    reply.map(|reply| reply.transfer.unwrap()).map_err(|error| error.reason())
 }
 
 fn project() -> Sandbox {
@@ -87,13 +88,13 @@ fn entries_that_escape_are_refused() {
     for entries in cases {
         let sandbox = Sandbox::new();
         sandbox.link("in/planted", "../../outside");
-        assert_eq!(upload(&sandbox, "in", &archive(entries)[..]), Err(ErrorKind::Denied), "{entries:?}");
+        assert_eq!(upload(&sandbox, "in", &archive(entries)[..]), Err(Reason::PolicyDenied), "{entries:?}");
         assert!(!sandbox.at("sibling").exists());
         sandbox.assert_outside_untouched();
     }
     let sandbox = Sandbox::new();
     let absolute = archive(&[(Regular, &sandbox.shown("file"), "x")]);
-    assert_eq!(upload(&sandbox, "", &absolute[..]), Err(ErrorKind::Denied));
+    assert_eq!(upload(&sandbox, "", &absolute[..]), Err(Reason::PolicyDenied));
 }
 
 #[test]
@@ -125,9 +126,13 @@ fn secrets_are_left_out_on_either_side_unless_asked_for() {
         [(".env.example", ""), ("a/.env/bin", ""), ("ca.pem", "-----BEGIN CERTIFICATE-----"), ("key.rs", &quoting)];
     let from = Sandbox::with(&[&secrets[..], &plain].concat());
     let (mut everything, mut filtered) = (Vec::new(), Vec::new());
-    pack(&from.workspace, &mut everything).unwrap();
-    let packed =
-        pack_with(&from.workspace, &mut filtered, PackOptions { skip_secrets: true, skip_ignored: false }).unwrap();
+    pack(&from.workspace, &mut everything, PackOptions::default()).unwrap();
+    let packed = pack(
+        &from.workspace,
+        &mut filtered,
+        PackOptions { skip_secrets: true, skip_ignored: false, ..PackOptions::default() },
+    )
+    .unwrap();
     assert_eq!(packed.secrets, secrets.map(|(name, _)| name));
 
     let to = Sandbox::new();
@@ -143,8 +148,8 @@ fn secrets_are_left_out_on_either_side_unless_asked_for() {
 #[test]
 fn a_gitignore_above_a_local_directory_counts_only_within_a_repository() {
     let sandbox = Sandbox::with(&[(".gitignore", "*.log"), ("sub/a.log", ""), ("sub/a.rs", "")]);
-    let options = PackOptions { skip_secrets: false, skip_ignored: true };
-    let packed = || pack_with(&sandbox.at("sub"), std::io::sink(), options).unwrap().files;
+    let options = PackOptions { skip_secrets: false, skip_ignored: true, ..PackOptions::default() };
+    let packed = || pack(&sandbox.at("sub"), std::io::sink(), options).unwrap().files;
     assert_eq!(packed(), 2);
     sandbox.put(".git/HEAD", "");
     assert_eq!(packed(), 1);
@@ -155,15 +160,15 @@ fn an_archive_that_is_not_whole_fails_and_leaves_no_partial_file() {
     let sandbox = Sandbox::with(&[("file", "old")]);
     for name in ["file", "new"] {
         let whole = archive(&[(EntryType::Regular, name, &"x".repeat(1000))]);
-        assert_eq!(upload(&sandbox, "", &whole[..600]), Err(ErrorKind::Invalid));
-        assert_eq!(upload(&sandbox, "", whole[..600].chain(Broken)), Err(ErrorKind::Interrupted));
+        assert_eq!(upload(&sandbox, "", &whole[..600]), Err(Reason::InvalidArgument));
+        assert_eq!(upload(&sandbox, "", whole[..600].chain(Broken)), Err(Reason::Interrupted));
         sandbox.leave_room(999);
-        assert_eq!(upload(&sandbox, "", &whole[..]), Err(ErrorKind::DiskFull));
+        assert_eq!(upload(&sandbox, "", &whole[..]), Err(Reason::DiskFull));
         sandbox.leave_room(u64::MAX);
     }
-    assert_eq!(upload(&sandbox, "", archive(&[]).chain(Broken)), Err(ErrorKind::Interrupted));
-    assert_eq!(upload(&sandbox, "", &[][..]), Err(ErrorKind::Invalid));
-    assert_eq!(upload(&sandbox, "", &noise(2000)[..]), Err(ErrorKind::Invalid));
+    assert_eq!(upload(&sandbox, "", archive(&[]).chain(Broken)), Err(Reason::Interrupted));
+    assert_eq!(upload(&sandbox, "", &[][..]), Err(Reason::InvalidArgument));
+    assert_eq!(upload(&sandbox, "", &noise(2000)[..]), Err(Reason::InvalidArgument));
     assert_eq!(sandbox.tree(), tree(&[("file", "old")]));
 }
 
@@ -174,7 +179,7 @@ fn an_endless_header_is_not_held_in_memory() {
     header.set_size(1 << 40);
     header.set_cksum();
     let endless = header.as_bytes().chain(std::io::repeat(b'a'));
-    assert_eq!(failure(unpack(endless, &Sandbox::new().workspace)), ErrorKind::Invalid);
+    assert_eq!(failure(unpack(endless, &Sandbox::new().workspace)), Reason::InvalidArgument);
 }
 
 fn short_path() -> impl Strategy<Value = String> {
@@ -203,4 +208,36 @@ proptest! {
             prop_assert!(real.starts_with(&sandbox.workspace));
         }
     }
+}
+
+#[test]
+fn a_restore_keeps_modes_and_hard_links_and_leaves_holes() {
+    let (from, to) = (project(), Sandbox::new());
+    from.put("closed/shared", "one file");
+    fs::hard_link(from.at("closed/shared"), from.at("void/alias")).unwrap();
+    fs::File::create(from.at("holes")).unwrap().set_len(8 << 20).unwrap();
+    let modes = [("closed/shared", 0o666), ("holes", 0o660), ("closed", 0o555), ("void", 0o777)];
+    for (path, mode) in modes {
+        from.set_mode(path, mode);
+    }
+    let (mut archive, options) = (Vec::new(), PackOptions { keep_hard_links: true, ..PackOptions::default() });
+    pack(&from.workspace, &mut archive, options).unwrap();
+    restore(archive.as_slice(), &to.workspace).unwrap();
+    let found = |path| fs::metadata(to.at(path)).unwrap();
+    assert_eq!(to.tree(), from.tree());
+    assert_eq!(modes.map(|(path, _)| (path, found(path).mode() & 0o777)), modes);
+    assert_eq!((found("void/alias").ino(), found("holes").blocks()), (found("closed/shared").ino(), 0));
+}
+
+#[test]
+fn an_archive_that_must_be_whole_fails_rather_than_leave_a_directory_out() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&["mkfifo", "pipe"], b"");
+    let packed = |must_be_whole| {
+        let transfer = pack(&sandbox.workspace, Vec::new(), PackOptions { must_be_whole, ..PackOptions::default() });
+        transfer.map(|transfer| transfer.skipped_count).map_err(|error| error.reason())
+    };
+    assert_eq!(packed(true), Ok(1));
+    sandbox.put("d/".repeat(limits::DEPTH) + "file", "deep");
+    assert_eq!([packed(false), packed(true)], [Ok(2), Err(Reason::FilePermission)]);
 }

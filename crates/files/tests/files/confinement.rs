@@ -10,10 +10,8 @@ use std::{
 
 use proptest::{collection::vec, prelude::*, sample::select};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use thimble_files::{
-    ErrorKind,
-    path::{decode, encode},
-};
+use thimble_files::path::{decode, encode};
+use thimble_proto::Reason;
 
 use crate::sandbox::{Sandbox, failure, request, seeded, tree};
 
@@ -44,7 +42,7 @@ fn paths_that_lead_outside_are_denied_whether_or_not_they_exist() {
         "/",
     ] {
         let outcomes = (sandbox.read(path), sandbox.write(path, "x"));
-        assert_eq!(outcomes, (Err(ErrorKind::Denied), Err(ErrorKind::Denied)), "{path}");
+        assert_eq!(outcomes, (Err(Reason::PolicyDenied), Err(Reason::PolicyDenied)), "{path}");
     }
     sandbox.assert_outside_untouched();
 }
@@ -83,7 +81,7 @@ fn malformed_paths_are_refused() {
     sandbox.link("loop", "loop");
     let cases = ["loop", "nul\0", &"n".repeat(300), &"d/".repeat(3000), "file/below", "", "missing"];
     let (invalid, others) =
-        ([ErrorKind::Invalid; 4], [ErrorKind::NotADirectory, ErrorKind::NotAFile, ErrorKind::NotFound]);
+        ([Reason::InvalidArgument; 4], [Reason::NotADirectory, Reason::NotAFile, Reason::FileNotFound]);
     assert_eq!(cases.map(|path| sandbox.read(path).unwrap_err())[..], [&invalid[..], &others].concat());
 }
 
@@ -94,17 +92,17 @@ fn procfs_and_the_state_directory_are_refused_whatever_the_guard_says() {
     sandbox.link("self", "/proc/self");
     let through_proc = format!("/proc/self/root{}", sandbox.shown("../outside/secret"));
     for path in ["/proc", "/proc/self/status", "self/status", &through_proc, "../state/private", "../state/missing"] {
-        assert_eq!(sandbox.read(path), Err(ErrorKind::Denied), "{path}");
+        assert_eq!(sandbox.read(path), Err(Reason::PolicyDenied), "{path}");
     }
     fs::rename(sandbox.root.join("state"), sandbox.at("moved")).unwrap();
-    assert_eq!(sandbox.read("moved/private"), Err(ErrorKind::Denied));
+    assert_eq!(sandbox.read("moved/private"), Err(Reason::PolicyDenied));
     let Sandbox { files, guard, .. } = &sandbox;
     assert_eq!(files.grep(guard, request!(GrepRequest { pattern: "classified" })).unwrap().matches, []);
     let listed = files.list(guard, request!(ListRequest {})).unwrap().entries;
     assert_eq!(listed.into_iter().map(|info| info.path).collect::<Vec<_>>(), [sandbox.shown("self")]);
     assert_eq!(
         failure(files.delete(guard, request!(DeleteRequest { path: "moved", recursive: true }))),
-        ErrorKind::Denied
+        Reason::PolicyDenied
     );
 }
 
@@ -127,7 +125,7 @@ fn fifos_and_devices_do_not_hang_a_call() {
             files.apply_patch(guard, request!(ApplyPatchRequest { patch: "--- pipe\n+++ pipe\n@@ -0,0 +1 @@\n+x\n" })),
         ),
     ];
-    assert_eq!(failures, [ErrorKind::NotAFile; 8]);
+    assert_eq!(failures, [Reason::NotAFile; 8]);
     files.grep(guard, request!(GrepRequest { pattern: "x", skip_ignored: true })).unwrap();
     files.observe().unwrap();
     let packed = files.download_directory(guard, request!(DownloadDirectoryRequest {}), io::sink()).unwrap();
@@ -140,7 +138,7 @@ fn race(swapped: &str, target: &str) {
     sandbox.set_mode("../outside/secret", 0o600);
     sandbox.link("spare", sandbox.root.join(target));
     let mut archive = Vec::new();
-    thimble_files::pack(&sandbox.workspace.join("dir"), &mut archive).unwrap();
+    thimble_files::pack(&sandbox.workspace.join("dir"), &mut archive, Default::default()).unwrap();
     let Sandbox { files, guard, .. } = &sandbox;
     let path = "dir/secret";
     let diff = "--- dir/secret\n+++ dir/secret\n@@ -0,0 +1 @@\n+patched\n";
@@ -197,7 +195,7 @@ fn a_file_swapped_for_a_link_during_a_call_leads_nowhere() {
 fn a_link_swapped_in_right_after_the_check_is_not_followed() {
     struct Swapper<'a>(&'a Sandbox, &'a str, &'a str);
     impl thimble_files::Guard for Swapper<'_> {
-        fn allows(&self, access: thimble_files::Access, path: &std::path::Path) -> bool {
+        fn allows(&self, access: thimble_files::Operation, path: &std::path::Path) -> bool {
             let Self(sandbox, swapped, target) = self;
             if path.ends_with("secret") && !sandbox.at(swapped).is_symlink() {
                 fs::rename(sandbox.at(swapped), sandbox.at("moved")).unwrap();
@@ -272,8 +270,8 @@ proptest! {
         let path = paths[2].join("/");
         if let Ok(real) = sandbox.at(&path).canonicalize() {
             let reply = sandbox.files.stat(&sandbox.guard, request!(StatRequest { path: path }));
-            let expected = real.starts_with(&sandbox.workspace).then(|| encode(real.as_os_str())).ok_or(ErrorKind::Denied);
-            prop_assert_eq!(reply.map(|reply| reply.real_path).map_err(|error| error.kind()), expected);
+            let expected = real.starts_with(&sandbox.workspace).then(|| encode(real.as_os_str())).ok_or(Reason::PolicyDenied);
+            prop_assert_eq!(reply.map(|reply| reply.real_path).map_err(|error| error.reason()), expected);
         }
     }
 }

@@ -7,7 +7,8 @@ use std::{
 };
 
 use prost::Message;
-use thimble_files::{ErrorKind, limits};
+use thimble_files::limits;
+use thimble_proto::Reason;
 use thimble_proto::v1::{DownloadResponse, EditResponse, ReadResponse, UploadResponse, WriteResponse};
 
 use crate::sandbox::{Broken, Sandbox, failure, noise, request, sha256, tree};
@@ -65,11 +66,8 @@ fn a_read_of_a_huge_file_fits_in_a_reply_and_does_not_scan_it() {
     let expected =
         ReadResponse { truncated: true, binary: true, size: 1 << 40, next_offset: 3 << 20, ..Default::default() };
     assert_eq!(ReadResponse { content: Default::default(), ..reply }, expected);
-    assert_eq!(failure(files.stat(guard, request!(StatRequest { path: "sparse", hash: true }))), ErrorKind::TooLarge);
-    assert_eq!(
-        failure(files.edit(guard, request!(EditRequest { path: "sparse", old_text: "x" }))),
-        ErrorKind::TooLarge
-    );
+    assert_eq!(failure(files.stat(guard, request!(StatRequest { path: "sparse", hash: true }))), Reason::TooLarge);
+    assert_eq!(failure(files.edit(guard, request!(EditRequest { path: "sparse", old_text: "x" }))), Reason::TooLarge);
 }
 
 #[test]
@@ -85,7 +83,7 @@ fn a_write_makes_parents_and_keeps_the_mode() {
 #[test]
 fn a_write_holds_to_its_conditions() {
     let sandbox = Sandbox::with(&[("file", "old")]);
-    let write = |request| sandbox.files.write(&sandbox.guard, request).map(drop).map_err(|error| error.kind());
+    let write = |request| sandbox.files.write(&sandbox.guard, request).map(drop).map_err(|error| error.reason());
     let requests = [
         request!(WriteRequest { path: "file", create_only: true }),
         request!(WriteRequest { path: "file", expected_sha256: sha256("other") }),
@@ -96,12 +94,12 @@ fn a_write_holds_to_its_conditions() {
         request!(WriteRequest { path: "file", content: "new", expected_sha256: sha256("old") }),
     ];
     let expected = [
-        Err(ErrorKind::AlreadyExists),
-        Err(ErrorKind::HashMismatch),
-        Err(ErrorKind::Invalid),
-        Err(ErrorKind::NotFound),
-        Err(ErrorKind::Invalid),
-        Err(ErrorKind::Denied),
+        Err(Reason::FileExists),
+        Err(Reason::HashMismatch),
+        Err(Reason::InvalidArgument),
+        Err(Reason::FileNotFound),
+        Err(Reason::InvalidArgument),
+        Err(Reason::PolicyDenied),
         Ok(()),
     ];
     assert_eq!((requests.map(write), sandbox.tree()), (expected, tree(&[("file", "new")])));
@@ -129,13 +127,10 @@ fn an_upload_that_breaks_or_fills_the_disk_changes_nothing() {
     for (path, append) in [("file", false), ("file", true), ("new/file", false)] {
         let request = request!(UploadRequest { path: path, append: append });
         sandbox.leave_room(u64::MAX);
-        assert_eq!(
-            failure(sandbox.files.upload(&sandbox.guard, request, content.chain(Broken))),
-            ErrorKind::Interrupted
-        );
+        assert_eq!(failure(sandbox.files.upload(&sandbox.guard, request, content.chain(Broken))), Reason::Interrupted);
         // For an append, the room runs out after the content has arrived and part of it is in the file.
         sandbox.leave_room(limits::CHUNK_BYTES as u64 * if append { 4 } else { 1 });
-        assert_eq!(failure(sandbox.files.upload(&sandbox.guard, request, &content[..])), ErrorKind::DiskFull);
+        assert_eq!(failure(sandbox.files.upload(&sandbox.guard, request, &content[..])), Reason::DiskFull);
         assert_eq!(sandbox.tree(), tree(&[("file", "old")]));
     }
 }
@@ -184,14 +179,14 @@ fn an_edit_replaces_literal_text_and_respects_line_endings() {
         ("a\nb\n", "a\r\nb", "1\r\n2", false, Ok(("1\n2\n", 1))),
         ("a\nb\n", "\n", "\r\n", true, Ok(("a\r\nb\r\n", 2))),
         ("\u{FEFF}a\r\n", "a\n", "b\n", false, Ok(("\u{FEFF}b\r\n", 1))),
-        ("x x", "x", "y", false, Err(ErrorKind::AmbiguousMatch)),
-        ("aaa", "aa", "y", false, Err(ErrorKind::AmbiguousMatch)),
-        ("x", "y", "z", true, Err(ErrorKind::NoMatch)),
-        ("x", "", "z", true, Err(ErrorKind::Invalid)),
+        ("x x", "x", "y", false, Err(Reason::AmbiguousMatch)),
+        ("aaa", "aa", "y", false, Err(Reason::AmbiguousMatch)),
+        ("x", "y", "z", true, Err(Reason::NoMatch)),
+        ("x", "", "z", true, Err(Reason::InvalidArgument)),
     ] {
         let sandbox = Sandbox::with(&[("file", content)]);
         let request = request!(EditRequest { path: "file", old_text: old, new_text: new, replace_all: all });
-        let reply = sandbox.files.edit(&sandbox.guard, request).map_err(|error| error.kind());
+        let reply = sandbox.files.edit(&sandbox.guard, request).map_err(|error| error.reason());
         let after = tree(&[("file", expected.map_or(content, |(text, _)| text))]);
         let expected = expected.map(|(text, replacements)| EditResponse { replacements, sha256: sha256(text) });
         assert_eq!((sandbox.tree(), reply), (after, expected), "{content:?}");

@@ -7,7 +7,8 @@ use proptest::{
     prelude::*,
     sample::select,
 };
-use thimble_files::{ErrorKind, Files, limits, path::decode};
+use thimble_files::{Files, limits, path::decode};
+use thimble_proto::Reason;
 use thimble_proto::v1::{ChangeKind, Changes, FileChange};
 
 use crate::{
@@ -144,7 +145,7 @@ fn what_cannot_be_read_is_reported_and_not_taken_for_deleted() {
     let sandbox = Sandbox::with(&[("dir/file", "x"), ("file", "x")]);
     let set_modes = |mode| ["dir", "file"].into_iter().for_each(|path| sandbox.set_mode(path, mode));
     let found = changes(&sandbox, 100, || set_modes(0));
-    assert_eq!(["dir/file", "file"].map(|path| sandbox.read(path)), [const { Err(ErrorKind::PermissionDenied) }; 2]);
+    assert_eq!(["dir/file", "file"].map(|path| sandbox.read(path)), [const { Err(Reason::FilePermission) }; 2]);
     set_modes(0o700);
     assert_eq!(found, Changes { unreadable: vec!["dir".into(), "file".into()], ..Default::default() });
 }
@@ -158,16 +159,17 @@ fn marks_are_bounded_and_can_be_forgotten() {
     for name in (0..limits::MARKS).chain([0]) {
         mark(name, false).unwrap();
     }
-    assert_eq!(failure(mark(limits::MARKS, false)), ErrorKind::Invalid);
+    assert_eq!(failure(mark(limits::MARKS, false)), Reason::InvalidArgument);
     mark(0, true).unwrap();
     mark(limits::MARKS, false).unwrap();
-    assert_eq!(failure(files.diff(guard, request!(DiffRequest { mark: "../0" }), Vec::new())), ErrorKind::NotFound);
+    assert_eq!(failure(files.diff(guard, request!(DiffRequest { mark: "../0" }), Vec::new())), Reason::FileNotFound);
 }
 
 #[test]
 fn the_store_stays_within_its_limit_and_keeps_what_is_still_needed() {
     let mut sandbox = Sandbox::with(&[("file", "marked\n")]);
-    sandbox.files = Files::new(sandbox.workspace.clone(), sandbox.root.join("state")).with_store_limit(8 * 4096);
+    sandbox.files = Files::new(sandbox.workspace.clone(), sandbox.root.join("state"));
+    sandbox.files.limit_store(8 * 4096);
     mark(&sandbox);
     sandbox.put("file", "observed\n");
     let long_command = changes(&sandbox, 1000, || {
@@ -235,7 +237,8 @@ proptest! {
         store_limit in select(&[0, limits::STORE_BYTES, limits::STORE_BYTES][..]),
     ) {
         let mut sandbox = Sandbox::new();
-        sandbox.files = Files::new(sandbox.workspace.clone(), sandbox.root.join("state")).with_store_limit(store_limit);
+        sandbox.files = Files::new(sandbox.workspace.clone(), sandbox.root.join("state"));
+sandbox.files.limit_store(store_limit);
         lay_out(&sandbox, &before);
         mark(&sandbox);
         sandbox.restart();

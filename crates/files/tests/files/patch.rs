@@ -3,15 +3,16 @@
 use std::fs;
 
 use proptest::{collection::vec, prelude::*, sample::select};
-use thimble_files::{Access, ErrorKind, patch_targets};
+use thimble_files::{Operation, patch_targets};
+use thimble_proto::Reason;
 use thimble_proto::v1::{ChangeKind, FileChange};
 
 use crate::sandbox::{Sandbox, noise, request, seeded, sha256, tree};
 
-pub fn apply(sandbox: &Sandbox, patch: impl AsRef<[u8]>) -> Result<Vec<FileChange>, ErrorKind> {
+pub fn apply(sandbox: &Sandbox, patch: impl AsRef<[u8]>) -> Result<Vec<FileChange>, Reason> {
     let reply =
         sandbox.files.apply_patch(&sandbox.guard, request!(ApplyPatchRequest { patch: patch.as_ref().to_vec() }));
-    reply.map(|reply| reply.files).map_err(|error| error.kind())
+    reply.map(|reply| reply.files).map_err(|error| error.reason())
 }
 
 #[test]
@@ -28,11 +29,11 @@ fn hunks_apply_where_their_context_is() {
         ("\u{FEFF}a\r\nb\r\n", "@@ -1,2 +1,2 @@\n-a\n+A\n b\n", Ok("\u{FEFF}A\r\nb\r\n")),
         ("a\n", "@@ -1 +1 @@\r\n-a\r\n+A\r\n", Ok("A\n")),
         ("-- a\n", "@@ -1 +1 @@\n--- a\n+++ b\n-- \n2.39.5\n", Ok("++ b\n")),
-        ("data\n", "@@ -1 +1 @@\n-a\n+A\n", Err(ErrorKind::PatchFailed)),
-        ("a\n", "@@ -1 +1 @@\n-a\n+A\n+uncounted\n", Err(ErrorKind::Invalid)),
-        ("a\nb\n", "@@ -1,2 +1,2 @@\n-a\n+A\n", Err(ErrorKind::Invalid)),
-        ("a\nb\n", "@@ -1 +1 @@\n-a\n+A\nprose\n@@ -2 +2 @@\n-b\n+B\n", Err(ErrorKind::Invalid)),
-        ("a\n", "@@\n-a\n+A\n", Err(ErrorKind::Invalid)),
+        ("data\n", "@@ -1 +1 @@\n-a\n+A\n", Err(Reason::PatchFailed)),
+        ("a\n", "@@ -1 +1 @@\n-a\n+A\n+uncounted\n", Err(Reason::InvalidArgument)),
+        ("a\nb\n", "@@ -1,2 +1,2 @@\n-a\n+A\n", Err(Reason::InvalidArgument)),
+        ("a\nb\n", "@@ -1 +1 @@\n-a\n+A\nprose\n@@ -2 +2 @@\n-b\n+B\n", Err(Reason::InvalidArgument)),
+        ("a\n", "@@\n-a\n+A\n", Err(Reason::InvalidArgument)),
     ] {
         let sandbox = Sandbox::with(&[("file", content)]);
         let outcome = apply(&sandbox, format!("--- a/file\n+++ b/file\n{hunks}")).map(drop);
@@ -50,12 +51,12 @@ fn a_patch_reports_its_changes_and_names_its_targets_beforehand() {
                  --- link.orig\t2020-01-01\n+++ link\t2020-01-02\n@@ -1 +1 @@\n-a\n+b\n\
                  --- x/made\t1970-01-01 00:00:00 +0000\n+++ y/made\t2020-01-02\n@@ -0,0 +1 @@\n+c\n";
     let targets = [
-        (Access::Read, "link"),
-        (Access::Read, "old"),
-        (Access::Write, "link"),
-        (Access::Write, "made"),
-        (Access::Write, "new name"),
-        (Access::Delete, "old"),
+        (Operation::Read, "link"),
+        (Operation::Read, "old"),
+        (Operation::Write, "link"),
+        (Operation::Write, "made"),
+        (Operation::Write, "new name"),
+        (Operation::Delete, "old"),
     ];
     assert_eq!(patch_targets(patch.as_bytes()).unwrap(), targets.map(|(access, path)| (access, path.to_owned())));
 
@@ -114,7 +115,7 @@ fn what_git_writes_is_applied() {
     }
     apply(&to, &patch).unwrap();
     assert_eq!(to.tree(), from.tree());
-    assert_eq!(apply(&to, &patch), Err(ErrorKind::PatchFailed));
+    assert_eq!(apply(&to, &patch), Err(Reason::PatchFailed));
 }
 
 #[test]
@@ -125,17 +126,17 @@ fn a_patch_that_fails_anywhere_changes_nothing() {
     let create = |path: &str| format!("--- /dev/null\n+++ {path}\n@@ -0,0 +1 @@\n+content\n");
     let link_out = "diff --git a/sly b/sly\nnew file mode 120000\n--- /dev/null\n+++ b/sly\n@@ -0,0 +1 @@\n+../outside\n\\ No newline\n";
     for (bad, room, expected) in [
-        ("--- a/missing\n+++ b/missing\n@@ -1 +1 @@\n-1\n+2\n".into(), u64::MAX, ErrorKind::PatchFailed),
-        ("diff --git a/z/file b/z/file\ndeleted file mode 100644\n".into(), u64::MAX, ErrorKind::PatchFailed),
-        ("Binary files a/x and b/x differ\n".into(), u64::MAX, ErrorKind::Invalid),
-        (create("z/file"), u64::MAX, ErrorKind::PatchFailed),
-        (create("z"), u64::MAX, ErrorKind::PatchFailed),
-        (create("../outside/new"), u64::MAX, ErrorKind::Denied),
-        (create("out/new"), u64::MAX, ErrorKind::Denied),
-        (create("frozen"), u64::MAX, ErrorKind::Denied),
-        (link_out.to_owned() + &create("sly/new"), u64::MAX, ErrorKind::Denied),
-        (create("new/deep/last"), 5, ErrorKind::DiskFull),
-        (String::new(), 0, ErrorKind::DiskFull),
+        ("--- a/missing\n+++ b/missing\n@@ -1 +1 @@\n-1\n+2\n".into(), u64::MAX, Reason::PatchFailed),
+        ("diff --git a/z/file b/z/file\ndeleted file mode 100644\n".into(), u64::MAX, Reason::PatchFailed),
+        ("Binary files a/x and b/x differ\n".into(), u64::MAX, Reason::InvalidArgument),
+        (create("z/file"), u64::MAX, Reason::PatchFailed),
+        (create("z"), u64::MAX, Reason::PatchFailed),
+        (create("../outside/new"), u64::MAX, Reason::PolicyDenied),
+        (create("out/new"), u64::MAX, Reason::PolicyDenied),
+        (create("frozen"), u64::MAX, Reason::PolicyDenied),
+        (link_out.to_owned() + &create("sly/new"), u64::MAX, Reason::PolicyDenied),
+        (create("new/deep/last"), 5, Reason::DiskFull),
+        (String::new(), 0, Reason::DiskFull),
     ] {
         let sandbox = Sandbox::with(&[("a", "1\n"), ("dir/b", "1\n"), ("z/file", "1\n")]);
         sandbox.link("out", "../outside");

@@ -14,7 +14,8 @@ use std::{
 use proptest::test_runner::{Config, RngSeed};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tempfile::TempDir;
-use thimble_files::{Access, Error, ErrorKind, Files, Guard, path::encode};
+use thimble_files::{Error, Files, Guard, Operation, path::encode};
+use thimble_proto::Reason;
 use thimble_proto::v1::{ReadRequest, WriteRequest, WriteResponse};
 
 /// `request!(StatRequest { path: "a" })` converts each field and leaves the others at their defaults.
@@ -32,11 +33,11 @@ pub struct Rules {
 }
 
 impl Guard for Rules {
-    fn allows(&self, access: Access, path: &Path) -> bool {
+    fn allows(&self, access: Operation, path: &Path) -> bool {
         let passes = |name| path.iter().any(|component| component == name);
         self.allowed.iter().any(|allowed| path.starts_with(allowed))
             && !passes("hidden")
-            && (access == Access::Read || !passes("frozen"))
+            && (access == Operation::Read || !passes("frozen"))
     }
 
     fn reserve(&self, bytes: u64) -> bool {
@@ -122,14 +123,14 @@ impl Sandbox {
         assert_eq!(tree_of(&self.root.join("outside")), tree(&[("secret", "classified")]));
     }
 
-    pub fn read(&self, path: &str) -> Result<String, ErrorKind> {
+    pub fn read(&self, path: &str) -> Result<String, Reason> {
         let reply = self.files.read(&self.guard, &ReadRequest { path: path.into(), ..Default::default() });
-        reply.map(|reply| String::from_utf8_lossy(&reply.content).into()).map_err(|error| error.kind())
+        reply.map(|reply| String::from_utf8_lossy(&reply.content).into()).map_err(|error| error.reason())
     }
 
-    pub fn write(&self, path: &str, content: &str) -> Result<WriteResponse, ErrorKind> {
+    pub fn write(&self, path: &str, content: &str) -> Result<WriteResponse, Reason> {
         let request = WriteRequest { path: path.into(), content: content.to_owned().into(), ..Default::default() };
-        self.files.write(&self.guard, &request).map_err(|error| error.kind())
+        self.files.write(&self.guard, &request).map_err(|error| error.reason())
     }
 
     /// Runs a program in the workspace, and returns its output.
@@ -183,8 +184,8 @@ pub fn tree_of(top: &Path) -> Tree {
     tree
 }
 
-pub fn failure<T: Debug>(outcome: Result<T, Error>) -> ErrorKind {
-    outcome.unwrap_err().kind()
+pub fn failure<T: Debug>(outcome: Result<T, Error>) -> Reason {
+    outcome.unwrap_err().reason()
 }
 
 pub fn sha256(content: impl AsRef<[u8]>) -> String {

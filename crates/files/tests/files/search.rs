@@ -1,7 +1,8 @@
 //! Glob and Grep.
 
 use prost::Message;
-use thimble_files::{ErrorKind, limits};
+use thimble_files::limits;
+use thimble_proto::Reason;
 use thimble_proto::v1::{GlobRequest, GrepLine, GrepMatch, GrepRequest, GrepResponse};
 
 use crate::sandbox::{Sandbox, failure, request};
@@ -79,12 +80,12 @@ fn a_glob_says_when_there_is_more() {
 fn bad_patterns_are_refused() {
     let Sandbox { files, guard, .. } = &Sandbox::new();
     for pattern in ["", "../*", "[a-", &"{a,b}".repeat(30)] {
-        assert_eq!(failure(files.glob(guard, request!(GlobRequest { pattern: pattern }))), ErrorKind::Invalid);
+        assert_eq!(failure(files.glob(guard, request!(GlobRequest { pattern: pattern }))), Reason::InvalidArgument);
     }
     for pattern in ["(", "a\nb", r"(\w{1000}){1000}"] {
         assert_eq!(
             failure(files.grep(guard, request!(GrepRequest { pattern: pattern, regex: true }))),
-            ErrorKind::Invalid
+            Reason::InvalidArgument
         );
     }
 }

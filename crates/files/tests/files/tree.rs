@@ -2,7 +2,7 @@
 
 use std::{fs, time::SystemTime};
 
-use thimble_files::ErrorKind;
+use thimble_proto::Reason;
 use thimble_proto::v1::{FileInfo, FileKind, StatResponse};
 
 use crate::sandbox::{Sandbox, failure, request, sha256, tree, tree_of};
@@ -57,15 +57,15 @@ fn directories_are_made_once_and_modes_are_set() {
     let Sandbox { files, guard, .. } = &sandbox;
     let make = |path: &str| {
         let reply = files.make_directory(guard, request!(MakeDirectoryRequest { path: path, mode: 0o775 }));
-        reply.map(|reply| reply.created).map_err(|error| error.kind())
+        reply.map(|reply| reply.created).map_err(|error| error.reason())
     };
-    let expected = [Ok(true), Ok(false), Err(ErrorKind::AlreadyExists), Err(ErrorKind::Denied)];
+    let expected = [Ok(true), Ok(false), Err(Reason::FileExists), Err(Reason::PolicyDenied)];
     assert_eq!(["a/b", "a/b", "file", "a/frozen/c"].map(make), expected);
     for mode in [0, 0o751] {
         files.chmod(guard, request!(ChmodRequest { path: "file", mode: mode })).unwrap();
         assert_eq!((sandbox.mode("file"), sandbox.mode("a/b")), (mode, 0o775));
     }
-    assert_eq!(failure(files.chmod(guard, request!(ChmodRequest { path: "file" }))), ErrorKind::Invalid);
+    assert_eq!(failure(files.chmod(guard, request!(ChmodRequest { path: "file" }))), Reason::InvalidArgument);
 }
 
 #[test]
@@ -74,16 +74,16 @@ fn a_deletion_takes_links_themselves_and_spares_trees_with_protected_files() {
     sandbox.link("a/out", "../../outside");
     sandbox.link("out", "../outside");
     for (path, recursive, expected) in [
-        ("a", false, Err(ErrorKind::DirectoryNotEmpty)),
+        ("a", false, Err(Reason::DirectoryNotEmpty)),
         ("a", true, Ok(4)),
-        ("a", true, Err(ErrorKind::NotFound)),
+        ("a", true, Err(Reason::FileNotFound)),
         ("out/", true, Ok(1)),
-        ("kept", true, Err(ErrorKind::Denied)),
-        ("", true, Err(ErrorKind::Invalid)),
-        ("kept/..", true, Err(ErrorKind::Invalid)),
+        ("kept", true, Err(Reason::PolicyDenied)),
+        ("", true, Err(Reason::InvalidArgument)),
+        ("kept/..", true, Err(Reason::InvalidArgument)),
     ] {
         let reply = sandbox.files.delete(&sandbox.guard, request!(DeleteRequest { path: path, recursive: recursive }));
-        assert_eq!(reply.map(|reply| reply.deleted).map_err(|error| error.kind()), expected, "{path}");
+        assert_eq!(reply.map(|reply| reply.deleted).map_err(|error| error.reason()), expected, "{path}");
     }
     assert_eq!(sandbox.tree(), tree(&[("kept/early", ""), ("kept/frozen", "")]));
     sandbox.assert_outside_untouched();
@@ -93,17 +93,20 @@ fn a_deletion_takes_links_themselves_and_spares_trees_with_protected_files() {
 fn a_move_is_judged_for_everything_that_it_carries() {
     let sandbox = Sandbox::with(&[("a", "1"), ("b", "2"), ("dir/file", "3"), ("x/hidden", ""), ("y/frozen", "")]);
     for (source, destination, overwrite, expected) in [
-        ("a", "b", false, Err(ErrorKind::AlreadyExists)),
+        ("a", "b", false, Err(Reason::FileExists)),
         ("a", "b", true, Ok(())),
-        ("dir", "dir/below", false, Err(ErrorKind::Invalid)),
+        ("dir", "dir/below", false, Err(Reason::InvalidArgument)),
         ("dir", "new/place", false, Ok(())),
-        ("b", "../outside/b", false, Err(ErrorKind::Denied)),
-        ("../outside/secret", "taken", false, Err(ErrorKind::Denied)),
-        ("x", "z", false, Err(ErrorKind::Denied)),
-        ("y", "z", false, Err(ErrorKind::Denied)),
+        ("b", "../outside/b", false, Err(Reason::PolicyDenied)),
+        ("../outside/secret", "taken", false, Err(Reason::PolicyDenied)),
+        ("x", "z", false, Err(Reason::PolicyDenied)),
+        ("y", "z", false, Err(Reason::PolicyDenied)),
     ] {
         let request = request!(MoveRequest { source: source, destination: destination, overwrite: overwrite });
-        assert_eq!(sandbox.files.move_path(&sandbox.guard, request).map(drop).map_err(|error| error.kind()), expected);
+        assert_eq!(
+            sandbox.files.move_path(&sandbox.guard, request).map(drop).map_err(|error| error.reason()),
+            expected
+        );
     }
     assert_eq!(sandbox.tree(), tree(&[("b", "1"), ("new/place/file", "3"), ("x/hidden", ""), ("y/frozen", "")]));
 }
@@ -119,7 +122,7 @@ fn a_move_to_another_file_system_is_whole_or_not_at_all() {
     let before = sandbox.tree();
     let request = request!(MoveRequest { source: "dir", destination: other.path().join("dir").to_str().unwrap() });
     sandbox.leave_room(7);
-    assert_eq!(failure(sandbox.files.move_path(&sandbox.guard, request)), ErrorKind::DiskFull);
+    assert_eq!(failure(sandbox.files.move_path(&sandbox.guard, request)), Reason::DiskFull);
     assert_eq!((sandbox.tree(), tree_of(other.path())), (before.clone(), tree(&[])));
     sandbox.leave_room(u64::MAX);
     sandbox.files.move_path(&sandbox.guard, request).unwrap();

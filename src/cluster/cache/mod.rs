@@ -1,5 +1,7 @@
 //! A watched, indexed copy of one kind of object. Writes go through it, so that it never lags behind its own.
 
+mod writes;
+
 use std::{
     collections::HashMap,
     fmt::Debug,
@@ -11,17 +13,14 @@ use futures::{StreamExt, future::join_all};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Resource,
-    api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions},
-    core::Request,
     runtime::{watcher, watcher::Event},
 };
 use parking_lot::RwLock;
-use serde::{Serialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use super::kubernetes::{ApiError, Kubernetes, Scope};
-use crate::{metrics, text::with_causes};
+use super::kubernetes::{Kubernetes, Scope};
+use crate::{metrics, terms::Size, text::with_causes};
 
 /// A watch is begun again this often, which bounds how long a stalled one goes unnoticed.
 const WATCH_SECONDS: u32 = 20;
@@ -38,6 +37,11 @@ pub trait Cached: Sized + Send + Sync + 'static {
     /// The terms by which it can be found.
     fn index(&self) -> Vec<String> {
         Vec::new()
+    }
+
+    /// What it adds to the tally of each of its terms.
+    fn weight(&self) -> Option<Size> {
+        None
     }
 }
 
@@ -81,6 +85,7 @@ pub struct Cache<T> {
 struct State<T> {
     entries: HashMap<Key, Entry<T>>,
     index: HashMap<String, HashMap<Key, Arc<T>>>,
+    weights: HashMap<String, Size>,
     /// For each namespace that has been listed, the latest resource version that its watch has given.
     watched: HashMap<String, u64>,
 }
@@ -101,7 +106,12 @@ impl<T: Cached> Cache<T> {
             kubernetes: kubernetes.clone(),
             namespaces: namespaces.to_vec(),
             config: config.timeout(WATCH_SECONDS),
-            state: RwLock::new(State { entries: HashMap::new(), index: HashMap::new(), watched: HashMap::new() }),
+            state: RwLock::new(State {
+                entries: HashMap::new(),
+                index: HashMap::new(),
+                weights: HashMap::new(),
+                watched: HashMap::new(),
+            }),
             listeners: RwLock::default(),
             listed: watch::Sender::new(false),
         })
@@ -131,6 +141,22 @@ impl<T: Cached> Cache<T> {
 
     pub fn count(&self, term: &str) -> usize {
         self.state.read().index.get(term).map_or(0, HashMap::len)
+    }
+
+    /// How many objects have the term and what they weigh together, at one moment and without a look at each.
+    pub fn tally(&self, term: &str) -> (usize, Size) {
+        let state = self.state.read();
+        (state.index.get(term).map_or(0, HashMap::len), state.weights.get(term).copied().unwrap_or_default())
+    }
+
+    pub fn unreadable_uids(&self) -> Vec<String> {
+        let state = self.state.read();
+        state
+            .entries
+            .values()
+            .filter(|entry| entry.unreadable.is_some())
+            .filter_map(|entry| entry.uid.clone())
+            .collect()
     }
 
     pub fn all(&self) -> Vec<Arc<T>> {
@@ -220,6 +246,10 @@ impl<T: Cached> Cache<T> {
             let kept = state.entries.get(&key).filter(|_| T::OUTLIVES_BAD_EDIT).and_then(|known| known.object.clone());
             let object = read.clone().ok().or(kept);
             let unreadable = read.as_ref().err().cloned();
+            if unreadable.is_some() {
+                // Without the cause, which may quote a Secret.
+                tracing::warn!(kind = %T::Source::kind(&()), namespace = key.0, name = key.1, "an object cannot be read");
+            }
             let entry = Entry { uid, version, seen: Instant::now(), buried: false, object: object.clone(), unreadable };
             let old = state.replace(&key, Some(entry));
             drop(state);
@@ -251,92 +281,6 @@ impl<T: Cached> Cache<T> {
         self.listeners.read().iter().for_each(|listener| listener(change));
         self.kubernetes.note_change();
     }
-
-    pub async fn create(&self, namespace: &str, object: &impl Serialize) -> Result<Arc<T>, ApiError> {
-        let body = serde_json::to_vec(object).map_err(|error| ApiError::Unreadable(error.to_string()))?;
-        self.send(Self::requests(namespace).create(&PostParams::default(), body)?).await
-    }
-
-    /// A merge patch. A `metadata.uid` or `metadata.resourceVersion` in it is a precondition.
-    pub async fn patch(&self, key: &Key, patch: &Value) -> Result<Arc<T>, ApiError> {
-        self.send_to(key, Self::requests(&key.0).patch(&key.1, &PatchParams::default(), &Patch::Merge(patch))?).await
-    }
-
-    pub async fn patch_status(&self, key: &Key, patch: &Value) -> Result<Arc<T>, ApiError> {
-        let request =
-            Self::requests(&key.0).patch_subresource("status", &key.1, &PatchParams::default(), &Patch::Merge(patch));
-        self.send_to(key, request?).await
-    }
-
-    /// Server-side apply.
-    pub async fn apply(&self, key: &Key, object: &Value) -> Result<Arc<T>, ApiError> {
-        self.send(Self::requests(&key.0).patch(
-            &key.1,
-            &PatchParams::apply("thimble").force(),
-            &Patch::Apply(object),
-        )?)
-        .await
-    }
-
-    /// Reads the object afresh, as after a conflict.
-    pub async fn refresh(&self, key: &Key) -> Result<Option<Arc<T>>, ApiError> {
-        match self.send_to(key, Self::requests(&key.0).get(&key.1, &GetParams::default())?).await {
-            Err(error) if error.is_not_found() => Ok(None),
-            outcome => outcome.map(Some),
-        }
-    }
-
-    /// Deletes the object that has this UID. One that is already gone is no error.
-    pub async fn delete(&self, key: &Key, uid: &str, grace_seconds: Option<u32>) -> Result<(), ApiError> {
-        let preconditions = Some(Preconditions { uid: Some(uid.to_owned()), resource_version: None });
-        self.delete_with(
-            key,
-            uid,
-            DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::background() },
-        )
-        .await
-    }
-
-    /// Deletes the object soon, unless it has changed.
-    pub async fn delete_unchanged(&self, key: &Key, uid: &str, version: &str) -> Result<(), ApiError> {
-        let preconditions =
-            Some(Preconditions { uid: Some(uid.to_owned()), resource_version: Some(version.to_owned()) });
-        self.delete_with(
-            key,
-            uid,
-            DeleteParams { preconditions, grace_period_seconds: Some(1), ..DeleteParams::background() },
-        )
-        .await
-    }
-
-    async fn delete_with(&self, key: &Key, uid: &str, params: DeleteParams) -> Result<(), ApiError> {
-        match self.kubernetes.send::<Value>(Self::requests(&key.0).delete(&key.1, &params)?).await {
-            Ok(reply) if is_lingering(&reply["metadata"]) => {
-                drop(serde_json::from_value(reply).map(|source| self.store(source, Origin::Write)));
-            }
-            Err(error) if error.is_conflict() => drop(self.refresh(key).await?),
-            Err(error) if !error.is_not_found() => return Err(error),
-            _ => self.bury(key, uid),
-        }
-        Ok(())
-    }
-
-    fn requests(namespace: &str) -> Request {
-        Request::new(T::Source::url_path(&(), Some(namespace).filter(|namespace| !namespace.is_empty())))
-    }
-
-    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<Arc<T>, ApiError> {
-        self.store(self.kubernetes.send(request).await?, Origin::Write).map_err(ApiError::Unreadable)
-    }
-
-    async fn send_to(&self, key: &Key, request: http::Request<Vec<u8>>) -> Result<Arc<T>, ApiError> {
-        let began = Instant::now();
-        let outcome = self.send(request).await;
-        if outcome.as_ref().is_err_and(ApiError::is_not_found) {
-            self.remove(key, |entry| entry.seen < began);
-        }
-        outcome
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -352,23 +296,25 @@ impl<T: Cached> State<T> {
         for term in old.iter().flat_map(|old| old.index()) {
             if self.index.get_mut(&term).is_some_and(|found| found.remove(key).is_some() && found.is_empty()) {
                 self.index.remove(&term);
+                self.weights.remove(&term);
+            } else if let Some((sum, weight)) = self.weights.get_mut(&term).zip(old.as_deref().and_then(T::weight)) {
+                *sum = *sum - weight;
             }
         }
         if let Some(entry) = entry {
             for (object, term) in
                 entry.object.iter().flat_map(|new| new.index().into_iter().map(move |term| (new, term)))
             {
+                if let Some(weight) = object.weight() {
+                    let sum = self.weights.entry(term.clone()).or_default();
+                    *sum = *sum + weight;
+                }
                 self.index.entry(term).or_default().insert(key.clone(), object.clone());
             }
             self.entries.insert(key.clone(), entry);
         }
         old
     }
-}
-
-/// Whether a deleted object still waits for its grace period or a finalizer.
-fn is_lingering(metadata: &Value) -> bool {
-    metadata["deletionGracePeriodSeconds"].as_u64() > Some(0) || metadata["finalizers"].is_array()
 }
 
 /// The API server's versions of one kind are increasing integers.

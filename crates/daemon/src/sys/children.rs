@@ -1,8 +1,6 @@
-//! The system calls that need `unsafe`: starting, marking and reaping children, and shielding the daemon from them.
-#![allow(unsafe_code)]
+//! Starts, marks, signals and reaps children.
 
 use std::{
-    collections::BTreeMap,
     ffi::{CString, c_char, c_int, c_long, c_void},
     fs::File,
     io::{self, Write},
@@ -16,31 +14,26 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{DumpableBehavior, Pid};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen as Width, SeccompCmpOp as Op, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
-use tokio::io::{Interest, unix::AsyncFd};
+use rustix::process::Pid;
 
 /// A command's tag is kept in `RLIMIT_LOCKS`, which Linux no longer enforces and every descendant inherits, even one
 /// that calls `setsid` and loses its parent.
-const TAG_LIMIT: u32 = libc::RLIMIT_LOCKS as _;
+pub(super) const TAG_LIMIT: u32 = libc::RLIMIT_LOCKS as _;
 const TAG_BASE: u64 = 1 << 62;
 /// The seccomp filter lets a tag be set only by a call that passes this in an unused argument.
-static TAG_PASSWORD: LazyLock<u64> =
+pub(super) static TAG_PASSWORD: LazyLock<u64> =
     LazyLock::new(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
 /// The child between `clone` and `execve`, during which the main thread is suspended.
 static UNBORN: AtomicI32 = AtomicI32::new(0);
 
 /// Opened while the daemon still may. A child inherits its peak of memory, so that is reset first.
-static PEAK_RESET: LazyLock<Option<File>> =
+pub(super) static PEAK_RESET: LazyLock<Option<File>> =
     LazyLock::new(|| File::options().write(true).open("/proc/self/clear_refs").ok());
 
 /// Where a program finds [`Spawn::script`].
 pub const SCRIPT_FD: c_int = 3;
-/// The main thread, the two that watch limits, and the pod's pause process and first container.
-pub const DAEMON_THREADS: u64 = 5;
+/// The main thread, those that watch memory, disk and connections, and the pod's pause process and first container.
+pub const DAEMON_THREADS: u64 = 6;
 /// Keeps the daemon responsive when commands use all of the CPU.
 const NICENESS: c_int = 5;
 /// For each process. Runtimes commonly allow a million, or a billion.
@@ -145,11 +138,6 @@ fn become_program(handover: &Handover<'_>) -> Option<()> {
     }
 }
 
-pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` owns it.
-    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
-}
-
 /// The child that the main thread is waiting on. A command that stopped it there would stop the daemon.
 pub fn unborn_child() -> Option<Pid> {
     Pid::from_raw(UNBORN.load(Ordering::Relaxed))
@@ -209,50 +197,4 @@ pub fn reap() -> Reaped {
         peak_memory_bytes: usage.ru_maxrss.unsigned_abs() * 1024,
     };
     Reaped::Child(pid, exit)
-}
-
-/// Otherwise each piece of a transfer is handed back to the kernel, and faulted in again for the next.
-pub fn keep_transfer_buffers() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: these only set thresholds of the allocator.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
-    }
-}
-
-/// Being PID 1 keeps signals away, being non-dumpable keeps tracers away, and a seccomp filter, which children
-/// inherit, keeps them from changing the daemon's limits and scheduling or their own tags.
-pub fn protect_self() -> io::Result<()> {
-    LazyLock::force(&PEAK_RESET);
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    rustix::thread::set_no_new_privs(true)?;
-    seccompiler::apply_filter(&filter().map_err(io::Error::other)?).map_err(io::Error::other)
-}
-
-fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
-    let int = |index, op, value: u32| SeccompCondition::new(index, Width::Dword, op, value.into());
-    let long = |index, op, value| SeccompCondition::new(index, Width::Qword, op, value);
-    let rule = |conditions: &[SeccompCondition]| SeccompRule::new(conditions.to_vec());
-    let sets_limit = long(2, Op::Ne, 0)?;
-    let mut refused = BTreeMap::from([
-        (
-            libc::SYS_prlimit64,
-            vec![
-                rule(&[sets_limit.clone(), int(0, Op::Ne, 0)?])?,
-                rule(&[sets_limit, int(1, Op::Eq, TAG_LIMIT)?, long(4, Op::Ne, *TAG_PASSWORD)?])?,
-            ],
-        ),
-        (libc::SYS_setrlimit, vec![rule(&[int(0, Op::Eq, TAG_LIMIT)?])?]),
-        // The first argument says whether the second is a process (0 here, 1 below), a group or a user.
-        (libc::SYS_setpriority, vec![rule(&[int(0, Op::Ne, 0)?])?, rule(&[int(1, Op::Eq, 1)?])?]),
-        (libc::SYS_ioprio_set, vec![rule(&[int(0, Op::Ne, 1)?])?, rule(&[int(1, Op::Eq, 1)?])?]),
-    ]);
-    for call in
-        [libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler, libc::SYS_sched_setparam, libc::SYS_sched_setattr]
-    {
-        refused.insert(call, vec![rule(&[int(0, Op::Eq, 1)?])?]);
-    }
-    let refusal = SeccompAction::Errno(libc::EPERM.unsigned_abs());
-    SeccompFilter::new(refused, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?.try_into()
 }

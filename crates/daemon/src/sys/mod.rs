@@ -1,0 +1,31 @@
+//! The system calls that need `unsafe`.
+#![allow(unsafe_code)]
+
+mod children;
+mod connects;
+mod shield;
+
+use std::{io, os::fd::OwnedFd};
+
+use tokio::io::{Interest, unix::AsyncFd};
+
+pub use self::{
+    children::*,
+    connects::{Connect, Connects},
+    shield::protect_self,
+};
+
+pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// Otherwise each piece of a transfer is handed back to the kernel, and faulted in again for the next.
+pub fn keep_transfer_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only set thresholds of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
