@@ -15,9 +15,10 @@ RUN set -eu; \
     esac; \
     target=$arch-unknown-linux-gnu; \
     rustup target add "$target"; \
-    cargo build --locked --release --package thimble --package thimbled --bin thimble --bin thimbled \
-      --target "$target" --config "target.$target.linker='$arch-linux-gnu-gcc'"; \
-    install -D -t /out "target/$target/release/thimble" "target/$target/release/thimbled"
+    build() { cargo build --locked --target "$target" --config "target.$target.linker='$arch-linux-gnu-gcc'" "$@"; }; \
+    build --package thimble --release; \
+    build --package thimbled --profile daemon; \
+    install -D -t /out "target/$target/release/thimble" "target/$target/daemon/thimbled"
 
 FROM scratch
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt

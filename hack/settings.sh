@@ -12,7 +12,7 @@ step() { printf '\033[1m==> %s\033[0m\n' "$*" >&2; }
 has() { command -v "$1" >/dev/null; }
 uses_kind() { [[ ${THIMBLE_CLUSTER:-} != testbed ]] && has kind && docker info >/dev/null 2>&1; }
 
-binaries() { # the folder of the build in $PROFILE, which is release or dev
+binaries() { # the folder of the build in $PROFILE, by default release
   local profile=${PROFILE:-release}
   echo "${CARGO_TARGET_DIR:-$ROOT/target}/$(rustc --print host-tuple)/${profile/dev/debug}"
 }

@@ -60,6 +60,7 @@ impl Client {
         let connector = tower::service_fn(async |uri: http::Uri| {
             let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
             let tcp = TcpStream::connect((host, uri.port_u16().unwrap_or(443))).await?;
+            crate::link::unpace_if_near(&tcp);
             tcp.set_nodelay(true).map(|()| TokioIo::new(Socket::from(tcp)))
         });
         let endpoint = crate::link::tuned(endpoint).connect_timeout(Duration::from_secs(10));

@@ -23,7 +23,10 @@ use thimble_proto::{
     pod::DAEMON_PORT,
     transport::{self, CONNECTION_WINDOW, FRAME_SIZE, Part, STREAM_WINDOW, TLS_BUFFER},
 };
-use tokio::{net::ToSocketAddrs, task::JoinSet};
+use tokio::{
+    net::{TcpStream, ToSocketAddrs},
+    task::JoinSet,
+};
 use tokio_rustls::TlsConnector;
 use tonic::{
     service::Routes,
@@ -35,6 +38,7 @@ use crate::{
     names::sha256,
     pki::Identity,
     service::listen,
+    terms::ranges,
 };
 
 /// Where the gateway and the egress proxy serve the other parts.
@@ -103,7 +107,7 @@ pub async fn serve_parts(
     routes: Routes,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<()> {
-    let listener = transport::within_cluster(listen(INTERNAL_PORT).await?);
+    let listener = transport::unpaced(listen(INTERNAL_PORT).await?);
     let parts = transport::accept_tls(listener, move |_| Some(identity.only()?.server.clone()));
     let server = transport::server().add_routes(routes).serve_with_incoming(parts);
     tasks.spawn(server.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
@@ -113,6 +117,13 @@ pub async fn serve_parts(
 pub fn require<T>(request: &tonic::Request<T>, part: Part) -> tonic::Result<()> {
     let holds = request.peer_certs().is_some_and(|chain| part.holds(&chain));
     if holds { Ok(()) } else { Err(Reason::RoleRequired.because(format!("Only {} may call this.", part.name()))) }
+}
+
+/// A client of the gateway may be anywhere. One with a private address is taken to be near.
+pub fn unpace_if_near(tcp: &TcpStream) {
+    if tcp.peer_addr().is_ok_and(|peer| !ranges::may_dial(peer.ip(), [], &[])) {
+        transport::unpaced(tcp);
+    }
 }
 
 pub fn tuned(endpoint: Endpoint) -> Endpoint {

@@ -70,9 +70,11 @@ def measure() -> Iterator[Row]:
 
         assert not drive(tenant, "burst", "many", tenant.id, 50)["errors"]
         settle()
-        bare = json.loads(kubectl("exec", name, "--", "/tmp/driver", "spawn-rate", 3).stdout)
-        rate = drive(tenant, "exec-rate", 5, *(f"many-{number}" for number in range(50)))
-        yield Row("Commands over 50 sessions", rate, "/s", bare, "bare spawns", at_least=0.4)
+        bare, rates = [], []
+        for _ in range(5):
+            bare.append(json.loads(kubectl("exec", name, "--", "/tmp/driver", "spawn-rate", 2).stdout))
+            rates.append(drive(tenant, "exec-rate", 3, *(f"many-{number}" for number in range(50))))
+        yield Row("Commands over 50 sessions", median(rates), "/s", median(bare), "bare spawns", at_least=0.4)
 
 
 def measure_clients() -> Iterator[Row]:

@@ -1,7 +1,7 @@
 //! `cp`.
 
 use std::{
-    io::{Read, Write},
+    io::{BufRead, Read, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
@@ -187,21 +187,13 @@ impl Copy {
             .await?
             .into_inner();
         if self.destination == "-" {
-            return consume(parts, |part| &part.data, |mut data| Ok(std::io::copy(&mut data, &mut std::io::stdout())?))
-                .await
-                .map(drop);
+            return consume(parts, |part| &part.data, |data| pour(data, std::io::stdout())).await.map(drop);
         }
         // Beside the destination, which stays as it is unless all of the file arrives.
         let folder = destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut file =
+        let file =
             tempfile::NamedTempFile::new_in(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        let write = move |mut data: Reader| {
-            std::io::copy(
-                &mut std::io::BufReader::with_capacity(thimble_proto::transport::CHUNK, &mut data),
-                &mut file,
-            )?;
-            Ok(file)
-        };
+        let write = move |data| pour(data, file.as_file()).map(|()| file);
         let (file, last) = consume(parts, |part| &part.data, write).await?;
         anyhow::ensure!(
             file.as_file().metadata()?.len() == last.size,
@@ -214,7 +206,17 @@ impl Copy {
     }
 }
 
-pub type Reader = Box<dyn Read + Send>;
+pub type Reader = Box<dyn BufRead + Send>;
+
+/// Writes each piece as it came, where `io::copy` would copy it once more.
+pub fn pour(mut data: Reader, mut out: impl Write) -> anyhow::Result<()> {
+    while let piece @ [_, ..] = data.fill_buf()? {
+        let length = piece.len();
+        out.write_all(piece)?;
+        data.consume(length);
+    }
+    Ok(out.flush()?)
+}
 
 /// Gives a download's data to blocking code. Returns what that made, and the stream's last message.
 pub async fn consume<M: Default, T: Send + 'static>(

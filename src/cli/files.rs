@@ -7,7 +7,7 @@ use thimble_proto::v1;
 use super::{
     Output, Remote,
     connection::{Options, request},
-    copy::{Reader, consume},
+    copy::{Reader, consume, pour},
     output::{self, remark, table, time},
 };
 use crate::text::visible;
@@ -180,7 +180,7 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
             format.message($call.await?.get_ref(), |_| String::new())
         };
     }
-    let to_stdout = |mut data: Reader| Ok(std::io::copy(&mut data, &mut std::io::stdout())?);
+    let to_stdout = |data| pour(data, std::io::stdout());
     match verb {
         Verb::Stat(place) => format
             .message(api.stat(at!(place, StatRequest { path: place.path })).await?.get_ref(), |found| {
@@ -260,7 +260,7 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
                 let (patch, last) = consume(parts, |part| &part.data, whole).await?;
                 return remote.output.message(&v1::DiffResponse { data: patch.into(), ..last }, |_| String::new());
             }
-            let (_, last) = consume(parts, |part| &part.data, to_stdout).await?;
+            let ((), last) = consume(parts, |part| &part.data, to_stdout).await?;
             last.unreadable
                 .iter()
                 .for_each(|path| remark(&format!("{path} could not be read, and is not in the patch")));

@@ -138,7 +138,7 @@ impl Egress {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (egress, listener) = (self.clone(), transport::within_cluster(listen(port).await?));
+        let (egress, listener) = (self.clone(), transport::unpaced(listen(port).await?));
         tasks.spawn(async move {
             loop {
                 let tcp = transport::accept(&listener).await;

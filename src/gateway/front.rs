@@ -47,7 +47,10 @@ pub async fn serve(
         cluster::watch(Cache::named(kubernetes, &args.install.namespace, &args.serving_secret), tasks).await;
     tracing::info!(secret = args.serving_secret, "waiting for a certificate");
     kubernetes.until(|| certificate.only()).await;
-    let clients = transport::accept_tls(listen(PORT).await?, move |_| Some(certificate.only()?.0.clone()));
+    let clients = transport::accept_tls(listen(PORT).await?, move |tcp| {
+        link::unpace_if_near(tcp);
+        Some(certificate.only()?.0.clone())
+    });
     let public = transport::server()
         .accept_http1(true)
         // Keeps load balancers from taking a silent command for an idle connection.

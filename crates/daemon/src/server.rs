@@ -31,8 +31,9 @@ pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
     sys::keep_transfer_buffers();
     let sandbox = Sandbox::start()?;
     dead_ends::watch(proxy)?;
+    sys::yield_to_commands();
     let identity = identity().map_err(io::Error::other)?;
-    let listener = transport::within_cluster(transport::listen(DAEMON_PORT).await?);
+    let listener = transport::unpaced(transport::listen(DAEMON_PORT).await?);
     let connections = transport::accept_tls(listener, move |tcp| {
         (!is_from_inside(tcp)).then(|| tls_config(identity.clone()).inspect_err(|e| eprintln!("TLS: {e}")).ok())?
     })

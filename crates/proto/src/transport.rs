@@ -29,7 +29,8 @@ use crate::Socket;
 pub const STREAM_WINDOW: u32 = 1 << 20;
 /// Stalled streams must not use up the window of the others on their connection.
 pub const CONNECTION_WINDOW: u32 = 1 << 28;
-pub const FRAME_SIZE: u32 = 1 << 18;
+/// Holds a piece with its headers.
+pub const FRAME_SIZE: u32 = 1 << 19;
 /// The size of the pieces in which output and files travel.
 pub const CHUNK: usize = 1 << 18;
 
@@ -152,7 +153,7 @@ pub async fn connect_eagerly(address: SocketAddr) -> io::Result<(TcpStream, Dura
     loop {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         let began = Instant::now();
-        if let Ok(tcp) = tokio::time::timeout(wait, within_cluster(socket).connect(address)).await {
+        if let Ok(tcp) = tokio::time::timeout(wait, unpaced(socket).connect(address)).await {
             return Ok((tcp?, began.elapsed()));
         }
         wait += wait / 8;
@@ -165,9 +166,9 @@ pub async fn listen(port: u16) -> io::Result<TcpListener> {
     TcpListener::bind(&everywhere.map(|address| SocketAddr::new(address, port))[..]).await
 }
 
-/// For a listener, or a socket that is not yet connected, whose peers are pods. Where the node's default is BBR, each
-/// packet is paced by a timer, which is meant for long paths and halves the rate on short ones.
-pub fn within_cluster<T: AsFd>(socket: T) -> T {
+/// For a socket whose peers are near. Where the node's default is BBR, each packet is paced by a timer, which is meant
+/// for long paths and halves the rate on short ones.
+pub fn unpaced<T: AsFd>(socket: T) -> T {
     #[cfg(target_os = "linux")]
     {
         let options = SockRef::from(&socket);

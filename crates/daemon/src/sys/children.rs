@@ -128,6 +128,7 @@ fn become_program(handover: &Handover<'_>) -> Option<()> {
         libc::setrlimit(libc::RLIMIT_NOFILE, &exactly(OPEN_FILES));
         libc::setrlimit(libc::RLIMIT_CORE, &exactly(0));
         libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS);
+        schedule_as(libc::SCHED_OTHER);
         for signal in [libc::SIGPIPE, libc::SIGCHLD, libc::SIGSEGV, libc::SIGBUS] {
             libc::signal(signal, libc::SIG_DFL);
         }
@@ -136,6 +137,17 @@ fn become_program(handover: &Handover<'_>) -> Option<()> {
         libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
         ok(libc::execve(spawn.program.as_ptr(), handover.argv.as_ptr(), handover.env.as_ptr()))
     }
+}
+
+/// Has this thread wait for a free core or the end of a time slice, rather than interrupt a command at each write and at
+/// its exit. On a busy node it then takes all that a short command did in one turn.
+pub fn yield_to_commands() {
+    schedule_as(libc::SCHED_BATCH);
+}
+
+fn schedule_as(policy: c_int) {
+    // SAFETY: the kernel only reads the priority, which is zero for these policies.
+    unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &0) };
 }
 
 /// The child that the main thread is waiting on. A command that stopped it there would stop the daemon.
