@@ -598,7 +598,7 @@ spec:
             - "--namespace=thimble-system"
             - "--sandbox-namespaces=thimble-sandboxes"
             - "--max-connections=256"
-          env: [{"name":"THIMBLE_LOG","value":"info"}]
+          env: [{"name":"THIMBLE_LOG","value":"info"},{"name":"GLIBC_TUNABLES","value":"glibc.cpu.x86_rep_movsb_threshold=0x7fffffff"}]
           ports:
             - {name: metrics, containerPort: 9090}
             - {name: internal, containerPort: 8444}
@@ -661,7 +661,7 @@ spec:
             - "--data-dir=/data"
             - "--oidc-issuers=[]"
             - "--spool-limit=512Mi"
-          env: [{"name":"THIMBLE_LOG","value":"info"}]
+          env: [{"name":"THIMBLE_LOG","value":"info"},{"name":"GLIBC_TUNABLES","value":"glibc.cpu.x86_rep_movsb_threshold=0x7fffffff"}]
           volumeMounts: [{"mountPath":"/data","name":"data"}]
           ports:
             - {name: metrics, containerPort: 9090}
@@ -724,7 +724,7 @@ spec:
             - "--daemon-image=registry.example.com/thimble:0.1.0"
             - "--daemon-pull-policy=IfNotPresent"
             - "--sandboxed-runtime-classes=gvisor,kata,kata-qemu,kata-clh,kata-fc"
-          env: [{"name":"THIMBLE_LOG","value":"info"}]
+          env: [{"name":"THIMBLE_LOG","value":"info"},{"name":"GLIBC_TUNABLES","value":"glibc.cpu.x86_rep_movsb_threshold=0x7fffffff"}]
           ports:
             - {name: metrics, containerPort: 9090}
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 1, timeoutSeconds: 3, failureThreshold: 5}

@@ -43,12 +43,16 @@ impl<T> Read for Upload<'_, T> {
     }
 }
 
+/// Large buffers begin at a page. On AMD's Zen, glibc before 2.40 copies slowly between places that are almost aligned.
+const STAGGER: usize = 2048;
+
 struct Sender<T>(mpsc::Sender<tonic::Result<T>>, fn(Bytes) -> T);
 
 impl<T> Write for Sender<T> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         let data = &data[..data.len().min(CHUNK)];
-        self.0.blocking_send(Ok(self.1(Bytes::copy_from_slice(data)))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let piece = Bytes::from([&[0; STAGGER], data].concat()).slice(STAGGER..);
+        self.0.blocking_send(Ok(self.1(piece))).map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(data.len())
     }
 

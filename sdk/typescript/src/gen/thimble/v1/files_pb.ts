@@ -2071,7 +2071,7 @@ export const FileService: GenService<{
     output: typeof ReadResponseSchema;
   },
   /**
-   * Replaces a small file or appends to one, atomically. Makes missing parent directories.
+   * Replaces a small file atomically, or appends to one. Makes missing parent directories.
    *
    * @generated from rpc thimble.v1.FileService.Write
    */
