@@ -1,11 +1,18 @@
 """An idle session gives up its pod and keeps its files."""
 
+import json
+import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import eventually, get, kubectl, refused
+import pytest
+
+from harness import eventually, get, kubectl, outcome, refused
 from harness.files import INVENTORY
 from harness.objects import await_phase, condition, status
+from harness.parts import Container, kill_gateway
+from harness.trail import stored
 
 IDLE = 3
 ASKS = {"extends": "open", "rules": [{"name": "publish", "verdict": "ask", "match": ["publish ..."]}]}
@@ -169,4 +176,26 @@ def test_a_pod_is_not_released_with_a_directory_left_out_of_its_archive(box):
         box.UpdateSession(suspend=True)
     assert "nested too deep" in failure.message
     box.sh("rm -r d")
-    await_phase(box, "Suspended")
+    assert box.UpdateSession(suspend=True).phase == "Suspended"
+
+
+@pytest.mark.alone
+def test_the_sweep_spares_the_files_of_a_session_that_cannot_be_read(tenant, box):
+    def set_ttl(ttl):
+        kubectl("patch", "sandboxsession", box.session.name, "--type=merge", "-p", json.dumps({"spec": {"ttl": ttl}}))
+
+    box.sh("echo kept > file")
+    box.UpdateSession(suspend=True)
+    saved = stored(tenant).parent / "sessions"
+    (own,) = saved.iterdir()
+    orphan = shutil.copytree(own, saved / "no-such-session")
+    for path in saved.rglob("*"):
+        os.chown(path, saved.stat().st_uid, saved.stat().st_gid)
+        os.utime(path, (0, 0))
+    set_ttl("99999d")
+    # A gateway tidies the store when it starts.
+    kill_gateway(Container.gateway())
+    eventually(lambda: not orphan.exists())
+    set_ttl("1h")
+    eventually(lambda: outcome(box.GetSession) == "OK")
+    assert box.sh("cat file") == "kept\n"

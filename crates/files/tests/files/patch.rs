@@ -31,6 +31,7 @@ fn hunks_apply_where_their_context_is() {
         ("-- a\n", "@@ -1 +1 @@\n--- a\n+++ b\n-- \n2.39.5\n", Ok("++ b\n")),
         ("data\n", "@@ -1 +1 @@\n-a\n+A\n", Err(Reason::PatchFailed)),
         ("a\n", "@@ -1 +1 @@\n-a\n+A\n+uncounted\n", Err(Reason::InvalidArgument)),
+        ("a\n-- b\n", "@@ -1 +1 @@\n-a\n+A\n--- b\n+B\n", Err(Reason::InvalidArgument)),
         ("a\nb\n", "@@ -1,2 +1,2 @@\n-a\n+A\n", Err(Reason::InvalidArgument)),
         ("a\nb\n", "@@ -1 +1 @@\n-a\n+A\nprose\n@@ -2 +2 @@\n-b\n+B\n", Err(Reason::InvalidArgument)),
         ("a\n", "@@\n-a\n+A\n", Err(Reason::InvalidArgument)),
