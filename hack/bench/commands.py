@@ -44,7 +44,9 @@ def measure() -> Iterator[Row]:
         box = tenant.open()
         pod = tenant.pod_of(box.session.name)
         name = pod["metadata"]["name"]
+        daemon = pid_in(pod)
         settle()
+        yield Row("`thimbled` idle in a new sandbox, resident", status_of(daemon)["VmRSS"] / 1024, "MiB", at_most=8)
         spawns, times = [], []
         kubectl("cp", DRIVER, f"{name}:/tmp/driver")
         # In turns, so that a slow spell of the machine falls on both.
@@ -56,7 +58,6 @@ def measure() -> Iterator[Row]:
         yield Row("the same", p50, "ms", median(drive(tenant, "pods-exec", name, 50)), "`pods/exec`", at_most=0.05)
         yield Row("the same, p99", p99(times), "ms", p50, "its p50", at_most=3)
 
-        daemon = pid_in(pod)
         time.sleep(12)
 
         def switches() -> int:
@@ -64,7 +65,7 @@ def measure() -> Iterator[Row]:
 
         before = switches()
         time.sleep(10)
-        yield Row("`thimbled` idle, resident", status_of(daemon)["VmRSS"] / 1024, "MiB", at_most=8)
+        yield Row("`thimbled` idle after those, resident", status_of(daemon)["VmRSS"] / 1024, "MiB", at_most=8)
         yield Row("of which not pages of its binary", status_of(daemon)["RssAnon"] / 1024, "MiB")
         yield Row("`thimbled` idle, wake-ups in 10 s", switches() - before, "", at_most=0)
 

@@ -38,7 +38,7 @@ def measure_real() -> Iterator[Row]:
 def latencies(tenant: Tenant, thread: str) -> tuple[float, float]:
     tenant.await_warm()
     settle()
-    return median(drive(tenant, "exec", thread, "echo hi", 2000)), median(warm_opens(tenant, 9))
+    return median(drive(tenant, "exec", thread, "echo hi", 2000)), median(warm_opens(tenant, 15))
 
 
 def measure_simulated() -> Iterator[Row]:

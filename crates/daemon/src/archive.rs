@@ -80,8 +80,8 @@ pub fn thaw(sandbox: &Sandbox) {
 }
 
 pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> tonic::Result<Replies<Chunk>> {
-    sandbox.activity.check_whole()?;
-    let root = directory(request.root())?;
+    let (root, activity) = (directory(request.root())?, sandbox.activity.clone());
+    activity.check_whole()?;
     Ok(streams::download(
         |data| Chunk { data },
         move |out| {
@@ -90,7 +90,9 @@ pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> tonic::Result<Repl
             }
             let options =
                 PackOptions { keep_hard_links: true, must_be_whole: request.must_be_whole, ..Default::default() };
-            thimble_files::pack(root, out, options).map(|_| None).map_err(Into::into)
+            thimble_files::pack(root, out, options)?;
+            // A restore may have begun meanwhile.
+            activity.check_whole().map(|()| None)
         },
     ))
 }

@@ -1,6 +1,10 @@
 //! `AuditService`.
 
-use std::{collections::HashSet, pin::pin, time::Duration};
+use std::{
+    collections::HashSet,
+    pin::pin,
+    time::{Duration, Instant},
+};
 
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
@@ -25,6 +29,7 @@ use crate::{
 
 /// A follower sees records that reach the store up to this long after their time.
 const LATENESS: Duration = Duration::from_hours(1);
+const MAX_PAUSE: Duration = Duration::from_mins(1);
 
 #[tonic::async_trait]
 impl AuditService for Api {
@@ -58,10 +63,11 @@ impl AuditService for Api {
             let follow = async {
                 let (mut ticks, mut seen) = (api.ticks(member, Role::Auditor, Duration::from_secs(1)), HashSet::new());
                 while ticks.try_next().await?.is_some() {
-                    let began = Timestamp::now();
+                    let (began, clock, mut listing) = (Timestamp::now(), Instant::now(), None);
                     {
                         let mut segments = pin!(api.0.trail.unseen(&query, &mut seen).await.map_err(unavailable)?);
                         while let Some(entries) = segments.try_next().await.map_err(unavailable)? {
+                            listing.get_or_insert_with(|| clock.elapsed());
                             for entry in entries {
                                 let _ = sender.send(Ok(describe(entry))).await;
                             }
@@ -69,6 +75,8 @@ impl AuditService for Api {
                     }
                     query.since = query.since.max(Some(began - LATENESS));
                     query.forget_passed(&mut seen);
+                    // Each round lists the day, so a busy tenant's follower must not keep the store busy too.
+                    tokio::time::sleep((listing.unwrap_or_else(|| clock.elapsed()) * 4).min(MAX_PAUSE)).await;
                 }
                 Ok::<_, tonic::Status>(())
             };

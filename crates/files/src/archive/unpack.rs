@@ -113,7 +113,7 @@ impl Unpacker<'_> {
         let name = entry.path_bytes();
         // The oldest archives mark a directory only by a slash.
         let kind = if kind.is_file() && name.ends_with(b"/") { EntryType::Directory } else { kind };
-        let relative = inside(&name)?;
+        let relative = inside(&name, self.purpose)?;
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
         let seconds = Duration::from_secs(entry.header().mtime().unwrap_or_default());
         let header = FileHeader {
@@ -130,7 +130,7 @@ impl Unpacker<'_> {
             }
             EntryType::Directory => self.add_directory(&relative, header.mode)?,
             EntryType::Symlink => self.add_link(&relative, path::from_bytes(&target))?,
-            EntryType::Link => self.add_copy(&relative, header, &inside(&target)?)?,
+            EntryType::Link => self.add_copy(&relative, header, &inside(&target, self.purpose)?)?,
             _ => Outcome::Skipped,
         };
         outcome.count(&relative, &mut self.transfer);
@@ -254,9 +254,12 @@ impl Unpacker<'_> {
 }
 
 /// An entry's path, which must be relative and have no `..`.
-fn inside(name: &[u8]) -> Result<PathBuf> {
+fn inside(name: &[u8], purpose: Purpose) -> Result<PathBuf> {
     let name = path::from_bytes(name);
-    path::validate(name)?;
+    // Commands can make paths of any length, and what was saved must come back.
+    if purpose != Purpose::Restore {
+        path::validate(name)?;
+    }
     let components = name.components().filter(|component| *component != Component::CurDir);
     if !components.clone().all(|component| matches!(component, Component::Normal(_))) {
         return Err(Error::Escapes { path: show(name) });

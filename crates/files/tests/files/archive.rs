@@ -241,3 +241,15 @@ fn an_archive_that_must_be_whole_fails_rather_than_leave_a_directory_out() {
     sandbox.put("d/".repeat(limits::DEPTH) + "file", "deep");
     assert_eq!([packed(false), packed(true)], [Ok(2), Err(Reason::FilePermission)]);
 }
+
+#[test]
+fn a_path_longer_than_the_kernel_takes_is_restored() {
+    let (from, to) = (Sandbox::new(), Sandbox::new());
+    let descend =
+        |step: &str, last: &str| format!("d=$(printf %0250d 0); for _ in $(seq 20); do {step} cd -P $d; done; {last}");
+    from.run(&["bash", "-ec", &descend("mkdir $d;", "echo deep > file")], b"");
+    let mut archive = Vec::new();
+    pack(&from.workspace, &mut archive, PackOptions::default()).unwrap();
+    assert_eq!(restore(archive.as_slice(), &to.workspace).unwrap().bytes, 5);
+    to.run(&["bash", "-ec", &descend("", "grep -qx deep file")], b"");
+}
