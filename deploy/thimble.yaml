@@ -811,7 +811,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   namespace: thimble-sandboxes
-  templates: [default]
+  templates: ["default"]
   quota: {"sessions":20}
   access:
     - {role: agent, serviceAccount: {namespace: thimble-system, name: thimble-demo}}

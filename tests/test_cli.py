@@ -100,7 +100,9 @@ def test_with_a_kubeconfig_the_cli_can_act_as_another_service_account(tenant, bo
     command = ("exec", box.thread, "--", "echo", "found")
     by_flag = run("thimble", "--service-account", account, *command, env=without_settings())
     by_variable = run("thimble", *command, env=without_settings(THIMBLE_SERVICE_ACCOUNT=account))
-    assert [by_flag.stdout, by_variable.stdout] == ["found\n"] * 2
+    # Here the address and the demo tenant's token are set as well.
+    over_a_token = run("thimble", "--service-account", account, *command)
+    assert [by_flag.stdout, by_variable.stdout, over_a_token.stdout] == ["found\n"] * 3
 
 
 def test_policy_check_explains_each_part_with_no_cluster():

@@ -23,7 +23,8 @@ AWAIT_GO = "until [ -e go ]; do sleep 0.1; done"
 
 def test_leaving_a_sandbox_keeps_it_unless_it_is_ephemeral(tenant, monkeypatch):
     monkeypatch.setenv("THIMBLE_TOKEN", tenant.keys["agent"])
-    with thimble.Sandbox("chat", ttl="1h", env={"WHO": "me"}, egress=[], resources={"processes": 100}) as first:
+    sizes = {"processes": 100, "cpu": 1}
+    with thimble.Sandbox("chat", ttl="1h", env={"WHO": "me"}, egress=[], resources=sizes) as first:
         first.exec("echo $WHO > note")
     with pytest.raises(thimble.AlreadyExists, match="SESSION_CONFLICT"):
         thimble.Sandbox("chat", env={"WHO": "you"}).open()

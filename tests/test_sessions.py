@@ -79,6 +79,10 @@ def test_a_session_is_opened_once_listed_and_closed(tenant):
         conflict = refusal(api.OpenSession, thread="a", **{field: value})
         assert (conflict.reason, conflict.message.split(":")[0]) == ("SESSION_CONFLICT", field)
 
+    assert outcome(api.OpenSession, thread="a", ttl="30m") == "SESSION_CONFLICT"
+    api.UpdateSession(thread="a", ttl="2h")
+    assert [outcome(api.OpenSession, thread="a", ttl=ttl) for ttl in ("60m", "2h")] == ["OK", "OK"]
+
     api.OpenSession(thread="b")
     page = api.ListSessions(page_size=1)
     last = api.ListSessions(page_size=1, page_token=page.next_page_token)

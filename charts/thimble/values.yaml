@@ -33,6 +33,7 @@ allowUnisolatedSandboxes: false
 # The tenant `demo`, with the service accounts thimble-demo (agent) and thimble-demo-approver (approver and auditor).
 demoTenant:
   enabled: true
+  templates: [default]
   quota: {sessions: 20}
 
 # The template `default` in the first sandbox namespace. `spec` is that of a SandboxTemplate.

@@ -1,6 +1,6 @@
 //! How the CLI reaches a gateway: by its address or, with only a kubeconfig, through a forwarded port.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use k8s_openapi::api::{
@@ -21,6 +21,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[expect(clippy::doc_markdown, reason = "the comments are help text")]
 #[command(next_help_heading = "Connection")]
 pub struct Settings {
     /// The gateway's HOST:PORT. Without it, the kubeconfig is used to reach one
@@ -29,21 +30,21 @@ pub struct Settings {
     /// The CA of the gateway's certificate
     #[arg(long, global = true, env = "THIMBLE_CA_FILE")]
     ca_file: Option<PathBuf>,
-    /// An API key, or a service account's, OIDC or sub-agent's token
-    #[arg(long, global = true, env = "THIMBLE_TOKEN", hide_env_values = true)]
+    /// An API key, or a service account's, OIDC or sub-agent's token [env: THIMBLE_TOKEN]
+    #[arg(long, global = true)]
     token: Option<String>,
-    /// A file that holds the token
-    #[arg(long, global = true, env = "THIMBLE_TOKEN_FILE")]
-    token_file: Option<PathBuf>,
+    /// A file that holds the token [env: THIMBLE_TOKEN_FILE]
+    #[arg(long, global = true)]
+    token_file: Option<String>,
+    /// Use the kubeconfig to get a token for this [NAMESPACE/]NAME [env: THIMBLE_SERVICE_ACCOUNT]
+    #[arg(long, global = true)]
+    service_account: Option<String>,
     /// Needed only if the credential serves several tenants
     #[arg(long, global = true, env = "THIMBLE_TENANT", default_value = "", hide_default_value = true)]
     tenant: String,
     /// Thimble's namespace, for the kubeconfig
     #[arg(long, global = true, env = "THIMBLE_NAMESPACE", default_value = "thimble-system")]
     pub system_namespace: String,
-    /// With no token, the kubeconfig is used to get one for this [NAMESPACE/]NAME
-    #[arg(long, global = true, env = "THIMBLE_SERVICE_ACCOUNT", default_value = "thimble-demo")]
-    service_account: String,
 }
 
 pub struct Remote {
@@ -94,20 +95,15 @@ macro_rules! request {
 }
 pub(super) use request;
 
-fn read(path: &PathBuf) -> anyhow::Result<String> {
+fn read(path: impl AsRef<Path>) -> anyhow::Result<String> {
+    let path = path.as_ref();
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 impl Settings {
     pub async fn connect(&self, output: Output) -> anyhow::Result<Remote> {
-        let token = self
-            .token
-            .clone()
-            .filter(|token| !token.is_empty())
-            .map(Ok)
-            .or_else(|| self.token_file.as_ref().map(read))
-            .transpose()?;
+        let token = self.token().await?;
         let ca = self.ca_file.as_ref().map(read).transpose()?;
         let client = if let Some(address) = self.addr.as_ref().filter(|address| !address.is_empty()) {
             Client::connect(
@@ -125,6 +121,22 @@ impl Settings {
         Ok(Remote { client, tenant: self.tenant.clone(), output })
     }
 
+    /// Any flag wins over any variable, which is why clap does not read these variables.
+    async fn token(&self) -> anyhow::Result<Option<String>> {
+        let flags = [&self.token, &self.token_file, &self.service_account].map(Clone::clone);
+        let variables =
+            ["TOKEN", "TOKEN_FILE", "SERVICE_ACCOUNT"].map(|name| std::env::var(format!("THIMBLE_{name}")).ok());
+        for given in [flags, variables] {
+            match given.map(|value| value.filter(|value| !value.is_empty())) {
+                [Some(token), ..] => return Ok(Some(token)),
+                [_, Some(file), _] => return read(file).map(Some),
+                [.., Some(account)] => return self.request_token(&account).await.map(Some),
+                [None, None, None] => {}
+            }
+        }
+        Ok(None)
+    }
+
     async fn connect_through_cluster(&self, ca: Option<String>, token: Option<String>) -> anyhow::Result<Client> {
         let (cluster, namespace) = (kube::Client::try_default().await?, &self.system_namespace);
         let pods = Api::<Pod>::namespaced(cluster.clone(), namespace);
@@ -137,11 +149,11 @@ impl Settings {
             .with_context(|| format!("no gateway is ready in the namespace {namespace}"))?
             .name_any();
         let mut published =
-            Api::<ConfigMap>::namespaced(cluster.clone(), namespace).get(CA_CONFIG_MAP).await?.data.unwrap_or_default();
+            Api::<ConfigMap>::namespaced(cluster, namespace).get(CA_CONFIG_MAP).await?.data.unwrap_or_default();
         let ca = ca.or_else(|| published.remove(key::CA)).filter(|pem| !pem.is_empty());
         let token = match token {
             Some(token) => token,
-            None => self.request_token(cluster).await?,
+            None => self.request_token("thimble-demo").await?,
         };
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?.to_string();
@@ -159,15 +171,14 @@ impl Settings {
         .await
     }
 
-    async fn request_token(&self, cluster: kube::Client) -> anyhow::Result<String> {
-        let (namespace, name) =
-            self.service_account.split_once('/').unwrap_or((&self.system_namespace, &self.service_account));
+    async fn request_token(&self, account: &str) -> anyhow::Result<String> {
+        let cluster = kube::Client::try_default().await.context("a service account's token needs a kubeconfig")?;
+        let (namespace, name) = account.split_once('/').unwrap_or((&self.system_namespace, account));
         let spec = TokenRequestSpec { audiences: vec!["thimble".into()], ..TokenRequestSpec::default() };
         let (accounts, request) =
             (Api::<ServiceAccount>::namespaced(cluster, namespace), TokenRequest { spec, ..TokenRequest::default() });
         let issued = accounts.create_token_request(name, &PostParams::default(), &request).await;
-        let issued = issued
-            .with_context(|| format!("THIMBLE_TOKEN is not set, and no token can be made for {namespace}/{name}"))?;
+        let issued = issued.with_context(|| format!("no token can be made for {namespace}/{name}"))?;
         issued.status.map(|status| status.token).context("Kubernetes gave no token")
     }
 }

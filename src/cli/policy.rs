@@ -12,8 +12,9 @@ use crate::text::{clip, visible};
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// Judge a command, and explain each of its parts. The first word printed is the verdict
+    #[command(group(clap::ArgGroup::new("policy").required(true).args(["preset", "file"])))]
     Check {
-        #[arg(long, value_parser = PRESETS.map(|(name, _)| name), required_unless_present = "file", conflicts_with = "file")]
+        #[arg(long, value_parser = PRESETS.map(|(name, _)| name))]
         preset: Option<String>,
         /// A file with a CommandPolicy
         #[arg(short, long)]

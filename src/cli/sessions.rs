@@ -37,10 +37,13 @@ pub enum Verb {
     /// Make a sub-agent's token
     Token {
         thread: String,
+        /// Its name, as approvers and the audit trail see it
         #[arg(long)]
         agent: String,
+        /// How long the token lasts, such as 15m
         #[arg(long)]
         ttl: Option<String>,
+        /// Hold it to this policy too
         #[arg(long, value_name = "POLICY")]
         restrict: Vec<String>,
         /// Allow only these: exec, read-files, write-files, tools, forward

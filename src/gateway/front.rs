@@ -1,9 +1,9 @@
-//! The gateway's listeners. Callers are authenticated before their request's body is read.
+//! The gateway's listeners. Callers are authenticated before their request's body is parsed.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    body::Body,
+    body::{Body, to_bytes},
     extract::{Request, State},
     middleware::{self, Next},
     response::Response,
@@ -19,7 +19,10 @@ use thimble_proto::{
         tenant_service_server::TenantServiceServer,
     },
 };
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::{
+    task::{JoinHandle, JoinSet},
+    time::timeout,
+};
 use tonic::{server::NamedService, service::Routes};
 
 use super::{Args, Gateway, PORT, api::Api, mcp, traces::Traces};
@@ -111,6 +114,8 @@ async fn authenticate(
             }
             Err(status) if request.uri().path() != "/mcp" => status.into_http(),
             Err(status) => {
+                // Some HTTP/2 clients lose an answer that comes before they have sent their request.
+                let _ = timeout(Duration::from_secs(1), to_bytes(request.into_body(), 64 << 10)).await;
                 let mut response = Response::new(Body::from(status.message().to_owned()));
                 let is_refused = status.code() == tonic::Code::Unauthenticated;
                 *response.status_mut() =

@@ -139,6 +139,8 @@ pub enum SaveCause {
 impl SandboxSession {
     /// Marks the sessions that the API made, which are removed some time after they expire.
     pub const OPENED_BY_API: &str = "thimble.dev/opened-by-api";
+    /// The TTL that the API was given for it, which may have been changed since.
+    pub const FIRST_TTL: &str = "thimble.dev/first-ttl";
     /// The gateway sets this to `status.podUid` to resume the session.
     pub const WAKE: &str = "thimble.dev/wake";
     /// What the session has used of its budgets, and its circuit breakers.

@@ -21,6 +21,6 @@
 {{- if and .Values.approvals.webhook.url (not .Values.approvals.webhook.secretName) }}
 {{- fail "approvals.webhook.url needs approvals.webhook.secretName: announcements are signed." }}
 {{- end }}
-{{- if and .Values.demoTenant.enabled (not .Values.defaultTemplate.enabled) }}
+{{- if and .Values.demoTenant.enabled (has "default" .Values.demoTenant.templates) (not .Values.defaultTemplate.enabled) }}
 {{- fail "demoTenant.enabled needs defaultTemplate.enabled." }}
 {{- end }}

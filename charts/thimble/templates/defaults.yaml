@@ -16,7 +16,7 @@ metadata:
   labels: {{- include "thimble.labels" . | nindent 4 }}
 spec:
   namespace: {{ first .Values.sandboxes.namespaces }}
-  templates: [default]
+  templates: {{ toJson .Values.demoTenant.templates }}
   quota: {{ toJson .Values.demoTenant.quota }}
   access:
     - {role: agent, serviceAccount: {namespace: {{ .Release.Namespace }}, name: thimble-demo}}

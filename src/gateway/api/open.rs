@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use kube::ResourceExt;
+use thimble_policy::Span;
 use thimble_proto::{Reason, v1::OpenSessionRequest};
 
 use super::{Api, invalid, spec::spec_of};
@@ -76,6 +77,8 @@ impl Api {
         let mut session = SandboxSession::new(&key.1, spec);
         session.metadata.namespace = Some(key.0.clone());
         session.labels_mut().insert(SandboxSession::OPENED_BY_API.into(), "true".into());
+        let first_ttl = session.spec.ttl.map(|ttl| (SandboxSession::FIRST_TTL.to_owned(), ttl.to_string()));
+        session.annotations_mut().extend(first_ttl);
         let check = || {
             let terms = cluster.terms(&session)?;
             terms.refused.map_or(Ok(()), Err)?;
@@ -129,15 +132,16 @@ impl Api {
         };
         let template =
             terms.as_ref().map(|terms| terms.template.name_any()).or_else(|| session.state().template.clone());
+        // A backend that always opens alike need not know that the TTL has been raised since.
+        let is_own_ttl = |ttl: Span| {
+            session.created_at().checked_add(ttl.get()).is_ok_and(|end| {
+                let was_first = || session.annotations().get(SandboxSession::FIRST_TTL) == Some(&ttl.to_string());
+                end == cluster.expiry(session) || end < cluster.expiry(session) && was_first()
+            })
+        };
         let conflicts = [
             ("template", wanted.template.as_ref().is_some_and(|name| template.as_deref() != Some(name))),
-            // The TTL may have been raised since, which a backend that always opens alike need not know.
-            (
-                "ttl",
-                wanted.ttl.is_some_and(|ttl| {
-                    session.created_at().checked_add(ttl.get()).is_ok_and(|end| end > cluster.expiry(session))
-                }),
-            ),
+            ("ttl", wanted.ttl.is_some_and(|ttl| !is_own_ttl(ttl))),
             ("idle_timeout", wanted.idle_timeout.is_some() && differs(&|a, b| a.idle_timeout == b.idle_timeout)),
             ("resources", wanted.resources != Resources::default() && differs(&|a, b| a.size == b.size)),
             ("env", !wanted.env.is_empty() && wanted.env != has.env),

@@ -54,6 +54,10 @@ class Sandbox:
         self.created = False
         self._owns_client, self._ephemeral = client is None, ephemeral
         fields: dict[str, Any] = {**settings, "egress": _egress(settings.get("egress"))}
+        # As text, a number is a quantity, and the gateway can name the field of a duration that lacks its unit.
+        fields |= {name: str(fields[name]) for name in ("ttl", "idle_timeout") if fields.get(name) is not None}
+        if resources := settings.get("resources"):
+            fields["resources"] = {name: size if name == "processes" else str(size) for name, size in resources.items()}
         self._opening = sessions_pb2.OpenSessionRequest(**fields)
         self._target = Target(self.client, thread, incarnation, approval_wait)
         self.files = Files(self._target)
