@@ -60,6 +60,24 @@ def test_running_out_of_disk_is_reported_and_the_session_goes_on(new_tenant):
     assert (box.sh("cat kept"), sleepers(box)) == ("kept\n", ["600"])
 
 
+def test_the_logs_of_running_commands_cannot_fill_the_pod(box):
+    def start(command):
+        return box.StartProcess(command=f"{command}; sleep 600").id
+
+    def ended():
+        return [process.id for process in box.ListProcesses().processes if not process.running]
+
+    largest = start("head -c 60M /dev/zero; head -c 60M /dev/zero >&2")
+    eventually(lambda: box.ListProcesses().processes[0].stderr_bytes == 60 * MIB)
+    others = [start("head -c 60M /dev/zero") for _ in range(11)]
+    eventually(ended, within=60)
+    result = box.WaitProcess(process_id=largest)
+    assert result.out_of_disk
+    assert "The logs of running commands passed 768 MiB" in result.notices[0]
+    eventually(lambda: len(sleepers(box)) == len(others))
+    assert not set(ended()) & set(others)
+
+
 def test_a_container_restart_keeps_the_files_and_the_next_call_learns_of_it(tenant, box):
     same_files = {"incarnation": box.session.incarnation}
     box.sh("echo kept | tee kept /tmp/kept ~/kept")

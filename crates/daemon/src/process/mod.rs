@@ -84,6 +84,10 @@ impl Process {
         self.state.borrow().result.is_none()
     }
 
+    fn log_bytes(&self) -> u64 {
+        self.state.borrow().logs.iter().map(Log::stored_bytes).sum()
+    }
+
     /// The first cause is the one reported.
     pub fn stop(&self, why: Stop) {
         self.stop.send_modify(|stop| *stop = stop.or(Some(why)));

@@ -151,6 +151,9 @@ impl Supervisor {
             state.logs[stream].append(data, Path::new(STATE_DIR));
             total = state.logs[0].len() + state.logs[1].len();
         });
+        if total >> 20 != (total - data.len() as u64) >> 20 {
+            self.call.sandbox.processes.limit_logs();
+        }
         total
     }
 

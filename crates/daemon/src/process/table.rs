@@ -26,7 +26,9 @@ use crate::sandbox::fault;
 
 const MAX_RUNNING: usize = 256;
 const MAX_RECORDS: usize = 2 * MAX_RUNNING;
-const MAX_LOG_BYTES: u64 = 256 << 20;
+/// Logs are outside the session's disk limit, and must fit the pod's slack, or the kubelet evicts it.
+const MAX_RUNNING_LOG_BYTES: u64 = 768 << 20;
+const MAX_FINISHED_LOG_BYTES: u64 = 256 << 20;
 /// Results are in memory, which counts against the session, and one that reports changes can be large.
 const MAX_RESULT_BYTES: usize = 16 << 20;
 const MAX_REQUEST_IDS: usize = 1 << 22;
@@ -116,16 +118,32 @@ impl Table {
     }
 
     pub(super) fn finish(&self, process: &Arc<Process>) {
-        let log_bytes = process.state.borrow().logs.iter().map(super::Log::stored_bytes).sum();
+        let log_bytes = process.log_bytes();
         let result_bytes = process.state.borrow().result.as_ref().map_or(0, prost::Message::encoded_len);
         let mut inner = self.inner.lock();
         inner.running.retain(|other| other.tag != process.tag);
         inner.finished.push_back((process.clone(), log_bytes, result_bytes));
         while inner.finished.len() > MAX_RECORDS
-            || inner.finished.iter().map(|kept| kept.1).sum::<u64>() > MAX_LOG_BYTES
+            || inner.finished.iter().map(|kept| kept.1).sum::<u64>() > MAX_FINISHED_LOG_BYTES
             || inner.finished.iter().map(|kept| kept.2).sum::<usize>() > MAX_RESULT_BYTES
         {
             inner.finished.pop_front();
+        }
+    }
+
+    /// Ends the command with the largest logs, if those of all that run have outgrown their room.
+    pub(super) fn limit_logs(&self) {
+        let inner = self.inner.lock();
+        let going_on = inner.running.iter().filter(|process| process.stop.borrow().is_none());
+        if going_on.clone().map(|process| process.log_bytes()).sum::<u64>() > MAX_RUNNING_LOG_BYTES
+            && let Some(largest) = going_on.max_by_key(|process| process.log_bytes())
+        {
+            largest.stop(Stop::Disk);
+            self.notify(format!(
+                "The logs of running commands passed {} MiB, so the command with the largest was killed. \
+                 Make them print less.",
+                MAX_RUNNING_LOG_BYTES >> 20
+            ));
         }
     }
 
