@@ -13,6 +13,7 @@ import {
 import { Broken, Connection, type Request } from "./connection.js";
 import {
   IncarnationChangedError,
+  InvalidArgumentError,
   OutcomeUnknownError,
   ResourceExhaustedError,
   UnauthenticatedError,
@@ -129,8 +130,7 @@ export class Rpc {
   #attempts<I extends DescMessage>(method: Method<I, DescMessage>, input: Input<I>, delivery: Delivery) {
     const { signal, repeatable } = delivery;
     const path = `/${method.parent.typeName}/${method.name}`;
-    const encode = (fields: MessageInitShape<I>) =>
-      toBinary<I>(method.input, create<I>(method.input, { tenant: this.#tenant, ...fields }));
+    const encode = (fields: MessageInitShape<I>) => serialize<I>(method.input, { tenant: this.#tenant, ...fields });
     const state = { authorization: "", began: 0, giveUpAt: 0, delay: 0, isSpent: false, mayHaveRun: false };
     // A stream of requests cannot be read twice.
     async function* encodeEach(parts: AsyncIterable<MessageInitShape<I>>) {
@@ -170,6 +170,16 @@ export class Rpc {
       return new UnavailableError("UNAVAILABLE", `Cannot reach ${gateway}: ${error.message}`, {}, options);
     const message = `Lost ${gateway} during the call (${error.message}). Check what was done before repeating it.`;
     return new OutcomeUnknownError("OUTCOME_UNKNOWN", message, {}, options);
+  }
+}
+
+/** Plain JavaScript can give a field any shape. */
+function serialize<I extends DescMessage>(schema: I, fields: MessageInitShape<I>): Uint8Array {
+  try {
+    return toBinary(schema, create(schema, fields));
+  } catch (cause) {
+    const message = `A field does not have the shape that ${schema.typeName} gives it: ${String(cause)}`;
+    throw new InvalidArgumentError("INVALID_ARGUMENT", message, {}, { cause });
   }
 }
 

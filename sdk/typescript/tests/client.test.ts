@@ -34,6 +34,12 @@ test("a refusal has a class, a reason and the gateway's words", async () => {
   assert((await failure(new Client({ token: "thimble_wrong" }).sessions())) instanceof thimble.UnauthenticatedError);
 });
 
+test("a setting of the wrong shape is named", async () => {
+  const wrong = await failure(client.open("misshapen", { egress: [{ hosts: ["example.com"] }] as never }));
+  assert(wrong instanceof thimble.InvalidArgumentError);
+  assert.match(wrong.message, /thimble\.v1\.Egress/);
+});
+
 test("a rate limit says how long to wait", async () => {
   const hasty = await box.scoped("hasty", { limits: { callsPerMinute: 1 } });
   const limited = await failure(Promise.all([hasty.exec("true"), hasty.exec("true"), hasty.exec("true")]));
