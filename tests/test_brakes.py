@@ -54,6 +54,20 @@ def test_a_sessions_rate_counts_commands_and_file_writes(new_tenant):
         trips_and_recovers(call, "This session may make 3 calls per 6s.", lambda: sibling.sh("true"))
 
 
+def test_the_trail_shows_a_braked_call_and_is_not_flooded(new_tenant):
+    tenant = new_tenant(policy(rate={"calls": 1, "per": "1h"}))
+    box = tenant.open()
+    box.sh("true")
+    for number in range(100):
+        with refused("RATE_LIMITED"):
+            box.Exec(command=f"echo {number}")
+    box.CloseSession()
+    eventually(lambda: "closed" in [record["event"] for record in records(tenant, "lifecycle")])
+    _, first, *later = records(tenant, "command", at_least=2)
+    assert (first["command"], first["error"], first.get("verdict")) == ("echo 0", "RATE_LIMITED", None)
+    assert len(later) < 10
+
+
 def test_a_tenants_flood_is_refused_and_another_tenant_is_served(new_tenant, box):
     flooder = new_tenant(limits={"rate": {"calls": 10, "per": "20s"}})
     own = flooder.open()

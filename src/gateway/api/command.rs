@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use prost::Message;
-use thimble_policy::{Command, Decision, Operation, Policies, Run, Stdin, ToolError, WORKSPACE};
+use thimble_policy::{Command, Decision, Operation, Policies, Run, Span, Stdin, ToolError, WORKSPACE};
 use thimble_proto::{
     Reason,
     internal::{RunRequest, run_request::Redirection},
@@ -15,7 +15,7 @@ use crate::{
     audit::{Kind, Record},
     egress,
     gateway::{
-        brakes::{Slot, Used},
+        brakes::Used,
         pipeline::{Action, Call},
     },
     names::{random_id, short_hash},
@@ -147,19 +147,10 @@ impl Order {
         }
     }
 
-    /// The tool's own timeout, and its place among the tool's calls under way.
-    fn limit_tool(&self, call: &Call) -> tonic::Result<(Option<Duration>, Option<Slot>)> {
+    pub async fn permit(self, call: Call, mode: Mode) -> tonic::Result<(Running, RunRequest)> {
         let tool =
             self.tool.as_ref().and_then(|(name, _)| call.policies.tools().into_iter().find(|tool| tool.name == *name));
-        let Some(tool) = tool else { return Ok((None, None)) };
-        Ok((
-            tool.timeout.map(thimble_policy::Span::get),
-            call.gateway.brakes.pass_tool(&call.session, &tool.name, tool.rate, tool.concurrency)?,
-        ))
-    }
-
-    pub async fn permit(self, call: Call, mode: Mode) -> tonic::Result<(Running, RunRequest)> {
-        let (request, (tool_timeout, slot)) = (&self.request, self.limit_tool(&call)?);
+        let (request, tool_timeout) = (&self.request, tool.as_ref().and_then(|tool| tool.timeout).map(Span::get));
         let (timeout, is_repeatable) = (self.timeout(&call, mode, tool_timeout)?, !request.request_id.is_empty());
         let process_id = if is_repeatable { process_of(&call, &request.request_id) } else { random_id() };
         let record = Record {
@@ -187,7 +178,7 @@ impl Order {
             stdin: &|| request.stdin.to_vec(),
             cost: Used { commands: 1, ..Used::default() },
             record,
-            slot,
+            tool: tool.as_ref(),
         };
         let (permit, decision) = call.permit(action).await?;
 

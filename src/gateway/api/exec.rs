@@ -186,7 +186,7 @@ impl ExecService for Api {
             env: &BTreeMap::new(),
             stdin: &Vec::new,
             cost: Used::default(),
-            slot: None,
+            tool: None,
         };
         let permit = Arc::new(self.enter(caller, &first, Some(Operation::Forward))?.permit(action).await?.0);
         let outbound =

@@ -78,7 +78,7 @@ impl Api {
             env: &BTreeMap::new(),
             stdin: &|| request.preview(),
             cost: Used { bytes_written: request.payload() as u64, ..Used::default() },
-            slot: None,
+            tool: None,
         };
         let (permit, _) = call.permit(action).await?;
         Ok((if Q::NAME == v1::MoveRequest::NAME { permit.for_move() } else { permit }, changed))

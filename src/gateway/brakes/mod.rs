@@ -15,7 +15,7 @@ use std::{
 use futures::StreamExt;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use thimble_policy::{Rate, Span};
+use thimble_policy::{Rate, Span, ToolInfo};
 use thimble_proto::Reason;
 
 use self::{anomalies::Anomalies, throttle::Throttle, usage::Ledger};
@@ -38,6 +38,7 @@ const TENANT_RATE: Rate = Rate { calls: NonZeroU32::new(120_000).unwrap(), per: 
 const TENANT_CONCURRENCY: u32 = 512;
 const MAX_TENANTS: usize = 50_000;
 const MAX_AGENTS: usize = 512;
+const BETWEEN_RECORDS: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Brakes {
@@ -54,6 +55,19 @@ pub struct Meter {
     throttles: Mutex<HashMap<String, Throttle>>,
     ledger: Mutex<Ledger>,
     saving: tokio::sync::Mutex<()>,
+    last_record: Mutex<Option<Instant>>,
+}
+
+impl Meter {
+    /// Whether this refusal is one for the audit trail.
+    pub fn is_record_due(&self) -> bool {
+        let mut last = self.last_record.lock();
+        let is_due = last.is_none_or(|last| last.elapsed() >= BETWEEN_RECORDS);
+        if is_due {
+            *last = Some(Instant::now());
+        }
+        is_due
+    }
 }
 
 fn refuse(reason: Reason, message: &str, retry_after: Option<Duration>) -> tonic::Status {
@@ -90,6 +104,7 @@ impl Brakes {
         member: &Member,
         session: &SandboxSession,
         limits: &thimble_policy::Brakes,
+        tool: Option<&ToolInfo>,
     ) -> tonic::Result<Vec<Slot>> {
         let (meter, agent) = (self.meter(session), member.agent());
         if let Some(wait) = meter.ledger.lock().pause(session, agent) {
@@ -114,6 +129,12 @@ impl Brakes {
             slots
                 .extend((own.concurrency > 0).then(|| throttle.occupy(own.concurrency, "This sub-agent")).transpose()?);
         }
+        if let Some(tool) = tool {
+            let name = format!("The tool {}", tool.name);
+            let throttle = throttles.entry(name.clone()).or_default();
+            tool.rate.map(|rate| throttle.pass(rate, &name)).transpose()?;
+            slots.extend(tool.concurrency.map(|most| throttle.occupy(most.get(), &name)).transpose()?);
+        }
         let throttle = throttles.entry(String::new()).or_default();
         throttle.pass(limits.rate, "This session")?;
         slots.push(throttle.occupy(limits.concurrency, "This session")?);
@@ -125,20 +146,6 @@ impl Brakes {
     pub fn occupy_tenant(&self, member: &Member) -> tonic::Result<Slot> {
         let most = member.account.spec.limits.concurrency.map_or(TENANT_CONCURRENCY, NonZeroU32::get);
         self.with_tenant(member, |throttle| throttle.occupy(most, "This tenant"))
-    }
-
-    pub fn pass_tool(
-        &self,
-        session: &SandboxSession,
-        tool: &str,
-        rate: Option<Rate>,
-        concurrency: Option<NonZeroU32>,
-    ) -> tonic::Result<Option<Slot>> {
-        let (meter, name) = (self.meter(session), format!("The tool {tool}"));
-        let mut throttles = meter.throttles.lock();
-        let throttle = throttles.entry(name.clone()).or_default();
-        rate.map(|rate| throttle.pass(rate, &name)).transpose()?;
-        concurrency.map(|most| throttle.occupy(most.get(), &name)).transpose()
     }
 
     /// Takes from the budgets of the session and of the sub-agent, unless one of them has too little left.

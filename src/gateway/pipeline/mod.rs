@@ -13,7 +13,7 @@ mod readiness;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kube::ResourceExt;
-use thimble_policy::{Decision, Limits, Policies, Verdict};
+use thimble_policy::{Decision, Limits, Policies, ToolInfo, Verdict};
 use thimble_proto::{
     Reason,
     v1::{CallOptions, issue_token_request::Operation},
@@ -28,7 +28,7 @@ pub use self::{
 use super::{
     Gateway,
     auth::{Caller, Member},
-    brakes::{Slot, Trouble, Used},
+    brakes::{Trouble, Used},
 };
 use crate::{
     audit::{Kind, Record},
@@ -63,8 +63,8 @@ pub struct Action<'a> {
     /// The input or content, for an approver.
     pub stdin: &'a (dyn Fn() -> Vec<u8> + Sync),
     pub cost: Used,
-    /// A further cap that it counts against.
-    pub slot: Option<Slot>,
+    /// A tool has a rate and a cap of its own.
+    pub tool: Option<&'a ToolInfo>,
 }
 
 impl Gateway {
@@ -150,7 +150,8 @@ impl Call {
     /// Limits, decides and records. Returns the decision that stands, which is another if an approver edited.
     pub async fn permit(self, action: Action<'_>) -> tonic::Result<(Permit, Decision)> {
         let gateway = self.gateway.clone();
-        let mut slots = gateway.brakes.admit(&self.member, &self.session, &self.limits.brakes)?;
+        let admitted = gateway.brakes.admit(&self.member, &self.session, &self.limits.brakes, action.tool);
+        let slots = admitted.map_err(|status| self.hold_back(&action, status))?;
         let (mut call, mut decision) = (action.judge)(&self.policies, None).map(|decision| (self, decision))?;
         if decision.verdict != Verdict::Deny && gateway.cluster.pod_of(&call.session).is_none_or(|pod| !pod.is_usable())
         {
@@ -175,7 +176,6 @@ impl Call {
         if action.cost != Used::default() {
             call.spend(action.cost).map_err(|status| call.refuse(record.clone(), status, false))?;
         }
-        slots.extend(action.slot);
         record.pod.clone_from(&pod.name);
         let record = call.sign(record);
         gateway.spool.record(record.clone())?;
@@ -237,6 +237,15 @@ impl Call {
         ];
         let status = Reason::PolicyDenied.with(&decision.reason, &metadata);
         self.refuse(record, status, true)
+    }
+
+    /// A brake's refusal has no verdict. Only some are recorded, as a runaway agent makes thousands.
+    fn hold_back(&self, action: &Action<'_>, status: tonic::Status) -> tonic::Status {
+        if !self.gateway.brakes.meter(&self.session).is_record_due() {
+            return status;
+        }
+        let command = (action.judge)(&self.policies, None).map(|decision| decision.normalized).unwrap_or_default();
+        self.refuse(Record { command, ..action.record.clone() }, status, false)
     }
 
     fn refuse(&self, record: Record, status: tonic::Status, is_denial: bool) -> tonic::Status {
