@@ -112,8 +112,10 @@ def test_a_restart_for_memory_names_that_cause(new_tenant):
     daemon = Container.daemon(tenant, box)
     # On cgroup v2 the kernel ends the whole container once it has killed one process. Here the test does that.
     # The daemon is paused, or it might step in first.
-    box.StartProcess(command=f"until [ -e gate ]; do sleep 0.05; done; {HOG}; touch killed")
+    box.StartProcess(command=f"touch waiting; until [ -e gate ]; do sleep 0.05; done; {HOG}; touch killed")
     workspace = daemon.path / "root" / "workspace"
+    # A starting shell looks its user up, with a `connect` that a paused daemon would hold.
+    eventually((workspace / "waiting").exists)
     daemon.signal(signal.SIGSTOP)
     try:
         (workspace / "gate").touch()
@@ -150,7 +152,7 @@ def test_when_the_pod_is_lost_the_next_call_learns_what_was_lost_and_why(tenant,
 
 
 MEDDLER = """
-import ctypes, json, os, resource, signal, socket
+import ctypes, json, os, resource
 libc = ctypes.CDLL(None, use_errno=True)
 def trace(request):
     if libc.ptrace(request, 1, 0, 0): raise OSError(ctypes.get_errno(), "")
@@ -175,7 +177,6 @@ worked = []
 for name, attempt in attempts.items():
     try: attempt(); worked.append(name)
     except OSError: pass
-for number in signal.valid_signals(): os.kill(1, number)
 print(json.dumps(worked))
 """
 
@@ -191,6 +192,26 @@ held = [socket.create_connection(("127.0.0.1", 7411), 10) for _ in range(500)]
 print("holding", flush=True)
 sys.stdin.read()
 """
+
+
+STORM = """
+import os
+print("raging", flush=True)
+while True:
+    for number in range(1, 65): os.kill(1, number)
+"""
+
+
+def test_no_storm_of_signals_ends_the_daemon_while_it_starts_threads_and_commands(tenant, box):
+    storm = Events(box.ExecStream(argv=["python3", "-S", "-c", STORM]))
+    storm.until(b"raging")
+    for _ in range(60):
+        calls = [box.Glob(pattern="**", future=True) for _ in range(20)]
+        calls += [box.Exec(argv=["true"], future=True) for _ in range(10)]
+        assert not any(call.exception() for call in calls)
+        assert box.sh("grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -f2") == f"{0:016}\n" * 2
+    assert [process.id for process in box.ListProcesses().processes if process.running] == [storm.id]
+    assert restarts(tenant, box) == 0
 
 
 def test_a_command_cannot_stop_starve_trace_or_command_the_daemon(tenant, box):

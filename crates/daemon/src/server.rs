@@ -31,6 +31,7 @@ pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
     sys::keep_transfer_buffers();
     let sandbox = Sandbox::start()?;
     dead_ends::watch(proxy)?;
+    sys::ignore_signals();
     sys::yield_to_commands();
     let identity = identity().map_err(io::Error::other)?;
     let listener = transport::unpaced(transport::listen(DAEMON_PORT).await?);

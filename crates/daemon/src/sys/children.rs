@@ -129,12 +129,7 @@ fn become_program(handover: &Handover<'_>) -> Option<()> {
         libc::setrlimit(libc::RLIMIT_CORE, &exactly(0));
         libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS);
         schedule_as(libc::SCHED_OTHER);
-        for signal in [libc::SIGPIPE, libc::SIGCHLD, libc::SIGSEGV, libc::SIGBUS] {
-            libc::signal(signal, libc::SIG_DFL);
-        }
-        let mut none = MaybeUninit::uninit();
-        libc::sigemptyset(none.as_mut_ptr());
-        libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
+        super::signals::reset();
         ok(libc::execve(spawn.program.as_ptr(), handover.argv.as_ptr(), handover.env.as_ptr()))
     }
 }

@@ -4,6 +4,7 @@
 mod children;
 mod connects;
 mod shield;
+mod signals;
 
 use std::{io, os::fd::OwnedFd};
 
@@ -13,6 +14,7 @@ pub use self::{
     children::*,
     connects::{Connect, Connects},
     shield::protect_self,
+    signals::ignore_signals,
 };
 
 pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {

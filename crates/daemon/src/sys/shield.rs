@@ -10,7 +10,7 @@ use seccompiler::{
 
 use super::children::{PEAK_RESET, TAG_LIMIT, TAG_PASSWORD};
 
-/// Being PID 1 keeps signals away, being non-dumpable keeps tracers away, and a seccomp filter, which children
+/// Being PID 1 keeps SIGKILL away, being non-dumpable keeps tracers away, and a seccomp filter, which children
 /// inherit, keeps them from changing the daemon's limits and scheduling or their own tags.
 pub fn protect_self() -> io::Result<()> {
     LazyLock::force(&PEAK_RESET);
