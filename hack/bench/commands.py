@@ -15,6 +15,7 @@ from measuring import (
     Row,
     drive,
     environment,
+    in_turns,
     median,
     new_tenant,
     p99,
@@ -71,29 +72,20 @@ def measure() -> Iterator[Row]:
 
         assert not drive(tenant, "burst", "many", tenant.id, 50)["errors"]
         settle()
-        bare, rates = [], []
-        for _ in range(5):
-            bare.append(json.loads(kubectl("exec", name, "--", "/tmp/driver", "spawn-rate", 2).stdout))
-            rates.append(drive(tenant, "exec-rate", 3, *(f"many-{number}" for number in range(50))))
-        yield Row("Commands over 50 sessions", median(rates), "/s", median(bare), "bare spawns", at_least=0.4)
+        bare, rate = in_turns(
+            7,
+            lambda: json.loads(kubectl("exec", name, "--", "/tmp/driver", "spawn-rate", 2).stdout),
+            lambda: drive(tenant, "exec-rate", 3, *(f"many-{number}" for number in range(50))),
+        )
+        yield Row("Commands over 50 sessions", rate, "/s", bare, "bare spawns", at_least=0.4)
 
 
 def measure_clients() -> Iterator[Row]:
     with new_tenant() as tenant:
         box, variables = tenant.open(), environment(tenant)
         settle()
-        rust = median(drive(tenant, "exec", box.thread, "echo hi", COUNT))
-
-        def row(client: str, p50: float) -> Row:
-            return Row(f"`Exec` from {client}, p50", p50, "ms", rust, "the Rust client", at_most=1, over=True)
-
         sandbox = thimble.Sandbox(box.thread, client=thimble.Client(token=tenant.keys["agent"])).open()
-        yield row("Python", typical(lambda: sandbox.exec("echo hi"), COUNT))
-        script = ("--input-type=module", "-e", NODE_CLIENT, box.thread, COUNT)
-        yield row(
-            "TypeScript", median(json.loads(run("node", *script, env=variables, cwd=ROOT / "sdk/typescript").stdout))
-        )
-
+        script = ("--input-type=module", "-e", NODE_CLIENT, box.thread, COUNT // 4)
         trust = ssl.create_default_context(cafile=Path(os.environ["THIMBLE_CA_FILE"]))
         connection = http.client.HTTPSConnection(os.environ["THIMBLE_ADDR"], context=trust)
         call = {"name": "run_command", "arguments": {"command": "echo hi"}}
@@ -109,7 +101,18 @@ def measure_clients() -> Iterator[Row]:
             connection.request("POST", f"/mcp?thread={box.thread}", body, headers)
             assert b"hi\\n" in connection.getresponse().read()
 
-        yield row("MCP, by a plain HTTP client", typical(call_tool, COUNT))
+        clients = {
+            "Python": lambda: typical(lambda: sandbox.exec("echo hi"), COUNT // 4),
+            "TypeScript": lambda: median(
+                json.loads(run("node", *script, env=variables, cwd=ROOT / "sdk/typescript").stdout)
+            ),
+            "MCP, by a plain HTTP client": lambda: typical(call_tool, COUNT // 4),
+        }
+        rust, *others = in_turns(
+            7, lambda: median(drive(tenant, "exec", box.thread, "echo hi", COUNT // 4)), *clients.values()
+        )
+        for client, p50 in zip(clients, others, strict=True):
+            yield Row(f"`Exec` from {client}, p50", p50, "ms", rust, "the Rust client", at_most=1, over=True)
         name = tenant.pod_of(box.session.name)["metadata"]["name"]
         ours = median(timed(lambda: tenant.cli("exec", box.thread, "--", "echo", "hi")) for _ in range(50))
         yield Row(

@@ -73,6 +73,12 @@ def typical(work: Callable[[], object], count: int) -> float:
     return median(timed(work) for _ in range(count))
 
 
+def in_turns(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    """The median of each. Taken in turns, so that a slow spell of the machine falls on all."""
+    taken = [[measure() for measure in measures] for _ in range(rounds)]
+    return [median(figures) for figures in zip(*taken, strict=True)]
+
+
 def environment(tenant: Tenant) -> dict[str, str]:
     return os.environ | {"THIMBLE_TOKEN": tenant.keys["agent"]}
 

@@ -1,11 +1,11 @@
 """The cost of the egress proxy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from harness import eventually, run
 from harness.install import STATE
 from harness.world import API, serve
-from measuring import Row, median, new_tenant, settle
+from measuring import Row, in_turns, median, new_tenant, settle
 
 SIZE = 1 << 30
 # It answers any first bytes with as many as they name, and so serves as a tunnel's far end.
@@ -65,13 +65,16 @@ def measure() -> Iterator[Row]:
 
             def download(host: str) -> float:
                 curl = f"curl -fsSk -o /dev/null -w '%{{speed_download}}' https://{host}:{https.port}/"
-                return median(float(box.sh(curl)) for _ in range(5)) / 1e6
+                return float(box.sh(curl)) / 1e6
 
-            proxied, direct = download("packages.test"), download(API)
+            def both_ways(measure: Callable[[str], float]) -> list[float]:
+                return in_turns(11, lambda: measure("packages.test"), lambda: measure(API))
+
+            proxied, direct = both_ways(download)
             yield Row(
                 "HTTPS download by curl through the egress proxy", proxied, "MB/s", direct, "direct", at_least=0.7
             )
-            proxied, direct = (SIZE / 1000 / fetch(host, SIZE, 5) for host in ("packages.test", API))
+            proxied, direct = both_ways(lambda host: SIZE / 1000 / fetch(host, SIZE, 1))
             yield Row("Bare TCP through it", proxied, "MB/s", direct, "direct", at_least=0.7)
-            proxied, direct = (fetch(host, 1, 500) for host in ("packages.test", API))
+            proxied, direct = both_ways(lambda host: fetch(host, 1, 50))
             yield Row("A connection's first byte through it", proxied, "ms", direct, "direct", at_most=2, over=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from harness import PYTHON, Tenant, kubectl, unique
 from harness.tenant import resource
-from measuring import Row, drive, median, new_tenant, p99, settle
+from measuring import Row, drive, in_turns, median, new_tenant, p99, settle
 
 POOL = 2
 
@@ -59,8 +59,7 @@ def measure() -> Iterator[Row]:
         applied = median(warm_opens(tenant, 9, by_kubectl=True))
         yield Row("Warm session, from create to Ready", applied, "ms", write, "one API write", at_most=4)
     with new_tenant() as tenant:
-        baseline = median(pod_with_init_container(tenant) for _ in range(7))
-        cold = median(warm_opens(tenant, 9))
+        baseline, cold = in_turns(9, lambda: pod_with_init_container(tenant), lambda: warm_opens(tenant, 1)[0])
         yield Row(
             "Cold `OpenSession` to first output", cold, "ms", baseline, "a pod with an init container", at_most=0.6
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness import eventually, get, kubectl
-from measuring import Row, drive, median, new_tenant, settle, timed
+from measuring import Row, drive, in_turns, median, new_tenant, settle, timed
 from opens import warm_opens
 
 
@@ -38,8 +38,8 @@ def measure() -> Iterator[Row]:
                 (local / "copy").unlink(missing_ok=True)
                 return timed(lambda: program("cp", source.format(sandbox), destination.format(sandbox)))
 
-            ours, theirs = zip(*((copy(tenant.cli, box.thread), copy(kubectl, pod)) for _ in range(5)), strict=True)
-            return Row(work, median(ours), "ms", median(theirs), "`kubectl cp`", at_most=at_most)
+            ours, theirs = in_turns(5, lambda: copy(tenant.cli, box.thread), lambda: copy(kubectl, pod))
+            return Row(work, ours, "ms", theirs, "`kubectl cp`", at_most=at_most)
 
         kubectl("cp", local / "large", f"{pod}:/tmp/large")
         yield compare("A 256 MiB file, in", f"{local}/large", "{}:/tmp/copy", 1 / 3)
