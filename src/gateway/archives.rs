@@ -260,7 +260,7 @@ fn damaged() -> tonic::Status {
     Reason::StorageUnavailable.because(DAMAGED)
 }
 
-/// Deletes an archive whose saving failed or was called off.
+/// Deletes an archive whose saving was called off. One that failed is deleted before the caller hears of it.
 struct Unfinished(Option<(Store, Path)>);
 
 impl Drop for Unfinished {

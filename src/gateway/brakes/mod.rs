@@ -122,22 +122,16 @@ impl Brakes {
                     None,
                 ));
             }
-            let throttle = throttles.entry(agent.to_owned()).or_default();
-            if let Some(calls) = NonZeroU32::new(own.calls_per_minute) {
-                throttle.pass(Rate { calls, per: Span::from_secs(60) }, "This sub-agent")?;
-            }
-            slots
-                .extend((own.concurrency > 0).then(|| throttle.occupy(own.concurrency, "This sub-agent")).transpose()?);
+            let rate = NonZeroU32::new(own.calls_per_minute).map(|calls| Rate { calls, per: Span::from_secs(60) });
+            let most = Some(own.concurrency).filter(|&most| most > 0);
+            slots.extend(throttles.entry(agent.to_owned()).or_default().admit(rate, most, "This sub-agent")?);
         }
         if let Some(tool) = tool {
-            let name = format!("The tool {}", tool.name);
-            let throttle = throttles.entry(name.clone()).or_default();
-            tool.rate.map(|rate| throttle.pass(rate, &name)).transpose()?;
-            slots.extend(tool.concurrency.map(|most| throttle.occupy(most.get(), &name)).transpose()?);
+            let (name, most) = (format!("The tool {}", tool.name), tool.concurrency.map(NonZeroU32::get));
+            slots.extend(throttles.entry(name.clone()).or_default().admit(tool.rate, most, &name)?);
         }
-        let throttle = throttles.entry(String::new()).or_default();
-        throttle.pass(limits.rate, "This session")?;
-        slots.push(throttle.occupy(limits.concurrency, "This session")?);
+        let whole = throttles.entry(String::new()).or_default();
+        slots.extend(whole.admit(Some(limits.rate), Some(limits.concurrency), "This session")?);
         drop(throttles);
         slots.push(self.occupy_tenant(member)?);
         Ok(slots)

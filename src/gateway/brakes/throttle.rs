@@ -18,6 +18,12 @@ pub struct Throttle {
 pub struct Slot(#[expect(dead_code, reason = "its references are the count")] Arc<()>);
 
 impl Throttle {
+    /// Applies the rate and then the cap, each if there is one.
+    pub fn admit(&mut self, rate: Option<Rate>, most: Option<u32>, who: &str) -> tonic::Result<Option<Slot>> {
+        rate.map(|rate| self.pass(rate, who)).transpose()?;
+        most.map(|most| self.occupy(most, who)).transpose()
+    }
+
     /// A whole period's calls may come at once.
     pub fn pass(&mut self, rate: Rate, who: &str) -> tonic::Result<()> {
         self.limiter.take_if(|(known, _)| *known != rate);
