@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1athimble/v1/approvals.proto\x12\nthimble.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x92\x05\n\x08\x41pproval\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x0e\n\x06thread\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0c\n\x04kind\x18\x05 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x06 \x01(\t\x12\x0b\n\x03\x63wd\x18\x07 \x01(\t\x12*\n\x03\x65nv\x18\x08 \x03(\x0b\x32\x1d.thimble.v1.Approval.EnvEntry\x12\r\n\x05stdin\x18\t \x01(\t\x12\x0e\n\x06policy\x18\n \x01(\t\x12\x0c\n\x04rule\x18\x0b \x01(\t\x12\x0e\n\x06reason\x18\x0c \x01(\t\x12\x13\n\x0b\x61lternative\x18\r \x01(\t\x12\x16\n\x0ehidden_denials\x18\x0e \x03(\t\x12\r\n\x05\x66iles\x18\x0f \x03(\t\x12\r\n\x05hosts\x18\x10 \x03(\t\x12\x0e\n\x06\x63\x61ller\x18\x11 \x01(\t\x12\r\n\x05\x61gent\x18\x12 \x01(\t\x12\x0e\n\x06intent\x18\x13 \x01(\t\x12\x18\n\x10\x63\x61n_approve_rule\x18\x14 \x01(\x08\x12.\n\ncreated_at\x18\x15 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x16 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\ndecided_by\x18\x17 \x01(\t\x12\x14\n\x0con_behalf_of\x18\x18 \x01(\t\x12.\n\ndecided_at\x18\x19 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07message\x18\x1a \x01(\t\x12\x16\n\x0e\x65\x64ited_command\x18\x1b \x01(\t\x12\x13\n\x0b\x66or_session\x18\x1c \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"W\n\x14ListApprovalsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\x12\x12\n\npage_token\x18\x04 \x01(\t\"Y\n\x15ListApprovalsResponse\x12\'\n\tapprovals\x18\x01 \x03(\x0b\x32\x14.thimble.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"0\n\x12GetApprovalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x98\x01\n\x15\x44\x65\x63ideApprovalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07\x61pprove\x18\x03 \x01(\x08\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x16\n\x0e\x65\x64ited_command\x18\x05 \x01(\t\x12\x13\n\x0b\x66or_session\x18\x06 \x01(\x08\x12\x14\n\x0con_behalf_of\x18\x07 \x01(\t\"D\n\x13ResetBreakerRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\"\x16\n\x14ResetBreakerResponse2\x96\x03\n\x0f\x41pprovalService\x12T\n\rListApprovals\x12 .thimble.v1.ListApprovalsRequest\x1a!.thimble.v1.ListApprovalsResponse\x12J\n\x0eWatchApprovals\x12 .thimble.v1.ListApprovalsRequest\x1a\x14.thimble.v1.Approval0\x01\x12\x43\n\x0bGetApproval\x12\x1e.thimble.v1.GetApprovalRequest\x1a\x14.thimble.v1.Approval\x12I\n\x0e\x44\x65\x63ideApproval\x12!.thimble.v1.DecideApprovalRequest\x1a\x14.thimble.v1.Approval\x12Q\n\x0cResetBreaker\x12\x1f.thimble.v1.ResetBreakerRequest\x1a .thimble.v1.ResetBreakerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1athimble/v1/approvals.proto\x12\nthimble.v1\x1a\x1fgoogle/protobuf/timestamp.proto\":\n\nAskingRule\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0c\n\x04rule\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x94\x06\n\x08\x41pproval\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x0e\n\x06thread\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0c\n\x04kind\x18\x05 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x06 \x01(\t\x12\x0b\n\x03\x63wd\x18\x07 \x01(\t\x12*\n\x03\x65nv\x18\x08 \x03(\x0b\x32\x1d.thimble.v1.Approval.EnvEntry\x12\r\n\x05stdin\x18\t \x01(\t\x12\x0e\n\x06policy\x18\n \x01(\t\x12\x0c\n\x04rule\x18\x0b \x01(\t\x12\x0e\n\x06reason\x18\x0c \x01(\t\x12\x13\n\x0b\x61lternative\x18\r \x01(\t\x12\x16\n\x0ehidden_denials\x18\x0e \x03(\t\x12\r\n\x05\x66iles\x18\x0f \x03(\t\x12\r\n\x05hosts\x18\x10 \x03(\t\x12\x0e\n\x06\x63\x61ller\x18\x11 \x01(\t\x12\r\n\x05\x61gent\x18\x12 \x01(\t\x12\x0e\n\x06intent\x18\x13 \x01(\t\x12\x18\n\x10\x63\x61n_approve_rule\x18\x14 \x01(\x08\x12.\n\ncreated_at\x18\x15 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x16 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\ndecided_by\x18\x17 \x01(\t\x12\x14\n\x0con_behalf_of\x18\x18 \x01(\t\x12.\n\ndecided_at\x18\x19 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07message\x18\x1a \x01(\t\x12\x16\n\x0e\x65\x64ited_command\x18\x1b \x01(\t\x12\x13\n\x0b\x66or_session\x18\x1c \x01(\x08\x12%\n\x05rules\x18\x1d \x03(\x0b\x32\x16.thimble.v1.AskingRule\x12\x15\n\rgranted_rules\x18\x1e \x03(\t\x12\x12\n\nrevoked_by\x18\x1f \x01(\t\x12.\n\nrevoked_at\x18  \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"W\n\x14ListApprovalsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\x12\x12\n\npage_token\x18\x04 \x01(\t\"Y\n\x15ListApprovalsResponse\x12\'\n\tapprovals\x18\x01 \x03(\x0b\x32\x14.thimble.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"@\n\x12GetApprovalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0e\n\x06reveal\x18\x03 \x01(\x08\"\xa7\x01\n\x15\x44\x65\x63ideApprovalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07\x61pprove\x18\x03 \x01(\x08\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x16\n\x0e\x65\x64ited_command\x18\x05 \x01(\t\x12\x13\n\x0b\x66or_session\x18\x06 \x01(\x08\x12\x14\n\x0con_behalf_of\x18\x07 \x01(\t\x12\r\n\x05rules\x18\x08 \x03(\t\"G\n\x11ListGrantsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\x12\n\npage_token\x18\x03 \x01(\t\"X\n\x15RevokeApprovalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05rules\x18\x03 \x03(\t\x12\x14\n\x0con_behalf_of\x18\x04 \x01(\t\"D\n\x13ResetBreakerRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\"\x16\n\x14ResetBreakerResponse2\xb1\x04\n\x0f\x41pprovalService\x12T\n\rListApprovals\x12 .thimble.v1.ListApprovalsRequest\x1a!.thimble.v1.ListApprovalsResponse\x12J\n\x0eWatchApprovals\x12 .thimble.v1.ListApprovalsRequest\x1a\x14.thimble.v1.Approval0\x01\x12\x43\n\x0bGetApproval\x12\x1e.thimble.v1.GetApprovalRequest\x1a\x14.thimble.v1.Approval\x12I\n\x0e\x44\x65\x63ideApproval\x12!.thimble.v1.DecideApprovalRequest\x1a\x14.thimble.v1.Approval\x12N\n\nListGrants\x12\x1d.thimble.v1.ListGrantsRequest\x1a!.thimble.v1.ListApprovalsResponse\x12I\n\x0eRevokeApproval\x12!.thimble.v1.RevokeApprovalRequest\x1a\x14.thimble.v1.Approval\x12Q\n\x0cResetBreaker\x12\x1f.thimble.v1.ResetBreakerRequest\x1a .thimble.v1.ResetBreakerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +34,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_APPROVAL_ENVENTRY']._loaded_options = None
   _globals['_APPROVAL_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_APPROVAL']._serialized_start=76
-  _globals['_APPROVAL']._serialized_end=734
-  _globals['_APPROVAL_ENVENTRY']._serialized_start=692
-  _globals['_APPROVAL_ENVENTRY']._serialized_end=734
-  _globals['_LISTAPPROVALSREQUEST']._serialized_start=736
-  _globals['_LISTAPPROVALSREQUEST']._serialized_end=823
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=825
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=914
-  _globals['_GETAPPROVALREQUEST']._serialized_start=916
-  _globals['_GETAPPROVALREQUEST']._serialized_end=964
-  _globals['_DECIDEAPPROVALREQUEST']._serialized_start=967
-  _globals['_DECIDEAPPROVALREQUEST']._serialized_end=1119
-  _globals['_RESETBREAKERREQUEST']._serialized_start=1121
-  _globals['_RESETBREAKERREQUEST']._serialized_end=1189
-  _globals['_RESETBREAKERRESPONSE']._serialized_start=1191
-  _globals['_RESETBREAKERRESPONSE']._serialized_end=1213
-  _globals['_APPROVALSERVICE']._serialized_start=1216
-  _globals['_APPROVALSERVICE']._serialized_end=1622
+  _globals['_ASKINGRULE']._serialized_start=75
+  _globals['_ASKINGRULE']._serialized_end=133
+  _globals['_APPROVAL']._serialized_start=136
+  _globals['_APPROVAL']._serialized_end=924
+  _globals['_APPROVAL_ENVENTRY']._serialized_start=882
+  _globals['_APPROVAL_ENVENTRY']._serialized_end=924
+  _globals['_LISTAPPROVALSREQUEST']._serialized_start=926
+  _globals['_LISTAPPROVALSREQUEST']._serialized_end=1013
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=1015
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=1104
+  _globals['_GETAPPROVALREQUEST']._serialized_start=1106
+  _globals['_GETAPPROVALREQUEST']._serialized_end=1170
+  _globals['_DECIDEAPPROVALREQUEST']._serialized_start=1173
+  _globals['_DECIDEAPPROVALREQUEST']._serialized_end=1340
+  _globals['_LISTGRANTSREQUEST']._serialized_start=1342
+  _globals['_LISTGRANTSREQUEST']._serialized_end=1413
+  _globals['_REVOKEAPPROVALREQUEST']._serialized_start=1415
+  _globals['_REVOKEAPPROVALREQUEST']._serialized_end=1503
+  _globals['_RESETBREAKERREQUEST']._serialized_start=1505
+  _globals['_RESETBREAKERREQUEST']._serialized_end=1573
+  _globals['_RESETBREAKERRESPONSE']._serialized_start=1575
+  _globals['_RESETBREAKERRESPONSE']._serialized_end=1597
+  _globals['_APPROVALSERVICE']._serialized_start=1600
+  _globals['_APPROVALSERVICE']._serialized_end=2161
 # @@protoc_insertion_point(module_scope)

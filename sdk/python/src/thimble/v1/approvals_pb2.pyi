@@ -20,7 +20,38 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class AskingRule(_message.Message):
+    """One reason why a request needs approval."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POLICY_FIELD_NUMBER: _builtins.int
+    RULE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    policy: _builtins.str
+    rule: _builtins.str
+    """Empty where the policy's default asks, or the request cannot be decided from its text."""
+    reason: _builtins.str
+    """Names the part of the request that it asks about."""
+    def __init__(
+        self,
+        *,
+        policy: _builtins.str = ...,
+        rule: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "reason", b"reason", "rule", b"rule"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AskingRule: _TypeAlias = AskingRule  # noqa: Y015
+
+@_typing.final
 class Approval(_message.Message):
+    """Secrets that can be recognized read `[redacted]`, unless GetApproval is asked to `reveal` them."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -71,6 +102,10 @@ class Approval(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     EDITED_COMMAND_FIELD_NUMBER: _builtins.int
     FOR_SESSION_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
+    GRANTED_RULES_FIELD_NUMBER: _builtins.int
+    REVOKED_BY_FIELD_NUMBER: _builtins.int
+    REVOKED_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     tenant: _builtins.str
     thread: _builtins.str
@@ -83,6 +118,7 @@ class Approval(_message.Message):
     cwd: _builtins.str
     stdin: _builtins.str
     policy: _builtins.str
+    """These four are of the first of `rules`."""
     rule: _builtins.str
     reason: _builtins.str
     alternative: _builtins.str
@@ -96,6 +132,7 @@ class Approval(_message.Message):
     message: _builtins.str
     edited_command: _builtins.str
     for_session: _builtins.bool
+    revoked_by: _builtins.str
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The request's variables and stdin, which can change what a command does. For a file, `stdin` has the start of
@@ -116,6 +153,16 @@ class Approval(_message.Message):
     def expires_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def decided_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___AskingRule]:
+        """Every rule that asked. Show them all to whoever decides."""
+
+    @_builtins.property
+    def granted_rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rules that it now allows for the rest of the session, each as POLICY/RULE."""
+
+    @_builtins.property
+    def revoked_at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -147,10 +194,14 @@ class Approval(_message.Message):
         message: _builtins.str = ...,
         edited_command: _builtins.str = ...,
         for_session: _builtins.bool = ...,
+        rules: _abc.Iterable[Global___AskingRule] | None = ...,
+        granted_rules: _abc.Iterable[_builtins.str] | None = ...,
+        revoked_by: _builtins.str = ...,
+        revoked_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "decided_at", b"decided_at", "expires_at", b"expires_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "decided_at", b"decided_at", "expires_at", b"expires_at", "revoked_at", b"revoked_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "alternative", b"alternative", "caller", b"caller", "can_approve_rule", b"can_approve_rule", "command", b"command", "created_at", b"created_at", "cwd", b"cwd", "decided_at", b"decided_at", "decided_by", b"decided_by", "edited_command", b"edited_command", "env", b"env", "expires_at", b"expires_at", "files", b"files", "for_session", b"for_session", "hidden_denials", b"hidden_denials", "hosts", b"hosts", "id", b"id", "intent", b"intent", "kind", b"kind", "message", b"message", "on_behalf_of", b"on_behalf_of", "policy", b"policy", "reason", b"reason", "rule", b"rule", "state", b"state", "stdin", b"stdin", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "alternative", b"alternative", "caller", b"caller", "can_approve_rule", b"can_approve_rule", "command", b"command", "created_at", b"created_at", "cwd", b"cwd", "decided_at", b"decided_at", "decided_by", b"decided_by", "edited_command", b"edited_command", "env", b"env", "expires_at", b"expires_at", "files", b"files", "for_session", b"for_session", "granted_rules", b"granted_rules", "hidden_denials", b"hidden_denials", "hosts", b"hosts", "id", b"id", "intent", b"intent", "kind", b"kind", "message", b"message", "on_behalf_of", b"on_behalf_of", "policy", b"policy", "reason", b"reason", "revoked_at", b"revoked_at", "revoked_by", b"revoked_by", "rule", b"rule", "rules", b"rules", "state", b"state", "stdin", b"stdin", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,17 +266,21 @@ class GetApprovalRequest(_message.Message):
 
     TENANT_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
+    REVEAL_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     id: _builtins.str
+    reveal: _builtins.bool
+    """Give the request exactly as it is, with its secrets. This needs the approver role, and is recorded."""
     def __init__(
         self,
         *,
         tenant: _builtins.str = ...,
         id: _builtins.str = ...,
+        reveal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reveal", b"reveal", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -242,6 +297,7 @@ class DecideApprovalRequest(_message.Message):
     EDITED_COMMAND_FIELD_NUMBER: _builtins.int
     FOR_SESSION_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     id: _builtins.str
     approve: _builtins.bool
@@ -251,9 +307,13 @@ class DecideApprovalRequest(_message.Message):
     edited_command: _builtins.str
     """Run this instead. The policy judges it too, so a deny still wins."""
     for_session: _builtins.bool
-    """Approve the rule that asked, for the rest of the session."""
+    """Also allow the rules that asked, for the rest of the session."""
     on_behalf_of: _builtins.str
     """The person who decided, when a backend passes the decision on."""
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `for_session`, allow only these of the rules that asked, each as RULE or POLICY/RULE. Empty means all."""
+
     def __init__(
         self,
         *,
@@ -264,14 +324,74 @@ class DecideApprovalRequest(_message.Message):
         edited_command: _builtins.str = ...,
         for_session: _builtins.bool = ...,
         on_behalf_of: _builtins.str = ...,
+        rules: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approve", b"approve", "edited_command", b"edited_command", "for_session", b"for_session", "id", b"id", "message", b"message", "on_behalf_of", b"on_behalf_of", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approve", b"approve", "edited_command", b"edited_command", "for_session", b"for_session", "id", b"id", "message", b"message", "on_behalf_of", b"on_behalf_of", "rules", b"rules", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecideApprovalRequest: _TypeAlias = DecideApprovalRequest  # noqa: Y015
+
+@_typing.final
+class ListGrantsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    THREAD_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    thread: _builtins.str
+    """Empty means every thread."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        thread: _builtins.str = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_token", b"page_token", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListGrantsRequest: _TypeAlias = ListGrantsRequest  # noqa: Y015
+
+@_typing.final
+class RevokeApprovalRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    id: _builtins.str
+    on_behalf_of: _builtins.str
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Take back only these of its `granted_rules`, each as RULE or POLICY/RULE. Empty means all, and also rejects the
+        request itself if it has not run yet.
+        """
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        id: _builtins.str = ...,
+        rules: _abc.Iterable[_builtins.str] | None = ...,
+        on_behalf_of: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "on_behalf_of", b"on_behalf_of", "rules", b"rules", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeApprovalRequest: _TypeAlias = RevokeApprovalRequest  # noqa: Y015
 
 @_typing.final
 class ResetBreakerRequest(_message.Message):

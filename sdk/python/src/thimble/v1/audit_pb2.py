@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from thimble.v1 import sessions_pb2 as thimble_dot_v1_dot_sessions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16thimble/v1/audit.proto\x12\nthimble.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19thimble/v1/sessions.proto\"\x94\x01\n\x0b\x41uditRecord\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06thread\x18\x03 \x01(\t\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\x0f\n\x07verdict\x18\x05 \x01(\t\x12\x0f\n\x07summary\x18\x06 \x01(\t\x12\x0c\n\x04json\x18\x07 \x01(\t\"\xd1\x01\n\x12ListRecordsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x0f\n\x07verdict\x18\x04 \x01(\t\x12)\n\x05since\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpage_size\x18\x07 \x01(\r\x12\x12\n\npage_token\x18\x08 \x01(\t\"X\n\x13ListRecordsResponse\x12(\n\x07records\x18\x01 \x03(\x0b\x32\x17.thimble.v1.AuditRecord\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"&\n\x14VerifyRecordsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\":\n\x15VerifyRecordsResponse\x12\x0f\n\x07records\x18\x01 \x01(\x04\x12\x10\n\x08problems\x18\x02 \x03(\t\"$\n\x06Report\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0c\n\x04json\x18\x02 \x01(\t2\xb9\x02\n\x0c\x41uditService\x12N\n\x0bListRecords\x12\x1e.thimble.v1.ListRecordsRequest\x1a\x1f.thimble.v1.ListRecordsResponse\x12J\n\rFollowRecords\x12\x1e.thimble.v1.ListRecordsRequest\x1a\x17.thimble.v1.AuditRecord0\x01\x12T\n\rVerifyRecords\x12 .thimble.v1.VerifyRecordsRequest\x1a!.thimble.v1.VerifyRecordsResponse\x12\x37\n\tGetReport\x12\x16.thimble.v1.SessionRef\x1a\x12.thimble.v1.Reportb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16thimble/v1/audit.proto\x12\nthimble.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19thimble/v1/sessions.proto\"\x94\x01\n\x0b\x41uditRecord\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06thread\x18\x03 \x01(\t\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\x0f\n\x07verdict\x18\x05 \x01(\t\x12\x0f\n\x07summary\x18\x06 \x01(\t\x12\x0c\n\x04json\x18\x07 \x01(\t\"\xe0\x01\n\x12ListRecordsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x0f\n\x07verdict\x18\x04 \x01(\t\x12)\n\x05since\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpage_size\x18\x07 \x01(\r\x12\x12\n\npage_token\x18\x08 \x01(\t\x12\r\n\x05kinds\x18\t \x03(\t\"X\n\x13ListRecordsResponse\x12(\n\x07records\x18\x01 \x03(\x0b\x32\x17.thimble.v1.AuditRecord\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"&\n\x14VerifyRecordsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\":\n\x15VerifyRecordsResponse\x12\x0f\n\x07records\x18\x01 \x01(\x04\x12\x10\n\x08problems\x18\x02 \x03(\t\"$\n\x06Report\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0c\n\x04json\x18\x02 \x01(\t2\xb9\x02\n\x0c\x41uditService\x12N\n\x0bListRecords\x12\x1e.thimble.v1.ListRecordsRequest\x1a\x1f.thimble.v1.ListRecordsResponse\x12J\n\rFollowRecords\x12\x1e.thimble.v1.ListRecordsRequest\x1a\x17.thimble.v1.AuditRecord0\x01\x12T\n\rVerifyRecords\x12 .thimble.v1.VerifyRecordsRequest\x1a!.thimble.v1.VerifyRecordsResponse\x12\x37\n\tGetReport\x12\x16.thimble.v1.SessionRef\x1a\x12.thimble.v1.Reportb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,15 +36,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AUDITRECORD']._serialized_start=99
   _globals['_AUDITRECORD']._serialized_end=247
   _globals['_LISTRECORDSREQUEST']._serialized_start=250
-  _globals['_LISTRECORDSREQUEST']._serialized_end=459
-  _globals['_LISTRECORDSRESPONSE']._serialized_start=461
-  _globals['_LISTRECORDSRESPONSE']._serialized_end=549
-  _globals['_VERIFYRECORDSREQUEST']._serialized_start=551
-  _globals['_VERIFYRECORDSREQUEST']._serialized_end=589
-  _globals['_VERIFYRECORDSRESPONSE']._serialized_start=591
-  _globals['_VERIFYRECORDSRESPONSE']._serialized_end=649
-  _globals['_REPORT']._serialized_start=651
-  _globals['_REPORT']._serialized_end=687
-  _globals['_AUDITSERVICE']._serialized_start=690
-  _globals['_AUDITSERVICE']._serialized_end=1003
+  _globals['_LISTRECORDSREQUEST']._serialized_end=474
+  _globals['_LISTRECORDSRESPONSE']._serialized_start=476
+  _globals['_LISTRECORDSRESPONSE']._serialized_end=564
+  _globals['_VERIFYRECORDSREQUEST']._serialized_start=566
+  _globals['_VERIFYRECORDSREQUEST']._serialized_end=604
+  _globals['_VERIFYRECORDSRESPONSE']._serialized_start=606
+  _globals['_VERIFYRECORDSRESPONSE']._serialized_end=664
+  _globals['_REPORT']._serialized_start=666
+  _globals['_REPORT']._serialized_end=702
+  _globals['_AUDITSERVICE']._serialized_start=705
+  _globals['_AUDITSERVICE']._serialized_end=1018
 # @@protoc_insertion_point(module_scope)

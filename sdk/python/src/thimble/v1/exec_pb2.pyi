@@ -224,7 +224,9 @@ class ExecResponse(_message.Message):
     def changes(self) -> _files_pb2.Changes: ...
     @_builtins.property
     def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What the agent should know, such as processes lost to a restart. Each is given once."""
+        """What the agent should know. An event, such as the loss of files or processes, is told once. A danger, such as
+        files that cannot be saved or a TTL that is about to end, is told in every result while it lasts.
+        """
 
     @_builtins.property
     def blocked_hosts(self) -> _containers.RepeatedCompositeFieldContainer[_sessions_pb2.BlockedHost]:
@@ -429,14 +431,21 @@ class CheckResponse(_message.Message):
     ALTERNATIVE_FIELD_NUMBER: _builtins.int
     POLICY_VERSION_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
     verdict: Global___Verdict.ValueType
     policy: _builtins.str
     rule: _builtins.str
     reason: _builtins.str
     alternative: _builtins.str
     policy_version: _builtins.str
+    approval: _builtins.str
+    """The policy asks, and this approval is about the request or grants its rules. The verdict is then allow if it was
+    approved, deny if it was rejected, and ask while it is pending.
+    """
     @_builtins.property
-    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckResponse.Part]: ...
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckResponse.Part]:
+        """As the policy judges each, whatever has been approved."""
+
     def __init__(
         self,
         *,
@@ -447,10 +456,11 @@ class CheckResponse(_message.Message):
         alternative: _builtins.str = ...,
         policy_version: _builtins.str = ...,
         parts: _abc.Iterable[Global___CheckResponse.Part] | None = ...,
+        approval: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternative", b"alternative", "parts", b"parts", "policy", b"policy", "policy_version", b"policy_version", "reason", b"reason", "rule", b"rule", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternative", b"alternative", "approval", b"approval", "parts", b"parts", "policy", b"policy", "policy_version", b"policy_version", "reason", b"reason", "rule", b"rule", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -59,6 +59,8 @@ class Session(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     RESTRICT_FIELD_NUMBER: _builtins.int
     LOSS_FIELD_NUMBER: _builtins.int
+    SAVE_ERROR_FIELD_NUMBER: _builtins.int
+    SAVED_AT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     thread: _builtins.str
     name: _builtins.str
@@ -75,12 +77,18 @@ class Session(_message.Message):
     """The template's policy, and those that narrow it."""
     loss: _builtins.str
     """Why files were last lost, and from when they were restored."""
+    save_error: _builtins.str
+    """Why the files are not being saved, or not all of them. Empty while saving works."""
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def expires_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def restrict(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def saved_at(self) -> _timestamp_pb2.Timestamp:
+        """When the files were last saved. Unset before the first save, and for files on a volume claim."""
+
     def __init__(
         self,
         *,
@@ -97,10 +105,12 @@ class Session(_message.Message):
         policy: _builtins.str = ...,
         restrict: _abc.Iterable[_builtins.str] | None = ...,
         loss: _builtins.str = ...,
+        save_error: _builtins.str = ...,
+        saved_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "saved_at", b"saved_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "incarnation", b"incarnation", "loss", b"loss", "message", b"message", "name", b"name", "phase", b"phase", "policy", b"policy", "reason", b"reason", "restrict", b"restrict", "template", b"template", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "incarnation", b"incarnation", "loss", b"loss", "message", b"message", "name", b"name", "phase", b"phase", "policy", b"policy", "reason", b"reason", "restrict", b"restrict", "save_error", b"save_error", "saved_at", b"saved_at", "template", b"template", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -579,6 +589,47 @@ class IssueTokenResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___IssueTokenResponse: _TypeAlias = IssueTokenResponse  # noqa: Y015
+
+@_typing.final
+class RevokeTokensRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    THREAD_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    thread: _builtins.str
+    agent: _builtins.str
+    """Empty means every sub-agent of the session."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        thread: _builtins.str = ...,
+        agent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeTokensRequest: _TypeAlias = RevokeTokensRequest  # noqa: Y015
+
+@_typing.final
+class RevokeTokensResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeTokensResponse: _TypeAlias = RevokeTokensResponse  # noqa: Y015
 
 @_typing.final
 class SetCredentialRequest(_message.Message):
