@@ -12,9 +12,44 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file thimble/v1/approvals.proto.
  */
 export const file_thimble_v1_approvals: GenFile = /*@__PURE__*/
-  fileDesc("Chp0aGltYmxlL3YxL2FwcHJvdmFscy5wcm90bxIKdGhpbWJsZS52MSKSBQoIQXBwcm92YWwSCgoCaWQYASABKAkSDgoGdGVuYW50GAIgASgJEg4KBnRocmVhZBgDIAEoCRINCgVzdGF0ZRgEIAEoCRIMCgRraW5kGAUgASgJEg8KB2NvbW1hbmQYBiABKAkSCwoDY3dkGAcgASgJEioKA2VudhgIIAMoCzIdLnRoaW1ibGUudjEuQXBwcm92YWwuRW52RW50cnkSDQoFc3RkaW4YCSABKAkSDgoGcG9saWN5GAogASgJEgwKBHJ1bGUYCyABKAkSDgoGcmVhc29uGAwgASgJEhMKC2FsdGVybmF0aXZlGA0gASgJEhYKDmhpZGRlbl9kZW5pYWxzGA4gAygJEg0KBWZpbGVzGA8gAygJEg0KBWhvc3RzGBAgAygJEg4KBmNhbGxlchgRIAEoCRINCgVhZ2VudBgSIAEoCRIOCgZpbnRlbnQYEyABKAkSGAoQY2FuX2FwcHJvdmVfcnVsZRgUIAEoCBIuCgpjcmVhdGVkX2F0GBUgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIuCgpleHBpcmVzX2F0GBYgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBISCgpkZWNpZGVkX2J5GBcgASgJEhQKDG9uX2JlaGFsZl9vZhgYIAEoCRIuCgpkZWNpZGVkX2F0GBkgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIPCgdtZXNzYWdlGBogASgJEhYKDmVkaXRlZF9jb21tYW5kGBsgASgJEhMKC2Zvcl9zZXNzaW9uGBwgASgIGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiVwoUTGlzdEFwcHJvdmFsc1JlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRILCgNhbGwYAyABKAgSEgoKcGFnZV90b2tlbhgEIAEoCSJZChVMaXN0QXBwcm92YWxzUmVzcG9uc2USJwoJYXBwcm92YWxzGAEgAygLMhQudGhpbWJsZS52MS5BcHByb3ZhbBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiMAoSR2V0QXBwcm92YWxSZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCRIKCgJpZBgCIAEoCSKYAQoVRGVjaWRlQXBwcm92YWxSZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCRIKCgJpZBgCIAEoCRIPCgdhcHByb3ZlGAMgASgIEg8KB21lc3NhZ2UYBCABKAkSFgoOZWRpdGVkX2NvbW1hbmQYBSABKAkSEwoLZm9yX3Nlc3Npb24YBiABKAgSFAoMb25fYmVoYWxmX29mGAcgASgJIkQKE1Jlc2V0QnJlYWtlclJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRINCgVhZ2VudBgDIAEoCSIWChRSZXNldEJyZWFrZXJSZXNwb25zZTKWAwoPQXBwcm92YWxTZXJ2aWNlElQKDUxpc3RBcHByb3ZhbHMSIC50aGltYmxlLnYxLkxpc3RBcHByb3ZhbHNSZXF1ZXN0GiEudGhpbWJsZS52MS5MaXN0QXBwcm92YWxzUmVzcG9uc2USSgoOV2F0Y2hBcHByb3ZhbHMSIC50aGltYmxlLnYxLkxpc3RBcHByb3ZhbHNSZXF1ZXN0GhQudGhpbWJsZS52MS5BcHByb3ZhbDABEkMKC0dldEFwcHJvdmFsEh4udGhpbWJsZS52MS5HZXRBcHByb3ZhbFJlcXVlc3QaFC50aGltYmxlLnYxLkFwcHJvdmFsEkkKDkRlY2lkZUFwcHJvdmFsEiEudGhpbWJsZS52MS5EZWNpZGVBcHByb3ZhbFJlcXVlc3QaFC50aGltYmxlLnYxLkFwcHJvdmFsElEKDFJlc2V0QnJlYWtlchIfLnRoaW1ibGUudjEuUmVzZXRCcmVha2VyUmVxdWVzdBogLnRoaW1ibGUudjEuUmVzZXRCcmVha2VyUmVzcG9uc2ViBnByb3RvMw", [file_google_protobuf_timestamp]);
+  fileDesc("Chp0aGltYmxlL3YxL2FwcHJvdmFscy5wcm90bxIKdGhpbWJsZS52MSI6CgpBc2tpbmdSdWxlEg4KBnBvbGljeRgBIAEoCRIMCgRydWxlGAIgASgJEg4KBnJlYXNvbhgDIAEoCSKUBgoIQXBwcm92YWwSCgoCaWQYASABKAkSDgoGdGVuYW50GAIgASgJEg4KBnRocmVhZBgDIAEoCRINCgVzdGF0ZRgEIAEoCRIMCgRraW5kGAUgASgJEg8KB2NvbW1hbmQYBiABKAkSCwoDY3dkGAcgASgJEioKA2VudhgIIAMoCzIdLnRoaW1ibGUudjEuQXBwcm92YWwuRW52RW50cnkSDQoFc3RkaW4YCSABKAkSDgoGcG9saWN5GAogASgJEgwKBHJ1bGUYCyABKAkSDgoGcmVhc29uGAwgASgJEhMKC2FsdGVybmF0aXZlGA0gASgJEhYKDmhpZGRlbl9kZW5pYWxzGA4gAygJEg0KBWZpbGVzGA8gAygJEg0KBWhvc3RzGBAgAygJEg4KBmNhbGxlchgRIAEoCRINCgVhZ2VudBgSIAEoCRIOCgZpbnRlbnQYEyABKAkSGAoQY2FuX2FwcHJvdmVfcnVsZRgUIAEoCBIuCgpjcmVhdGVkX2F0GBUgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIuCgpleHBpcmVzX2F0GBYgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBISCgpkZWNpZGVkX2J5GBcgASgJEhQKDG9uX2JlaGFsZl9vZhgYIAEoCRIuCgpkZWNpZGVkX2F0GBkgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIPCgdtZXNzYWdlGBogASgJEhYKDmVkaXRlZF9jb21tYW5kGBsgASgJEhMKC2Zvcl9zZXNzaW9uGBwgASgIEiUKBXJ1bGVzGB0gAygLMhYudGhpbWJsZS52MS5Bc2tpbmdSdWxlEhUKDWdyYW50ZWRfcnVsZXMYHiADKAkSEgoKcmV2b2tlZF9ieRgfIAEoCRIuCgpyZXZva2VkX2F0GCAgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBoqCghFbnZFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIlcKFExpc3RBcHByb3ZhbHNSZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCRIOCgZ0aHJlYWQYAiABKAkSCwoDYWxsGAMgASgIEhIKCnBhZ2VfdG9rZW4YBCABKAkiWQoVTGlzdEFwcHJvdmFsc1Jlc3BvbnNlEicKCWFwcHJvdmFscxgBIAMoCzIULnRoaW1ibGUudjEuQXBwcm92YWwSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIkAKEkdldEFwcHJvdmFsUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSCgoCaWQYAiABKAkSDgoGcmV2ZWFsGAMgASgIIqcBChVEZWNpZGVBcHByb3ZhbFJlcXVlc3QSDgoGdGVuYW50GAEgASgJEgoKAmlkGAIgASgJEg8KB2FwcHJvdmUYAyABKAgSDwoHbWVzc2FnZRgEIAEoCRIWCg5lZGl0ZWRfY29tbWFuZBgFIAEoCRITCgtmb3Jfc2Vzc2lvbhgGIAEoCBIUCgxvbl9iZWhhbGZfb2YYByABKAkSDQoFcnVsZXMYCCADKAkiRwoRTGlzdEdyYW50c1JlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRISCgpwYWdlX3Rva2VuGAMgASgJIlgKFVJldm9rZUFwcHJvdmFsUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSCgoCaWQYAiABKAkSDQoFcnVsZXMYAyADKAkSFAoMb25fYmVoYWxmX29mGAQgASgJIkQKE1Jlc2V0QnJlYWtlclJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRINCgVhZ2VudBgDIAEoCSIWChRSZXNldEJyZWFrZXJSZXNwb25zZTKxBAoPQXBwcm92YWxTZXJ2aWNlElQKDUxpc3RBcHByb3ZhbHMSIC50aGltYmxlLnYxLkxpc3RBcHByb3ZhbHNSZXF1ZXN0GiEudGhpbWJsZS52MS5MaXN0QXBwcm92YWxzUmVzcG9uc2USSgoOV2F0Y2hBcHByb3ZhbHMSIC50aGltYmxlLnYxLkxpc3RBcHByb3ZhbHNSZXF1ZXN0GhQudGhpbWJsZS52MS5BcHByb3ZhbDABEkMKC0dldEFwcHJvdmFsEh4udGhpbWJsZS52MS5HZXRBcHByb3ZhbFJlcXVlc3QaFC50aGltYmxlLnYxLkFwcHJvdmFsEkkKDkRlY2lkZUFwcHJvdmFsEiEudGhpbWJsZS52MS5EZWNpZGVBcHByb3ZhbFJlcXVlc3QaFC50aGltYmxlLnYxLkFwcHJvdmFsEk4KCkxpc3RHcmFudHMSHS50aGltYmxlLnYxLkxpc3RHcmFudHNSZXF1ZXN0GiEudGhpbWJsZS52MS5MaXN0QXBwcm92YWxzUmVzcG9uc2USSQoOUmV2b2tlQXBwcm92YWwSIS50aGltYmxlLnYxLlJldm9rZUFwcHJvdmFsUmVxdWVzdBoULnRoaW1ibGUudjEuQXBwcm92YWwSUQoMUmVzZXRCcmVha2VyEh8udGhpbWJsZS52MS5SZXNldEJyZWFrZXJSZXF1ZXN0GiAudGhpbWJsZS52MS5SZXNldEJyZWFrZXJSZXNwb25zZWIGcHJvdG8z", [file_google_protobuf_timestamp]);
 
 /**
+ * One reason why a request needs approval.
+ *
+ * @generated from message thimble.v1.AskingRule
+ */
+export type AskingRule = Message<"thimble.v1.AskingRule"> & {
+  /**
+   * @generated from field: string policy = 1;
+   */
+  policy: string;
+
+  /**
+   * Empty where the policy's default asks, or the request cannot be decided from its text.
+   *
+   * @generated from field: string rule = 2;
+   */
+  rule: string;
+
+  /**
+   * Names the part of the request that it asks about.
+   *
+   * @generated from field: string reason = 3;
+   */
+  reason: string;
+};
+
+/**
+ * Describes the message thimble.v1.AskingRule.
+ * Use `create(AskingRuleSchema)` to create a new message.
+ */
+export const AskingRuleSchema: GenMessage<AskingRule> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_approvals, 0);
+
+/**
+ * Secrets that can be recognized read `[redacted]`, unless GetApproval is asked to `reveal` them.
+ *
  * @generated from message thimble.v1.Approval
  */
 export type Approval = Message<"thimble.v1.Approval"> & {
@@ -73,6 +108,8 @@ export type Approval = Message<"thimble.v1.Approval"> & {
   stdin: string;
 
   /**
+   * These four are of the first of `rules`.
+   *
    * @generated from field: string policy = 10;
    */
   policy: string;
@@ -170,6 +207,30 @@ export type Approval = Message<"thimble.v1.Approval"> & {
    * @generated from field: bool for_session = 28;
    */
   forSession: boolean;
+
+  /**
+   * Every rule that asked. Show them all to whoever decides.
+   *
+   * @generated from field: repeated thimble.v1.AskingRule rules = 29;
+   */
+  rules: AskingRule[];
+
+  /**
+   * The rules that it now allows for the rest of the session, each as POLICY/RULE.
+   *
+   * @generated from field: repeated string granted_rules = 30;
+   */
+  grantedRules: string[];
+
+  /**
+   * @generated from field: string revoked_by = 31;
+   */
+  revokedBy: string;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp revoked_at = 32;
+   */
+  revokedAt?: Timestamp | undefined;
 };
 
 /**
@@ -177,7 +238,7 @@ export type Approval = Message<"thimble.v1.Approval"> & {
  * Use `create(ApprovalSchema)` to create a new message.
  */
 export const ApprovalSchema: GenMessage<Approval> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_approvals, 0);
+  messageDesc(file_thimble_v1_approvals, 1);
 
 /**
  * @generated from message thimble.v1.ListApprovalsRequest
@@ -213,7 +274,7 @@ export type ListApprovalsRequest = Message<"thimble.v1.ListApprovalsRequest"> & 
  * Use `create(ListApprovalsRequestSchema)` to create a new message.
  */
 export const ListApprovalsRequestSchema: GenMessage<ListApprovalsRequest> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_approvals, 1);
+  messageDesc(file_thimble_v1_approvals, 2);
 
 /**
  * @generated from message thimble.v1.ListApprovalsResponse
@@ -235,7 +296,7 @@ export type ListApprovalsResponse = Message<"thimble.v1.ListApprovalsResponse"> 
  * Use `create(ListApprovalsResponseSchema)` to create a new message.
  */
 export const ListApprovalsResponseSchema: GenMessage<ListApprovalsResponse> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_approvals, 2);
+  messageDesc(file_thimble_v1_approvals, 3);
 
 /**
  * @generated from message thimble.v1.GetApprovalRequest
@@ -250,6 +311,13 @@ export type GetApprovalRequest = Message<"thimble.v1.GetApprovalRequest"> & {
    * @generated from field: string id = 2;
    */
   id: string;
+
+  /**
+   * Give the request exactly as it is, with its secrets. This needs the approver role, and is recorded.
+   *
+   * @generated from field: bool reveal = 3;
+   */
+  reveal: boolean;
 };
 
 /**
@@ -257,7 +325,7 @@ export type GetApprovalRequest = Message<"thimble.v1.GetApprovalRequest"> & {
  * Use `create(GetApprovalRequestSchema)` to create a new message.
  */
 export const GetApprovalRequestSchema: GenMessage<GetApprovalRequest> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_approvals, 3);
+  messageDesc(file_thimble_v1_approvals, 4);
 
 /**
  * @generated from message thimble.v1.DecideApprovalRequest
@@ -295,7 +363,7 @@ export type DecideApprovalRequest = Message<"thimble.v1.DecideApprovalRequest"> 
   editedCommand: string;
 
   /**
-   * Approve the rule that asked, for the rest of the session.
+   * Also allow the rules that asked, for the rest of the session.
    *
    * @generated from field: bool for_session = 6;
    */
@@ -307,6 +375,13 @@ export type DecideApprovalRequest = Message<"thimble.v1.DecideApprovalRequest"> 
    * @generated from field: string on_behalf_of = 7;
    */
   onBehalfOf: string;
+
+  /**
+   * With `for_session`, allow only these of the rules that asked, each as RULE or POLICY/RULE. Empty means all.
+   *
+   * @generated from field: repeated string rules = 8;
+   */
+  rules: string[];
 };
 
 /**
@@ -314,7 +389,71 @@ export type DecideApprovalRequest = Message<"thimble.v1.DecideApprovalRequest"> 
  * Use `create(DecideApprovalRequestSchema)` to create a new message.
  */
 export const DecideApprovalRequestSchema: GenMessage<DecideApprovalRequest> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_approvals, 4);
+  messageDesc(file_thimble_v1_approvals, 5);
+
+/**
+ * @generated from message thimble.v1.ListGrantsRequest
+ */
+export type ListGrantsRequest = Message<"thimble.v1.ListGrantsRequest"> & {
+  /**
+   * @generated from field: string tenant = 1;
+   */
+  tenant: string;
+
+  /**
+   * Empty means every thread.
+   *
+   * @generated from field: string thread = 2;
+   */
+  thread: string;
+
+  /**
+   * @generated from field: string page_token = 3;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message thimble.v1.ListGrantsRequest.
+ * Use `create(ListGrantsRequestSchema)` to create a new message.
+ */
+export const ListGrantsRequestSchema: GenMessage<ListGrantsRequest> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_approvals, 6);
+
+/**
+ * @generated from message thimble.v1.RevokeApprovalRequest
+ */
+export type RevokeApprovalRequest = Message<"thimble.v1.RevokeApprovalRequest"> & {
+  /**
+   * @generated from field: string tenant = 1;
+   */
+  tenant: string;
+
+  /**
+   * @generated from field: string id = 2;
+   */
+  id: string;
+
+  /**
+   * Take back only these of its `granted_rules`, each as RULE or POLICY/RULE. Empty means all, and also rejects the
+   * request itself if it has not run yet.
+   *
+   * @generated from field: repeated string rules = 3;
+   */
+  rules: string[];
+
+  /**
+   * @generated from field: string on_behalf_of = 4;
+   */
+  onBehalfOf: string;
+};
+
+/**
+ * Describes the message thimble.v1.RevokeApprovalRequest.
+ * Use `create(RevokeApprovalRequestSchema)` to create a new message.
+ */
+export const RevokeApprovalRequestSchema: GenMessage<RevokeApprovalRequest> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_approvals, 7);
 
 /**
  * @generated from message thimble.v1.ResetBreakerRequest
@@ -343,7 +482,7 @@ export type ResetBreakerRequest = Message<"thimble.v1.ResetBreakerRequest"> & {
  * Use `create(ResetBreakerRequestSchema)` to create a new message.
  */
 export const ResetBreakerRequestSchema: GenMessage<ResetBreakerRequest> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_approvals, 5);
+  messageDesc(file_thimble_v1_approvals, 8);
 
 /**
  * @generated from message thimble.v1.ResetBreakerResponse
@@ -356,7 +495,7 @@ export type ResetBreakerResponse = Message<"thimble.v1.ResetBreakerResponse"> & 
  * Use `create(ResetBreakerResponseSchema)` to create a new message.
  */
 export const ResetBreakerResponseSchema: GenMessage<ResetBreakerResponse> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_approvals, 6);
+  messageDesc(file_thimble_v1_approvals, 9);
 
 /**
  * Requests that the policy wants a person to decide.
@@ -401,6 +540,26 @@ export const ApprovalService: GenService<{
   decideApproval: {
     methodKind: "unary";
     input: typeof DecideApprovalRequestSchema;
+    output: typeof ApprovalSchema;
+  },
+  /**
+   * The approvals that grant rules for the rest of their session, oldest first.
+   *
+   * @generated from rpc thimble.v1.ApprovalService.ListGrants
+   */
+  listGrants: {
+    methodKind: "unary";
+    input: typeof ListGrantsRequestSchema;
+    output: typeof ListApprovalsResponseSchema;
+  },
+  /**
+   * Takes back what an approval grants. Work that has already started goes on.
+   *
+   * @generated from rpc thimble.v1.ApprovalService.RevokeApproval
+   */
+  revokeApproval: {
+    methodKind: "unary";
+    input: typeof RevokeApprovalRequestSchema;
     output: typeof ApprovalSchema;
   },
   /**

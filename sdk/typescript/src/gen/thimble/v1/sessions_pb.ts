@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file thimble/v1/sessions.proto.
  */
 export const file_thimble_v1_sessions: GenFile = /*@__PURE__*/
-  fileDesc("Chl0aGltYmxlL3YxL3Nlc3Npb25zLnByb3RvEgp0aGltYmxlLnYxIiwKClNlc3Npb25SZWYSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCSKeAgoHU2Vzc2lvbhIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEgwKBG5hbWUYAyABKAkSEAoIdGVtcGxhdGUYBCABKAkSDQoFcGhhc2UYBSABKAkSDgoGcmVhc29uGAYgASgJEg8KB21lc3NhZ2UYByABKAkSEwoLaW5jYXJuYXRpb24YCCABKAkSLgoKY3JlYXRlZF9hdBgJIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLgoKZXhwaXJlc19hdBgKIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDgoGcG9saWN5GAsgASgJEhAKCHJlc3RyaWN0GAwgAygJEgwKBGxvc3MYDSABKAkiSQoJUmVzb3VyY2VzEgsKA2NwdRgBIAEoCRIOCgZtZW1vcnkYAiABKAkSDAoEZGlzaxgDIAEoCRIRCglwcm9jZXNzZXMYBCABKA0ilwIKCkVncmVzc1J1bGUSDQoFY2lkcnMYASADKAkSKQoEcG9kcxgCIAEoCzIbLnRoaW1ibGUudjEuRWdyZXNzUnVsZS5Qb2RzEg0KBWhvc3RzGAMgAygJEg0KBXBvcnRzGAQgAygNEg0KBW5hbWVzGAUgAygJEg8KB21ldGhvZHMYBiADKAkSDQoFcGF0aHMYByADKAkagQEKBFBvZHMSEQoJbmFtZXNwYWNlGAEgASgJEjcKBmxhYmVscxgCIAMoCzInLnRoaW1ibGUudjEuRWdyZXNzUnVsZS5Qb2RzLkxhYmVsc0VudHJ5Gi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiLwoGRWdyZXNzEiUKBXJ1bGVzGAEgAygLMhYudGhpbWJsZS52MS5FZ3Jlc3NSdWxlIr0CChJPcGVuU2Vzc2lvblJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRIQCgh0ZW1wbGF0ZRgDIAEoCRILCgN0dGwYBCABKAkSFAoMaWRsZV90aW1lb3V0GAUgASgJEigKCXJlc291cmNlcxgGIAEoCzIVLnRoaW1ibGUudjEuUmVzb3VyY2VzEjQKA2VudhgHIAMoCzInLnRoaW1ibGUudjEuT3BlblNlc3Npb25SZXF1ZXN0LkVudkVudHJ5EiIKBmVncmVzcxgIIAEoCzISLnRoaW1ibGUudjEuRWdyZXNzEhAKCHJlc3RyaWN0GAkgAygJEhAKCHNuYXBzaG90GAogASgJGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiTAoTT3BlblNlc3Npb25SZXNwb25zZRIkCgdzZXNzaW9uGAEgASgLMhMudGhpbWJsZS52MS5TZXNzaW9uEg8KB2NyZWF0ZWQYAiABKAgiTAoTTGlzdFNlc3Npb25zUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSEQoJcGFnZV9zaXplGAIgASgNEhIKCnBhZ2VfdG9rZW4YAyABKAkiVgoUTGlzdFNlc3Npb25zUmVzcG9uc2USJQoIc2Vzc2lvbnMYASADKAsyEy50aGltYmxlLnYxLlNlc3Npb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIooBChRVcGRhdGVTZXNzaW9uUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEgsKA3R0bBgDIAEoCRIQCghyZXN0cmljdBgEIAMoCRIiCgZlZ3Jlc3MYBSABKAsyEi50aGltYmxlLnYxLkVncmVzcxIPCgdzdXNwZW5kGAYgASgIIhYKFENsb3NlU2Vzc2lvblJlc3BvbnNlIpIEChFJc3N1ZVRva2VuUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEg0KBWFnZW50GAMgASgJEgsKA3R0bBgEIAEoCRIQCghyZXN0cmljdBgFIAMoCRI7CgpvcGVyYXRpb25zGAYgAygOMicudGhpbWJsZS52MS5Jc3N1ZVRva2VuUmVxdWVzdC5PcGVyYXRpb24SDQoFdG9vbHMYByADKAkSNAoGbGltaXRzGAggASgLMiQudGhpbWJsZS52MS5Jc3N1ZVRva2VuUmVxdWVzdC5MaW1pdHMajgEKBkxpbWl0cxIXCg90aW1lb3V0X3NlY29uZHMYASABKAESGAoQY2FsbHNfcGVyX21pbnV0ZRgCIAEoDRITCgtjb25jdXJyZW5jeRgDIAEoDRIQCghjb21tYW5kcxgEIAEoBBITCgtydW5fc2Vjb25kcxgFIAEoBBIVCg1ieXRlc193cml0dGVuGAYgASgEIpsBCglPcGVyYXRpb24SGQoVT1BFUkFUSU9OX1VOU1BFQ0lGSUVEEAASEgoOT1BFUkFUSU9OX0VYRUMQARIYChRPUEVSQVRJT05fUkVBRF9GSUxFUxACEhkKFU9QRVJBVElPTl9XUklURV9GSUxFUxADEhMKD09QRVJBVElPTl9UT09MUxAEEhUKEU9QRVJBVElPTl9GT1JXQVJEEAUiUwoSSXNzdWVUb2tlblJlc3BvbnNlEg0KBXRva2VuGAEgASgJEi4KCmV4cGlyZXNfYXQYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIlMKFFNldENyZWRlbnRpYWxSZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCRIOCgZ0aHJlYWQYAiABKAkSDAoEc2xvdBgDIAEoCRINCgV2YWx1ZRgEIAEoCSIXChVTZXRDcmVkZW50aWFsUmVzcG9uc2UiYwoLQmxvY2tlZEhvc3QSDAoEaG9zdBgBIAEoCRIMCgRwb3J0GAIgASgNEg4KBnJlYXNvbhgDIAEoCRIoCgR0aW1lGAQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcCJCChhMaXN0QmxvY2tlZEhvc3RzUmVzcG9uc2USJgoFaG9zdHMYASADKAsyFy50aGltYmxlLnYxLkJsb2NrZWRIb3N0Mq8FCg5TZXNzaW9uU2VydmljZRJOCgtPcGVuU2Vzc2lvbhIeLnRoaW1ibGUudjEuT3BlblNlc3Npb25SZXF1ZXN0Gh8udGhpbWJsZS52MS5PcGVuU2Vzc2lvblJlc3BvbnNlEjkKCkdldFNlc3Npb24SFi50aGltYmxlLnYxLlNlc3Npb25SZWYaEy50aGltYmxlLnYxLlNlc3Npb24SUQoMTGlzdFNlc3Npb25zEh8udGhpbWJsZS52MS5MaXN0U2Vzc2lvbnNSZXF1ZXN0GiAudGhpbWJsZS52MS5MaXN0U2Vzc2lvbnNSZXNwb25zZRJGCg1VcGRhdGVTZXNzaW9uEiAudGhpbWJsZS52MS5VcGRhdGVTZXNzaW9uUmVxdWVzdBoTLnRoaW1ibGUudjEuU2Vzc2lvbhJICgxDbG9zZVNlc3Npb24SFi50aGltYmxlLnYxLlNlc3Npb25SZWYaIC50aGltYmxlLnYxLkNsb3NlU2Vzc2lvblJlc3BvbnNlEjgKCUtlZXBBbGl2ZRIWLnRoaW1ibGUudjEuU2Vzc2lvblJlZhoTLnRoaW1ibGUudjEuU2Vzc2lvbhJLCgpJc3N1ZVRva2VuEh0udGhpbWJsZS52MS5Jc3N1ZVRva2VuUmVxdWVzdBoeLnRoaW1ibGUudjEuSXNzdWVUb2tlblJlc3BvbnNlElQKDVNldENyZWRlbnRpYWwSIC50aGltYmxlLnYxLlNldENyZWRlbnRpYWxSZXF1ZXN0GiEudGhpbWJsZS52MS5TZXRDcmVkZW50aWFsUmVzcG9uc2USUAoQTGlzdEJsb2NrZWRIb3N0cxIWLnRoaW1ibGUudjEuU2Vzc2lvblJlZhokLnRoaW1ibGUudjEuTGlzdEJsb2NrZWRIb3N0c1Jlc3BvbnNlYgZwcm90bzM", [file_google_protobuf_timestamp]);
+  fileDesc("Chl0aGltYmxlL3YxL3Nlc3Npb25zLnByb3RvEgp0aGltYmxlLnYxIiwKClNlc3Npb25SZWYSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCSLgAgoHU2Vzc2lvbhIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEgwKBG5hbWUYAyABKAkSEAoIdGVtcGxhdGUYBCABKAkSDQoFcGhhc2UYBSABKAkSDgoGcmVhc29uGAYgASgJEg8KB21lc3NhZ2UYByABKAkSEwoLaW5jYXJuYXRpb24YCCABKAkSLgoKY3JlYXRlZF9hdBgJIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLgoKZXhwaXJlc19hdBgKIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDgoGcG9saWN5GAsgASgJEhAKCHJlc3RyaWN0GAwgAygJEgwKBGxvc3MYDSABKAkSEgoKc2F2ZV9lcnJvchgOIAEoCRIsCghzYXZlZF9hdBgPIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAiSQoJUmVzb3VyY2VzEgsKA2NwdRgBIAEoCRIOCgZtZW1vcnkYAiABKAkSDAoEZGlzaxgDIAEoCRIRCglwcm9jZXNzZXMYBCABKA0ilwIKCkVncmVzc1J1bGUSDQoFY2lkcnMYASADKAkSKQoEcG9kcxgCIAEoCzIbLnRoaW1ibGUudjEuRWdyZXNzUnVsZS5Qb2RzEg0KBWhvc3RzGAMgAygJEg0KBXBvcnRzGAQgAygNEg0KBW5hbWVzGAUgAygJEg8KB21ldGhvZHMYBiADKAkSDQoFcGF0aHMYByADKAkagQEKBFBvZHMSEQoJbmFtZXNwYWNlGAEgASgJEjcKBmxhYmVscxgCIAMoCzInLnRoaW1ibGUudjEuRWdyZXNzUnVsZS5Qb2RzLkxhYmVsc0VudHJ5Gi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiLwoGRWdyZXNzEiUKBXJ1bGVzGAEgAygLMhYudGhpbWJsZS52MS5FZ3Jlc3NSdWxlIr0CChJPcGVuU2Vzc2lvblJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRIQCgh0ZW1wbGF0ZRgDIAEoCRILCgN0dGwYBCABKAkSFAoMaWRsZV90aW1lb3V0GAUgASgJEigKCXJlc291cmNlcxgGIAEoCzIVLnRoaW1ibGUudjEuUmVzb3VyY2VzEjQKA2VudhgHIAMoCzInLnRoaW1ibGUudjEuT3BlblNlc3Npb25SZXF1ZXN0LkVudkVudHJ5EiIKBmVncmVzcxgIIAEoCzISLnRoaW1ibGUudjEuRWdyZXNzEhAKCHJlc3RyaWN0GAkgAygJEhAKCHNuYXBzaG90GAogASgJGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiTAoTT3BlblNlc3Npb25SZXNwb25zZRIkCgdzZXNzaW9uGAEgASgLMhMudGhpbWJsZS52MS5TZXNzaW9uEg8KB2NyZWF0ZWQYAiABKAgiTAoTTGlzdFNlc3Npb25zUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSEQoJcGFnZV9zaXplGAIgASgNEhIKCnBhZ2VfdG9rZW4YAyABKAkiVgoUTGlzdFNlc3Npb25zUmVzcG9uc2USJQoIc2Vzc2lvbnMYASADKAsyEy50aGltYmxlLnYxLlNlc3Npb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIooBChRVcGRhdGVTZXNzaW9uUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEgsKA3R0bBgDIAEoCRIQCghyZXN0cmljdBgEIAMoCRIiCgZlZ3Jlc3MYBSABKAsyEi50aGltYmxlLnYxLkVncmVzcxIPCgdzdXNwZW5kGAYgASgIIhYKFENsb3NlU2Vzc2lvblJlc3BvbnNlIpIEChFJc3N1ZVRva2VuUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEg0KBWFnZW50GAMgASgJEgsKA3R0bBgEIAEoCRIQCghyZXN0cmljdBgFIAMoCRI7CgpvcGVyYXRpb25zGAYgAygOMicudGhpbWJsZS52MS5Jc3N1ZVRva2VuUmVxdWVzdC5PcGVyYXRpb24SDQoFdG9vbHMYByADKAkSNAoGbGltaXRzGAggASgLMiQudGhpbWJsZS52MS5Jc3N1ZVRva2VuUmVxdWVzdC5MaW1pdHMajgEKBkxpbWl0cxIXCg90aW1lb3V0X3NlY29uZHMYASABKAESGAoQY2FsbHNfcGVyX21pbnV0ZRgCIAEoDRITCgtjb25jdXJyZW5jeRgDIAEoDRIQCghjb21tYW5kcxgEIAEoBBITCgtydW5fc2Vjb25kcxgFIAEoBBIVCg1ieXRlc193cml0dGVuGAYgASgEIpsBCglPcGVyYXRpb24SGQoVT1BFUkFUSU9OX1VOU1BFQ0lGSUVEEAASEgoOT1BFUkFUSU9OX0VYRUMQARIYChRPUEVSQVRJT05fUkVBRF9GSUxFUxACEhkKFU9QRVJBVElPTl9XUklURV9GSUxFUxADEhMKD09QRVJBVElPTl9UT09MUxAEEhUKEU9QRVJBVElPTl9GT1JXQVJEEAUiUwoSSXNzdWVUb2tlblJlc3BvbnNlEg0KBXRva2VuGAEgASgJEi4KCmV4cGlyZXNfYXQYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIkQKE1Jldm9rZVRva2Vuc1JlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRINCgVhZ2VudBgDIAEoCSIWChRSZXZva2VUb2tlbnNSZXNwb25zZSJTChRTZXRDcmVkZW50aWFsUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEgwKBHNsb3QYAyABKAkSDQoFdmFsdWUYBCABKAkiFwoVU2V0Q3JlZGVudGlhbFJlc3BvbnNlImMKC0Jsb2NrZWRIb3N0EgwKBGhvc3QYASABKAkSDAoEcG9ydBgCIAEoDRIOCgZyZWFzb24YAyABKAkSKAoEdGltZRgEIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAiQgoYTGlzdEJsb2NrZWRIb3N0c1Jlc3BvbnNlEiYKBWhvc3RzGAEgAygLMhcudGhpbWJsZS52MS5CbG9ja2VkSG9zdDKCBgoOU2Vzc2lvblNlcnZpY2USTgoLT3BlblNlc3Npb24SHi50aGltYmxlLnYxLk9wZW5TZXNzaW9uUmVxdWVzdBofLnRoaW1ibGUudjEuT3BlblNlc3Npb25SZXNwb25zZRI5CgpHZXRTZXNzaW9uEhYudGhpbWJsZS52MS5TZXNzaW9uUmVmGhMudGhpbWJsZS52MS5TZXNzaW9uElEKDExpc3RTZXNzaW9ucxIfLnRoaW1ibGUudjEuTGlzdFNlc3Npb25zUmVxdWVzdBogLnRoaW1ibGUudjEuTGlzdFNlc3Npb25zUmVzcG9uc2USRgoNVXBkYXRlU2Vzc2lvbhIgLnRoaW1ibGUudjEuVXBkYXRlU2Vzc2lvblJlcXVlc3QaEy50aGltYmxlLnYxLlNlc3Npb24SSAoMQ2xvc2VTZXNzaW9uEhYudGhpbWJsZS52MS5TZXNzaW9uUmVmGiAudGhpbWJsZS52MS5DbG9zZVNlc3Npb25SZXNwb25zZRI4CglLZWVwQWxpdmUSFi50aGltYmxlLnYxLlNlc3Npb25SZWYaEy50aGltYmxlLnYxLlNlc3Npb24SSwoKSXNzdWVUb2tlbhIdLnRoaW1ibGUudjEuSXNzdWVUb2tlblJlcXVlc3QaHi50aGltYmxlLnYxLklzc3VlVG9rZW5SZXNwb25zZRJRCgxSZXZva2VUb2tlbnMSHy50aGltYmxlLnYxLlJldm9rZVRva2Vuc1JlcXVlc3QaIC50aGltYmxlLnYxLlJldm9rZVRva2Vuc1Jlc3BvbnNlElQKDVNldENyZWRlbnRpYWwSIC50aGltYmxlLnYxLlNldENyZWRlbnRpYWxSZXF1ZXN0GiEudGhpbWJsZS52MS5TZXRDcmVkZW50aWFsUmVzcG9uc2USUAoQTGlzdEJsb2NrZWRIb3N0cxIWLnRoaW1ibGUudjEuU2Vzc2lvblJlZhokLnRoaW1ibGUudjEuTGlzdEJsb2NrZWRIb3N0c1Jlc3BvbnNlYgZwcm90bzM", [file_google_protobuf_timestamp]);
 
 /**
  * @generated from message thimble.v1.SessionRef
@@ -116,6 +116,20 @@ export type Session = Message<"thimble.v1.Session"> & {
    * @generated from field: string loss = 13;
    */
   loss: string;
+
+  /**
+   * Why the files are not being saved, or not all of them. Empty while saving works.
+   *
+   * @generated from field: string save_error = 14;
+   */
+  saveError: string;
+
+  /**
+   * When the files were last saved. Unset before the first save, and for files on a volume claim.
+   *
+   * @generated from field: google.protobuf.Timestamp saved_at = 15;
+   */
+  savedAt?: Timestamp | undefined;
 };
 
 /**
@@ -627,6 +641,48 @@ export const IssueTokenResponseSchema: GenMessage<IssueTokenResponse> = /*@__PUR
   messageDesc(file_thimble_v1_sessions, 12);
 
 /**
+ * @generated from message thimble.v1.RevokeTokensRequest
+ */
+export type RevokeTokensRequest = Message<"thimble.v1.RevokeTokensRequest"> & {
+  /**
+   * @generated from field: string tenant = 1;
+   */
+  tenant: string;
+
+  /**
+   * @generated from field: string thread = 2;
+   */
+  thread: string;
+
+  /**
+   * Empty means every sub-agent of the session.
+   *
+   * @generated from field: string agent = 3;
+   */
+  agent: string;
+};
+
+/**
+ * Describes the message thimble.v1.RevokeTokensRequest.
+ * Use `create(RevokeTokensRequestSchema)` to create a new message.
+ */
+export const RevokeTokensRequestSchema: GenMessage<RevokeTokensRequest> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_sessions, 13);
+
+/**
+ * @generated from message thimble.v1.RevokeTokensResponse
+ */
+export type RevokeTokensResponse = Message<"thimble.v1.RevokeTokensResponse"> & {
+};
+
+/**
+ * Describes the message thimble.v1.RevokeTokensResponse.
+ * Use `create(RevokeTokensResponseSchema)` to create a new message.
+ */
+export const RevokeTokensResponseSchema: GenMessage<RevokeTokensResponse> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_sessions, 14);
+
+/**
  * @generated from message thimble.v1.SetCredentialRequest
  */
 export type SetCredentialRequest = Message<"thimble.v1.SetCredentialRequest"> & {
@@ -658,7 +714,7 @@ export type SetCredentialRequest = Message<"thimble.v1.SetCredentialRequest"> & 
  * Use `create(SetCredentialRequestSchema)` to create a new message.
  */
 export const SetCredentialRequestSchema: GenMessage<SetCredentialRequest> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_sessions, 13);
+  messageDesc(file_thimble_v1_sessions, 15);
 
 /**
  * @generated from message thimble.v1.SetCredentialResponse
@@ -671,7 +727,7 @@ export type SetCredentialResponse = Message<"thimble.v1.SetCredentialResponse"> 
  * Use `create(SetCredentialResponseSchema)` to create a new message.
  */
 export const SetCredentialResponseSchema: GenMessage<SetCredentialResponse> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_sessions, 14);
+  messageDesc(file_thimble_v1_sessions, 16);
 
 /**
  * @generated from message thimble.v1.BlockedHost
@@ -705,7 +761,7 @@ export type BlockedHost = Message<"thimble.v1.BlockedHost"> & {
  * Use `create(BlockedHostSchema)` to create a new message.
  */
 export const BlockedHostSchema: GenMessage<BlockedHost> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_sessions, 15);
+  messageDesc(file_thimble_v1_sessions, 17);
 
 /**
  * @generated from message thimble.v1.ListBlockedHostsResponse
@@ -722,7 +778,7 @@ export type ListBlockedHostsResponse = Message<"thimble.v1.ListBlockedHostsRespo
  * Use `create(ListBlockedHostsResponseSchema)` to create a new message.
  */
 export const ListBlockedHostsResponseSchema: GenMessage<ListBlockedHostsResponse> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_sessions, 16);
+  messageDesc(file_thimble_v1_sessions, 18);
 
 /**
  * The sandboxes of a tenant's threads.
@@ -798,6 +854,16 @@ export const SessionService: GenService<{
     methodKind: "unary";
     input: typeof IssueTokenRequestSchema;
     output: typeof IssueTokenResponseSchema;
+  },
+  /**
+   * Ends the tokens that a sub-agent has been given so far. The approver role may call this too.
+   *
+   * @generated from rpc thimble.v1.SessionService.RevokeTokens
+   */
+  revokeTokens: {
+    methodKind: "unary";
+    input: typeof RevokeTokensRequestSchema;
+    output: typeof RevokeTokensResponseSchema;
   },
   /**
    * Fills a credential slot that the template's egress rules name. The value never enters the sandbox.

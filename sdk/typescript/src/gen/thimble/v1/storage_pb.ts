@@ -290,6 +290,8 @@ export const SnapshotService: GenService<{
     output: typeof RestoreSnapshotResponseSchema;
   },
   /**
+   * Sessions that were opened from it keep its files in the store until they have saved their own.
+   *
    * @generated from rpc thimble.v1.SnapshotService.DeleteSnapshot
    */
   deleteSnapshot: {
@@ -307,7 +309,7 @@ export const SnapshotService: GenService<{
  */
 export const TenantService: GenService<{
   /**
-   * Removes the tenant's sessions, snapshots and audit records.
+   * Removes the tenant's sessions, snapshots and audit records, and returns once its pods are gone.
    *
    * @generated from rpc thimble.v1.TenantService.PurgeTenant
    */
