@@ -1,7 +1,9 @@
 .PHONY: generate lint build
 
 BIN := $(abspath ../.venv/bin)
+DOWNLOAD := $(BIN)/pip download -q --disable-pip-version-check
 OUT := python/build
+VERSIONS := $(wildcard python/versions/*.txt)
 SOURCES := python/pyproject.toml python/README.md $(shell find python/src -type f -not -name '*.pyc')
 
 # The SDK calls methods through their descriptors, so it needs messages and no service stubs.
@@ -21,9 +23,10 @@ lint:
 build: $(OUT)/dist $(OUT)/wheelhouse
 	$(MAKE) -C typescript build
 
-$(OUT)/wheelhouse: python/pyproject.toml
+$(OUT)/wheelhouse: python/pyproject.toml $(VERSIONS)
 	rm -rf $@ $@.new
-	$(BIN)/pip download -q --disable-pip-version-check -d $@.new -c ../tests/requirements.txt ./python hatchling
+	$(DOWNLOAD) -d $@.new -c ../tests/requirements.txt hatchling
+	for versions in $(VERSIONS); do $(DOWNLOAD) -d $@.new -r $$versions || exit; done
 	mv $@.new $@
 
 $(OUT)/dist: $(SOURCES)

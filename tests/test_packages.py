@@ -11,10 +11,15 @@ from harness import ROOT, run
 
 PACKAGE = ROOT / "sdk" / "python"
 PROGRAM = """
-import importlib.resources, sys, thimble
+import importlib.metadata, importlib.resources, sys, thimble
+assert importlib.metadata.packages_distributions()["thimble"] == ["thimble-sandbox"]
 assert thimble.__file__.startswith(sys.prefix) and (importlib.resources.files(thimble) / "py.typed").is_file()
 with thimble.Sandbox("packaged", ephemeral=True) as sandbox:
-    print(sandbox.exec("echo hello").stdout, end="")
+    sandbox.files.write("greeting", "hello\\n")
+    try:
+        sandbox.files.read("missing")
+    except thimble.FileNotFound:
+        print(sandbox.exec("cat greeting").stdout, end="")
 """
 
 
@@ -33,17 +38,19 @@ def git_url(folder):
     return f"git+file://{repository}#subdirectory=sdk/python"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_outside_the_checkout_runs_a_command_without_protoc(tenant, tmp_path, source):
+@pytest.mark.parametrize(("source", "versions"), [(wheel, "oldest"), (wheel, "newest"), (git_url, "newest")])
+def test_an_install_outside_the_checkout_runs_a_command_without_protoc(tenant, tmp_path, source, versions):
     venv.create(tmp_path / "venv")
-    python, tools = tmp_path / "venv" / "bin" / "python", tmp_path / "tools"
+    python = tmp_path / "venv" / "bin" / "python"
+    tools = tmp_path / "tools"
     tools.mkdir()
     (tools / "git").symlink_to(shutil.which("git"))
     settings = {name: os.environ[name] for name in ("THIMBLE_ADDR", "THIMBLE_CA_FILE")}
     options = {"cwd": tmp_path, "env": settings | {"PATH": str(tools), "THIMBLE_TOKEN": tenant.keys["agent"]}}
     offline = ("--no-index", "--no-cache-dir", "--no-compile", "--find-links", PACKAGE / "build" / "wheelhouse")
-    run(sys.executable, "-m", "pip", "--python", python, "install", *offline, source(tmp_path), **options)
-    assert run(python, "-c", PROGRAM, **options).stdout == "hello\n"
+    pinned = ("--constraint", PACKAGE / "versions" / f"{versions}.txt")
+    run(sys.executable, "-m", "pip", "--python", python, "install", *offline, *pinned, source(tmp_path), **options)
+    assert run(python, "-W", "error", "-c", PROGRAM, **options).stdout == "hello\n"
 
 
 def test_the_cli_installed_from_a_git_url_runs_a_command(tenant, box):

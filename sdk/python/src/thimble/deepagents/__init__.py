@@ -1,4 +1,4 @@
-"""A Deep Agents backend. It needs the extra: `thimble[deepagents]`."""
+"""A Deep Agents backend. It needs the extra: `thimble-sandbox[deepagents]`."""
 
 from thimble.deepagents._backend import ThimbleBackend
 

@@ -3,376 +3,345 @@
 isort:skip_file
 """
 
-from collections import abc as _abc
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf import timestamp_pb2 as _timestamp_pb2
-from google.protobuf.internal import containers as _containers
-import builtins as _builtins
+import builtins
+import collections.abc
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import sys
-import typing as _typing
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    import typing_extensions
 
-DESCRIPTOR: _descriptor.FileDescriptor
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-@_typing.final
-class AskingRule(_message.Message):
+@typing.final
+class AskingRule(google.protobuf.message.Message):
     """One reason why a request needs approval."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    POLICY_FIELD_NUMBER: _builtins.int
-    RULE_FIELD_NUMBER: _builtins.int
-    REASON_FIELD_NUMBER: _builtins.int
-    policy: _builtins.str
-    rule: _builtins.str
+    POLICY_FIELD_NUMBER: builtins.int
+    RULE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    policy: builtins.str
+    rule: builtins.str
     """Empty where the policy's default asks, or the request cannot be decided from its text."""
-    reason: _builtins.str
+    reason: builtins.str
     """Names the part of the request that it asks about."""
     def __init__(
         self,
         *,
-        policy: _builtins.str = ...,
-        rule: _builtins.str = ...,
-        reason: _builtins.str = ...,
+        policy: builtins.str = ...,
+        rule: builtins.str = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "reason", b"reason", "rule", b"rule"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["policy", b"policy", "reason", b"reason", "rule", b"rule"]) -> None: ...
 
-Global___AskingRule: _TypeAlias = AskingRule  # noqa: Y015
+Global___AskingRule: typing_extensions.TypeAlias = AskingRule
 
-@_typing.final
-class Approval(_message.Message):
+@typing.final
+class Approval(google.protobuf.message.Message):
     """Secrets that can be recognized read `[redacted]`, unless GetApproval is asked to `reveal` them."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class EnvEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
         def __init__(
             self,
             *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    ID_FIELD_NUMBER: _builtins.int
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    STATE_FIELD_NUMBER: _builtins.int
-    KIND_FIELD_NUMBER: _builtins.int
-    COMMAND_FIELD_NUMBER: _builtins.int
-    CWD_FIELD_NUMBER: _builtins.int
-    ENV_FIELD_NUMBER: _builtins.int
-    STDIN_FIELD_NUMBER: _builtins.int
-    POLICY_FIELD_NUMBER: _builtins.int
-    RULE_FIELD_NUMBER: _builtins.int
-    REASON_FIELD_NUMBER: _builtins.int
-    ALTERNATIVE_FIELD_NUMBER: _builtins.int
-    HIDDEN_DENIALS_FIELD_NUMBER: _builtins.int
-    FILES_FIELD_NUMBER: _builtins.int
-    HOSTS_FIELD_NUMBER: _builtins.int
-    CALLER_FIELD_NUMBER: _builtins.int
-    AGENT_FIELD_NUMBER: _builtins.int
-    INTENT_FIELD_NUMBER: _builtins.int
-    CAN_APPROVE_RULE_FIELD_NUMBER: _builtins.int
-    CREATED_AT_FIELD_NUMBER: _builtins.int
-    EXPIRES_AT_FIELD_NUMBER: _builtins.int
-    DECIDED_BY_FIELD_NUMBER: _builtins.int
-    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
-    DECIDED_AT_FIELD_NUMBER: _builtins.int
-    MESSAGE_FIELD_NUMBER: _builtins.int
-    EDITED_COMMAND_FIELD_NUMBER: _builtins.int
-    FOR_SESSION_FIELD_NUMBER: _builtins.int
-    RULES_FIELD_NUMBER: _builtins.int
-    GRANTED_RULES_FIELD_NUMBER: _builtins.int
-    REVOKED_BY_FIELD_NUMBER: _builtins.int
-    REVOKED_AT_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
-    tenant: _builtins.str
-    thread: _builtins.str
-    state: _builtins.str
+    ID_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    CWD_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
+    STDIN_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    RULE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    ALTERNATIVE_FIELD_NUMBER: builtins.int
+    HIDDEN_DENIALS_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    INTENT_FIELD_NUMBER: builtins.int
+    CAN_APPROVE_RULE_FIELD_NUMBER: builtins.int
+    CREATED_AT_FIELD_NUMBER: builtins.int
+    EXPIRES_AT_FIELD_NUMBER: builtins.int
+    DECIDED_BY_FIELD_NUMBER: builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: builtins.int
+    DECIDED_AT_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    EDITED_COMMAND_FIELD_NUMBER: builtins.int
+    FOR_SESSION_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
+    GRANTED_RULES_FIELD_NUMBER: builtins.int
+    REVOKED_BY_FIELD_NUMBER: builtins.int
+    REVOKED_AT_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    tenant: builtins.str
+    thread: builtins.str
+    state: builtins.str
     """Pending, Approved, Rejected, Used or Expired."""
-    kind: _builtins.str
+    kind: builtins.str
     """command, tool, file or port."""
-    command: _builtins.str
+    command: builtins.str
     """The whole command, or a description of the operation."""
-    cwd: _builtins.str
-    stdin: _builtins.str
-    policy: _builtins.str
+    cwd: builtins.str
+    stdin: builtins.str
+    policy: builtins.str
     """These four are of the first of `rules`."""
-    rule: _builtins.str
-    reason: _builtins.str
-    alternative: _builtins.str
-    caller: _builtins.str
-    agent: _builtins.str
-    intent: _builtins.str
-    can_approve_rule: _builtins.bool
+    rule: builtins.str
+    reason: builtins.str
+    alternative: builtins.str
+    caller: builtins.str
+    agent: builtins.str
+    intent: builtins.str
+    can_approve_rule: builtins.bool
     """Whether it can be approved with `for_session`."""
-    decided_by: _builtins.str
-    on_behalf_of: _builtins.str
-    message: _builtins.str
-    edited_command: _builtins.str
-    for_session: _builtins.bool
-    revoked_by: _builtins.str
-    @_builtins.property
-    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+    decided_by: builtins.str
+    on_behalf_of: builtins.str
+    message: builtins.str
+    edited_command: builtins.str
+    for_session: builtins.bool
+    revoked_by: builtins.str
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The request's variables and stdin, which can change what a command does. For a file, `stdin` has the start of
         what is to be written.
         """
 
-    @_builtins.property
-    def hidden_denials(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def hidden_denials(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Deny rules that a command which could not be decided might be hiding."""
 
-    @_builtins.property
-    def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def created_at(self) -> _timestamp_pb2.Timestamp: ...
-    @_builtins.property
-    def expires_at(self) -> _timestamp_pb2.Timestamp: ...
-    @_builtins.property
-    def decided_at(self) -> _timestamp_pb2.Timestamp: ...
-    @_builtins.property
-    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___AskingRule]:
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def expires_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def decided_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def rules(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___AskingRule]:
         """Every rule that asked. Show them all to whoever decides."""
 
-    @_builtins.property
-    def granted_rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def granted_rules(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The rules that it now allows for the rest of the session, each as POLICY/RULE."""
 
-    @_builtins.property
-    def revoked_at(self) -> _timestamp_pb2.Timestamp: ...
+    @property
+    def revoked_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
-        id: _builtins.str = ...,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        state: _builtins.str = ...,
-        kind: _builtins.str = ...,
-        command: _builtins.str = ...,
-        cwd: _builtins.str = ...,
-        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        stdin: _builtins.str = ...,
-        policy: _builtins.str = ...,
-        rule: _builtins.str = ...,
-        reason: _builtins.str = ...,
-        alternative: _builtins.str = ...,
-        hidden_denials: _abc.Iterable[_builtins.str] | None = ...,
-        files: _abc.Iterable[_builtins.str] | None = ...,
-        hosts: _abc.Iterable[_builtins.str] | None = ...,
-        caller: _builtins.str = ...,
-        agent: _builtins.str = ...,
-        intent: _builtins.str = ...,
-        can_approve_rule: _builtins.bool = ...,
-        created_at: _timestamp_pb2.Timestamp | None = ...,
-        expires_at: _timestamp_pb2.Timestamp | None = ...,
-        decided_by: _builtins.str = ...,
-        on_behalf_of: _builtins.str = ...,
-        decided_at: _timestamp_pb2.Timestamp | None = ...,
-        message: _builtins.str = ...,
-        edited_command: _builtins.str = ...,
-        for_session: _builtins.bool = ...,
-        rules: _abc.Iterable[Global___AskingRule] | None = ...,
-        granted_rules: _abc.Iterable[_builtins.str] | None = ...,
-        revoked_by: _builtins.str = ...,
-        revoked_at: _timestamp_pb2.Timestamp | None = ...,
+        id: builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        state: builtins.str = ...,
+        kind: builtins.str = ...,
+        command: builtins.str = ...,
+        cwd: builtins.str = ...,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        stdin: builtins.str = ...,
+        policy: builtins.str = ...,
+        rule: builtins.str = ...,
+        reason: builtins.str = ...,
+        alternative: builtins.str = ...,
+        hidden_denials: collections.abc.Iterable[builtins.str] | None = ...,
+        files: collections.abc.Iterable[builtins.str] | None = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
+        caller: builtins.str = ...,
+        agent: builtins.str = ...,
+        intent: builtins.str = ...,
+        can_approve_rule: builtins.bool = ...,
+        created_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        decided_by: builtins.str = ...,
+        on_behalf_of: builtins.str = ...,
+        decided_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        message: builtins.str = ...,
+        edited_command: builtins.str = ...,
+        for_session: builtins.bool = ...,
+        rules: collections.abc.Iterable[Global___AskingRule] | None = ...,
+        granted_rules: collections.abc.Iterable[builtins.str] | None = ...,
+        revoked_by: builtins.str = ...,
+        revoked_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "decided_at", b"decided_at", "expires_at", b"expires_at", "revoked_at", b"revoked_at"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "alternative", b"alternative", "caller", b"caller", "can_approve_rule", b"can_approve_rule", "command", b"command", "created_at", b"created_at", "cwd", b"cwd", "decided_at", b"decided_at", "decided_by", b"decided_by", "edited_command", b"edited_command", "env", b"env", "expires_at", b"expires_at", "files", b"files", "for_session", b"for_session", "granted_rules", b"granted_rules", "hidden_denials", b"hidden_denials", "hosts", b"hosts", "id", b"id", "intent", b"intent", "kind", b"kind", "message", b"message", "on_behalf_of", b"on_behalf_of", "policy", b"policy", "reason", b"reason", "revoked_at", b"revoked_at", "revoked_by", b"revoked_by", "rule", b"rule", "rules", b"rules", "state", b"state", "stdin", b"stdin", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["created_at", b"created_at", "decided_at", b"decided_at", "expires_at", b"expires_at", "revoked_at", b"revoked_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "alternative", b"alternative", "caller", b"caller", "can_approve_rule", b"can_approve_rule", "command", b"command", "created_at", b"created_at", "cwd", b"cwd", "decided_at", b"decided_at", "decided_by", b"decided_by", "edited_command", b"edited_command", "env", b"env", "expires_at", b"expires_at", "files", b"files", "for_session", b"for_session", "granted_rules", b"granted_rules", "hidden_denials", b"hidden_denials", "hosts", b"hosts", "id", b"id", "intent", b"intent", "kind", b"kind", "message", b"message", "on_behalf_of", b"on_behalf_of", "policy", b"policy", "reason", b"reason", "revoked_at", b"revoked_at", "revoked_by", b"revoked_by", "rule", b"rule", "rules", b"rules", "state", b"state", "stdin", b"stdin", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___Approval: _TypeAlias = Approval  # noqa: Y015
+Global___Approval: typing_extensions.TypeAlias = Approval
 
-@_typing.final
-class ListApprovalsRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListApprovalsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    ALL_FIELD_NUMBER: _builtins.int
-    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    ALL_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
     """Empty means every thread."""
-    all: _builtins.bool
+    all: builtins.bool
     """Include those that are no longer pending."""
-    page_token: _builtins.str
+    page_token: builtins.str
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        all: _builtins.bool = ...,
-        page_token: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        all: builtins.bool = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "page_token", b"page_token", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "page_token", b"page_token", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___ListApprovalsRequest: _TypeAlias = ListApprovalsRequest  # noqa: Y015
+Global___ListApprovalsRequest: typing_extensions.TypeAlias = ListApprovalsRequest
 
-@_typing.final
-class ListApprovalsResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListApprovalsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    APPROVALS_FIELD_NUMBER: _builtins.int
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
-    next_page_token: _builtins.str
-    @_builtins.property
-    def approvals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Approval]: ...
+    APPROVALS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def approvals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Approval]: ...
     def __init__(
         self,
         *,
-        approvals: _abc.Iterable[Global___Approval] | None = ...,
-        next_page_token: _builtins.str = ...,
+        approvals: collections.abc.Iterable[Global___Approval] | None = ...,
+        next_page_token: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "next_page_token", b"next_page_token"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["approvals", b"approvals", "next_page_token", b"next_page_token"]) -> None: ...
 
-Global___ListApprovalsResponse: _TypeAlias = ListApprovalsResponse  # noqa: Y015
+Global___ListApprovalsResponse: typing_extensions.TypeAlias = ListApprovalsResponse
 
-@_typing.final
-class GetApprovalRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class GetApprovalRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    ID_FIELD_NUMBER: _builtins.int
-    REVEAL_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    id: _builtins.str
-    reveal: _builtins.bool
+    TENANT_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    REVEAL_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    id: builtins.str
+    reveal: builtins.bool
     """Give the request exactly as it is, with its secrets. This needs the approver role, and is recorded."""
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        id: _builtins.str = ...,
-        reveal: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        id: builtins.str = ...,
+        reveal: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reveal", b"reveal", "tenant", b"tenant"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "reveal", b"reveal", "tenant", b"tenant"]) -> None: ...
 
-Global___GetApprovalRequest: _TypeAlias = GetApprovalRequest  # noqa: Y015
+Global___GetApprovalRequest: typing_extensions.TypeAlias = GetApprovalRequest
 
-@_typing.final
-class DecideApprovalRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class DecideApprovalRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    ID_FIELD_NUMBER: _builtins.int
-    APPROVE_FIELD_NUMBER: _builtins.int
-    MESSAGE_FIELD_NUMBER: _builtins.int
-    EDITED_COMMAND_FIELD_NUMBER: _builtins.int
-    FOR_SESSION_FIELD_NUMBER: _builtins.int
-    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
-    RULES_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    id: _builtins.str
-    approve: _builtins.bool
+    TENANT_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    APPROVE_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    EDITED_COMMAND_FIELD_NUMBER: builtins.int
+    FOR_SESSION_FIELD_NUMBER: builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    id: builtins.str
+    approve: builtins.bool
     """False rejects."""
-    message: _builtins.str
+    message: builtins.str
     """Shown to the agent."""
-    edited_command: _builtins.str
+    edited_command: builtins.str
     """Run this instead. The policy judges it too, so a deny still wins."""
-    for_session: _builtins.bool
+    for_session: builtins.bool
     """Also allow the rules that asked, for the rest of the session."""
-    on_behalf_of: _builtins.str
+    on_behalf_of: builtins.str
     """The person who decided, when a backend passes the decision on."""
-    @_builtins.property
-    def rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def rules(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """With `for_session`, allow only these of the rules that asked, each as RULE or POLICY/RULE. Empty means all."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        id: _builtins.str = ...,
-        approve: _builtins.bool = ...,
-        message: _builtins.str = ...,
-        edited_command: _builtins.str = ...,
-        for_session: _builtins.bool = ...,
-        on_behalf_of: _builtins.str = ...,
-        rules: _abc.Iterable[_builtins.str] | None = ...,
+        tenant: builtins.str = ...,
+        id: builtins.str = ...,
+        approve: builtins.bool = ...,
+        message: builtins.str = ...,
+        edited_command: builtins.str = ...,
+        for_session: builtins.bool = ...,
+        on_behalf_of: builtins.str = ...,
+        rules: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approve", b"approve", "edited_command", b"edited_command", "for_session", b"for_session", "id", b"id", "message", b"message", "on_behalf_of", b"on_behalf_of", "rules", b"rules", "tenant", b"tenant"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["approve", b"approve", "edited_command", b"edited_command", "for_session", b"for_session", "id", b"id", "message", b"message", "on_behalf_of", b"on_behalf_of", "rules", b"rules", "tenant", b"tenant"]) -> None: ...
 
-Global___DecideApprovalRequest: _TypeAlias = DecideApprovalRequest  # noqa: Y015
+Global___DecideApprovalRequest: typing_extensions.TypeAlias = DecideApprovalRequest
 
-@_typing.final
-class ListGrantsRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListGrantsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
     """Empty means every thread."""
-    page_token: _builtins.str
+    page_token: builtins.str
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        page_token: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_token", b"page_token", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_token", b"page_token", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___ListGrantsRequest: _TypeAlias = ListGrantsRequest  # noqa: Y015
+Global___ListGrantsRequest: typing_extensions.TypeAlias = ListGrantsRequest
 
-@_typing.final
-class RevokeApprovalRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class RevokeApprovalRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    ID_FIELD_NUMBER: _builtins.int
-    RULES_FIELD_NUMBER: _builtins.int
-    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    id: _builtins.str
-    on_behalf_of: _builtins.str
-    @_builtins.property
-    def rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    TENANT_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    id: builtins.str
+    on_behalf_of: builtins.str
+    @property
+    def rules(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Take back only these of its `granted_rules`, each as RULE or POLICY/RULE. Empty means all, and also rejects the
         request itself if it has not run yet.
         """
@@ -380,56 +349,43 @@ class RevokeApprovalRequest(_message.Message):
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        id: _builtins.str = ...,
-        rules: _abc.Iterable[_builtins.str] | None = ...,
-        on_behalf_of: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        id: builtins.str = ...,
+        rules: collections.abc.Iterable[builtins.str] | None = ...,
+        on_behalf_of: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "on_behalf_of", b"on_behalf_of", "rules", b"rules", "tenant", b"tenant"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "on_behalf_of", b"on_behalf_of", "rules", b"rules", "tenant", b"tenant"]) -> None: ...
 
-Global___RevokeApprovalRequest: _TypeAlias = RevokeApprovalRequest  # noqa: Y015
+Global___RevokeApprovalRequest: typing_extensions.TypeAlias = RevokeApprovalRequest
 
-@_typing.final
-class ResetBreakerRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ResetBreakerRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    AGENT_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    agent: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    agent: builtins.str
     """Empty means the session's own caller."""
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        agent: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        agent: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___ResetBreakerRequest: _TypeAlias = ResetBreakerRequest  # noqa: Y015
+Global___ResetBreakerRequest: typing_extensions.TypeAlias = ResetBreakerRequest
 
-@_typing.final
-class ResetBreakerResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ResetBreakerResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ResetBreakerResponse: _TypeAlias = ResetBreakerResponse  # noqa: Y015
+Global___ResetBreakerResponse: typing_extensions.TypeAlias = ResetBreakerResponse

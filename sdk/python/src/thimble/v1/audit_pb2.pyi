@@ -3,200 +3,178 @@
 isort:skip_file
 """
 
-from collections import abc as _abc
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf import timestamp_pb2 as _timestamp_pb2
-from google.protobuf.internal import containers as _containers
-import builtins as _builtins
+import builtins
+import collections.abc
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import sys
-import typing as _typing
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    import typing_extensions
 
-DESCRIPTOR: _descriptor.FileDescriptor
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-@_typing.final
-class AuditRecord(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class AuditRecord(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TIME_FIELD_NUMBER: _builtins.int
-    KIND_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    AGENT_FIELD_NUMBER: _builtins.int
-    VERDICT_FIELD_NUMBER: _builtins.int
-    SUMMARY_FIELD_NUMBER: _builtins.int
-    JSON_FIELD_NUMBER: _builtins.int
-    kind: _builtins.str
+    TIME_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    SUMMARY_FIELD_NUMBER: builtins.int
+    JSON_FIELD_NUMBER: builtins.int
+    kind: builtins.str
     """command, tool, file, port, result, approval, connection, lifecycle or authentication."""
-    thread: _builtins.str
-    agent: _builtins.str
-    verdict: _builtins.str
+    thread: builtins.str
+    agent: builtins.str
+    verdict: builtins.str
     """allow, ask or deny, where the record is of a decision."""
-    summary: _builtins.str
+    summary: builtins.str
     """One line for people."""
-    json: _builtins.str
+    json: builtins.str
     """The whole record, as stored."""
-    @_builtins.property
-    def time(self) -> _timestamp_pb2.Timestamp: ...
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
-        time: _timestamp_pb2.Timestamp | None = ...,
-        kind: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        agent: _builtins.str = ...,
-        verdict: _builtins.str = ...,
-        summary: _builtins.str = ...,
-        json: _builtins.str = ...,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        kind: builtins.str = ...,
+        thread: builtins.str = ...,
+        agent: builtins.str = ...,
+        verdict: builtins.str = ...,
+        summary: builtins.str = ...,
+        json: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "json", b"json", "kind", b"kind", "summary", b"summary", "thread", b"thread", "time", b"time", "verdict", b"verdict"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "json", b"json", "kind", b"kind", "summary", b"summary", "thread", b"thread", "time", b"time", "verdict", b"verdict"]) -> None: ...
 
-Global___AuditRecord: _TypeAlias = AuditRecord  # noqa: Y015
+Global___AuditRecord: typing_extensions.TypeAlias = AuditRecord
 
-@_typing.final
-class ListRecordsRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListRecordsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    AGENT_FIELD_NUMBER: _builtins.int
-    VERDICT_FIELD_NUMBER: _builtins.int
-    SINCE_FIELD_NUMBER: _builtins.int
-    UNTIL_FIELD_NUMBER: _builtins.int
-    PAGE_SIZE_FIELD_NUMBER: _builtins.int
-    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
-    KINDS_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    KINDS_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
     """Each of these that is set must match."""
-    agent: _builtins.str
-    verdict: _builtins.str
-    page_size: _builtins.int
+    agent: builtins.str
+    verdict: builtins.str
+    page_size: builtins.int
     """200 by default, and at most 1,000."""
-    page_token: _builtins.str
-    @_builtins.property
-    def since(self) -> _timestamp_pb2.Timestamp: ...
-    @_builtins.property
-    def until(self) -> _timestamp_pb2.Timestamp: ...
-    @_builtins.property
-    def kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    page_token: builtins.str
+    @property
+    def since(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def until(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def kinds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """If given, a record's kind must be one of these."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        agent: _builtins.str = ...,
-        verdict: _builtins.str = ...,
-        since: _timestamp_pb2.Timestamp | None = ...,
-        until: _timestamp_pb2.Timestamp | None = ...,
-        page_size: _builtins.int = ...,
-        page_token: _builtins.str = ...,
-        kinds: _abc.Iterable[_builtins.str] | None = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        agent: builtins.str = ...,
+        verdict: builtins.str = ...,
+        since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+        kinds: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "kinds", b"kinds", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "tenant", b"tenant", "thread", b"thread", "until", b"until", "verdict", b"verdict"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["since", b"since", "until", b"until"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "kinds", b"kinds", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "tenant", b"tenant", "thread", b"thread", "until", b"until", "verdict", b"verdict"]) -> None: ...
 
-Global___ListRecordsRequest: _TypeAlias = ListRecordsRequest  # noqa: Y015
+Global___ListRecordsRequest: typing_extensions.TypeAlias = ListRecordsRequest
 
-@_typing.final
-class ListRecordsResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListRecordsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    RECORDS_FIELD_NUMBER: _builtins.int
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
-    next_page_token: _builtins.str
-    @_builtins.property
-    def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___AuditRecord]: ...
+    RECORDS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___AuditRecord]: ...
     def __init__(
         self,
         *,
-        records: _abc.Iterable[Global___AuditRecord] | None = ...,
-        next_page_token: _builtins.str = ...,
+        records: collections.abc.Iterable[Global___AuditRecord] | None = ...,
+        next_page_token: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "records", b"records"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "records", b"records"]) -> None: ...
 
-Global___ListRecordsResponse: _TypeAlias = ListRecordsResponse  # noqa: Y015
+Global___ListRecordsResponse: typing_extensions.TypeAlias = ListRecordsResponse
 
-@_typing.final
-class VerifyRecordsRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class VerifyRecordsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tenant", b"tenant"]) -> None: ...
 
-Global___VerifyRecordsRequest: _TypeAlias = VerifyRecordsRequest  # noqa: Y015
+Global___VerifyRecordsRequest: typing_extensions.TypeAlias = VerifyRecordsRequest
 
-@_typing.final
-class VerifyRecordsResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class VerifyRecordsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    RECORDS_FIELD_NUMBER: _builtins.int
-    PROBLEMS_FIELD_NUMBER: _builtins.int
-    records: _builtins.int
-    @_builtins.property
-    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    RECORDS_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    records: builtins.int
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each names a record that was changed, removed or reordered. The first 1,000 are given."""
 
     def __init__(
         self,
         *,
-        records: _builtins.int = ...,
-        problems: _abc.Iterable[_builtins.str] | None = ...,
+        records: builtins.int = ...,
+        problems: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["problems", b"problems", "records", b"records"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["problems", b"problems", "records", b"records"]) -> None: ...
 
-Global___VerifyRecordsResponse: _TypeAlias = VerifyRecordsResponse  # noqa: Y015
+Global___VerifyRecordsResponse: typing_extensions.TypeAlias = VerifyRecordsResponse
 
-@_typing.final
-class Report(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class Report(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TEXT_FIELD_NUMBER: _builtins.int
-    JSON_FIELD_NUMBER: _builtins.int
-    text: _builtins.str
+    TEXT_FIELD_NUMBER: builtins.int
+    JSON_FIELD_NUMBER: builtins.int
+    text: builtins.str
     """For people."""
-    json: _builtins.str
+    json: builtins.str
     def __init__(
         self,
         *,
-        text: _builtins.str = ...,
-        json: _builtins.str = ...,
+        text: builtins.str = ...,
+        json: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["json", b"json", "text", b"text"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["json", b"json", "text", b"text"]) -> None: ...
 
-Global___Report: _TypeAlias = Report  # noqa: Y015
+Global___Report: typing_extensions.TypeAlias = Report

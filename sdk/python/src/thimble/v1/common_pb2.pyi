@@ -3,45 +3,41 @@
 isort:skip_file
 """
 
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-import builtins as _builtins
+import builtins
+import google.protobuf.descriptor
+import google.protobuf.message
 import sys
-import typing as _typing
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    import typing_extensions
 
-DESCRIPTOR: _descriptor.FileDescriptor
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-@_typing.final
-class CallOptions(_message.Message):
+@typing.final
+class CallOptions(google.protobuf.message.Message):
     """What a caller may add to any call that acts in a sandbox."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INCARNATION_FIELD_NUMBER: _builtins.int
-    INTENT_FIELD_NUMBER: _builtins.int
-    APPROVAL_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
-    incarnation: _builtins.str
+    INCARNATION_FIELD_NUMBER: builtins.int
+    INTENT_FIELD_NUMBER: builtins.int
+    APPROVAL_WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    incarnation: builtins.str
     """Refuse the call with INCARNATION_CHANGED unless the session's files are still those of this incarnation."""
-    intent: _builtins.str
+    intent: builtins.str
     """Why the agent makes the call, in its own words. Approvers and the audit trail see it. At most 2 KiB."""
-    approval_wait_seconds: _builtins.int
+    approval_wait_seconds: builtins.int
     """If the policy asks for approval, wait this long for the decision before failing with APPROVAL_REQUIRED."""
     def __init__(
         self,
         *,
-        incarnation: _builtins.str = ...,
-        intent: _builtins.str = ...,
-        approval_wait_seconds: _builtins.int = ...,
+        incarnation: builtins.str = ...,
+        intent: builtins.str = ...,
+        approval_wait_seconds: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_wait_seconds", b"approval_wait_seconds", "incarnation", b"incarnation", "intent", b"intent"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["approval_wait_seconds", b"approval_wait_seconds", "incarnation", b"incarnation", "intent", b"intent"]) -> None: ...
 
-Global___CallOptions: _TypeAlias = CallOptions  # noqa: Y015
+Global___CallOptions: typing_extensions.TypeAlias = CallOptions

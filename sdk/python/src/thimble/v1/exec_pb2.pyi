@@ -3,32 +3,32 @@
 isort:skip_file
 """
 
-from collections import abc as _abc
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf import timestamp_pb2 as _timestamp_pb2
-from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
-from thimble.v1 import common_pb2 as _common_pb2
-from thimble.v1 import files_pb2 as _files_pb2
-from thimble.v1 import sessions_pb2 as _sessions_pb2
-import builtins as _builtins
+import builtins
+import collections.abc
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
+import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import sys
-import typing as _typing
+import thimble.v1.common_pb2
+import thimble.v1.files_pb2
+import thimble.v1.sessions_pb2
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    import typing_extensions
 
-DESCRIPTOR: _descriptor.FileDescriptor
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 class _Verdict:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
 
-class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
+class _VerdictEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Verdict.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     VERDICT_UNSPECIFIED: _Verdict.ValueType  # 0
     VERDICT_ALLOW: _Verdict.ValueType  # 1
     VERDICT_ASK: _Verdict.ValueType  # 2
@@ -40,277 +40,259 @@ VERDICT_UNSPECIFIED: Verdict.ValueType  # 0
 VERDICT_ALLOW: Verdict.ValueType  # 1
 VERDICT_ASK: Verdict.ValueType  # 2
 VERDICT_DENY: Verdict.ValueType  # 3
-Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+Global___Verdict: typing_extensions.TypeAlias = Verdict
 
-@_typing.final
-class TerminalSize(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class TerminalSize(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ROWS_FIELD_NUMBER: _builtins.int
-    COLUMNS_FIELD_NUMBER: _builtins.int
-    rows: _builtins.int
-    columns: _builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    rows: builtins.int
+    columns: builtins.int
     def __init__(
         self,
         *,
-        rows: _builtins.int = ...,
-        columns: _builtins.int = ...,
+        rows: builtins.int = ...,
+        columns: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "rows", b"rows"]) -> None: ...
 
-Global___TerminalSize: _TypeAlias = TerminalSize  # noqa: Y015
+Global___TerminalSize: typing_extensions.TypeAlias = TerminalSize
 
-@_typing.final
-class ExecRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ExecRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class EnvEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
         def __init__(
             self,
             *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    COMMAND_FIELD_NUMBER: _builtins.int
-    ARGV_FIELD_NUMBER: _builtins.int
-    CWD_FIELD_NUMBER: _builtins.int
-    ENV_FIELD_NUMBER: _builtins.int
-    STDIN_FIELD_NUMBER: _builtins.int
-    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
-    REQUEST_ID_FIELD_NUMBER: _builtins.int
-    MAX_OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
-    REPORT_CHANGES_FIELD_NUMBER: _builtins.int
-    OPEN_STDIN_FIELD_NUMBER: _builtins.int
-    TERMINAL_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    command: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    ARGV_FIELD_NUMBER: builtins.int
+    CWD_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
+    STDIN_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    MAX_OUTPUT_BYTES_FIELD_NUMBER: builtins.int
+    REPORT_CHANGES_FIELD_NUMBER: builtins.int
+    OPEN_STDIN_FIELD_NUMBER: builtins.int
+    TERMINAL_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    command: builtins.str
     """Bash syntax. Give this or `argv`."""
-    cwd: _builtins.str
+    cwd: builtins.str
     """Relative to /workspace, which is the default."""
-    stdin: _builtins.bytes
-    timeout_seconds: _builtins.float
+    stdin: builtins.bytes
+    timeout_seconds: builtins.float
     """Zero means the policy's timeout. More than its maxTimeout is refused."""
-    request_id: _builtins.str
+    request_id: builtins.str
     """Makes the call safe to repeat: within an incarnation, one id runs once. At most 128 bytes."""
-    max_output_bytes: _builtins.int
+    max_output_bytes: builtins.int
     """The cap for each of stdout and stderr in a result. Zero, or more than the policy's, means the policy's."""
-    report_changes: _builtins.bool
+    report_changes: builtins.bool
     """Report what the command changed in the workspace."""
-    open_stdin: _builtins.bool
+    open_stdin: builtins.bool
     """Keep stdin open for more input. The policy must permit this."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions: ...
-    @_builtins.property
-    def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
-    @_builtins.property
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions: ...
+    @property
+    def argv(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
     def terminal(self) -> Global___TerminalSize:
         """Run on a terminal, whose output all comes as stdout. The policy must permit this."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        command: _builtins.str = ...,
-        argv: _abc.Iterable[_builtins.str] | None = ...,
-        cwd: _builtins.str = ...,
-        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        stdin: _builtins.bytes = ...,
-        timeout_seconds: _builtins.float = ...,
-        request_id: _builtins.str = ...,
-        max_output_bytes: _builtins.int = ...,
-        report_changes: _builtins.bool = ...,
-        open_stdin: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        command: builtins.str = ...,
+        argv: collections.abc.Iterable[builtins.str] | None = ...,
+        cwd: builtins.str = ...,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        stdin: builtins.bytes = ...,
+        timeout_seconds: builtins.float = ...,
+        request_id: builtins.str = ...,
+        max_output_bytes: builtins.int = ...,
+        report_changes: builtins.bool = ...,
+        open_stdin: builtins.bool = ...,
         terminal: Global___TerminalSize | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "terminal", b"terminal"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "command", b"command", "cwd", b"cwd", "env", b"env", "max_output_bytes", b"max_output_bytes", "open_stdin", b"open_stdin", "options", b"options", "report_changes", b"report_changes", "request_id", b"request_id", "stdin", b"stdin", "tenant", b"tenant", "terminal", b"terminal", "thread", b"thread", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options", "terminal", b"terminal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["argv", b"argv", "command", b"command", "cwd", b"cwd", "env", b"env", "max_output_bytes", b"max_output_bytes", "open_stdin", b"open_stdin", "options", b"options", "report_changes", b"report_changes", "request_id", b"request_id", "stdin", b"stdin", "tenant", b"tenant", "terminal", b"terminal", "thread", b"thread", "timeout_seconds", b"timeout_seconds"]) -> None: ...
 
-Global___ExecRequest: _TypeAlias = ExecRequest  # noqa: Y015
+Global___ExecRequest: typing_extensions.TypeAlias = ExecRequest
 
-@_typing.final
-class ExecResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ExecResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    EXIT_CODE_FIELD_NUMBER: _builtins.int
-    STDOUT_FIELD_NUMBER: _builtins.int
-    STDERR_FIELD_NUMBER: _builtins.int
-    STDOUT_TRUNCATED_FIELD_NUMBER: _builtins.int
-    STDERR_TRUNCATED_FIELD_NUMBER: _builtins.int
-    STDOUT_BYTES_FIELD_NUMBER: _builtins.int
-    STDERR_BYTES_FIELD_NUMBER: _builtins.int
-    STDOUT_SHA256_FIELD_NUMBER: _builtins.int
-    STDERR_SHA256_FIELD_NUMBER: _builtins.int
-    SIGNAL_FIELD_NUMBER: _builtins.int
-    TIMED_OUT_FIELD_NUMBER: _builtins.int
-    CANCELLED_FIELD_NUMBER: _builtins.int
-    OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
-    OUT_OF_DISK_FIELD_NUMBER: _builtins.int
-    DURATION_SECONDS_FIELD_NUMBER: _builtins.int
-    CPU_SECONDS_FIELD_NUMBER: _builtins.int
-    PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
-    PROCESS_ID_FIELD_NUMBER: _builtins.int
-    RULE_FIELD_NUMBER: _builtins.int
-    POLICY_VERSION_FIELD_NUMBER: _builtins.int
-    CONFINED_FIELD_NUMBER: _builtins.int
-    CHANGES_FIELD_NUMBER: _builtins.int
-    INCARNATION_FIELD_NUMBER: _builtins.int
-    NOTICES_FIELD_NUMBER: _builtins.int
-    BLOCKED_HOSTS_FIELD_NUMBER: _builtins.int
-    EDITED_COMMAND_FIELD_NUMBER: _builtins.int
-    REPLAYED_FIELD_NUMBER: _builtins.int
-    exit_code: _builtins.int
+    EXIT_CODE_FIELD_NUMBER: builtins.int
+    STDOUT_FIELD_NUMBER: builtins.int
+    STDERR_FIELD_NUMBER: builtins.int
+    STDOUT_TRUNCATED_FIELD_NUMBER: builtins.int
+    STDERR_TRUNCATED_FIELD_NUMBER: builtins.int
+    STDOUT_BYTES_FIELD_NUMBER: builtins.int
+    STDERR_BYTES_FIELD_NUMBER: builtins.int
+    STDOUT_SHA256_FIELD_NUMBER: builtins.int
+    STDERR_SHA256_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    TIMED_OUT_FIELD_NUMBER: builtins.int
+    CANCELLED_FIELD_NUMBER: builtins.int
+    OUT_OF_MEMORY_FIELD_NUMBER: builtins.int
+    OUT_OF_DISK_FIELD_NUMBER: builtins.int
+    DURATION_SECONDS_FIELD_NUMBER: builtins.int
+    CPU_SECONDS_FIELD_NUMBER: builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    PROCESS_ID_FIELD_NUMBER: builtins.int
+    RULE_FIELD_NUMBER: builtins.int
+    POLICY_VERSION_FIELD_NUMBER: builtins.int
+    CONFINED_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
+    NOTICES_FIELD_NUMBER: builtins.int
+    BLOCKED_HOSTS_FIELD_NUMBER: builtins.int
+    EDITED_COMMAND_FIELD_NUMBER: builtins.int
+    REPLAYED_FIELD_NUMBER: builtins.int
+    exit_code: builtins.int
     """After a signal, 128 plus its number."""
-    stdout: _builtins.bytes
+    stdout: builtins.bytes
     """Over the cap, the head and the tail with a marker between them. AttachProcess gives the rest.
     Empty in a ProcessEvent, whose stream has carried the output already.
     """
-    stderr: _builtins.bytes
-    stdout_truncated: _builtins.bool
-    stderr_truncated: _builtins.bool
-    stdout_bytes: _builtins.int
+    stderr: builtins.bytes
+    stdout_truncated: builtins.bool
+    stderr_truncated: builtins.bool
+    stdout_bytes: builtins.int
     """How much the command wrote in all."""
-    stderr_bytes: _builtins.int
-    stdout_sha256: _builtins.str
-    stderr_sha256: _builtins.str
-    signal: _builtins.int
-    timed_out: _builtins.bool
-    cancelled: _builtins.bool
-    out_of_memory: _builtins.bool
-    out_of_disk: _builtins.bool
-    duration_seconds: _builtins.float
-    cpu_seconds: _builtins.float
-    peak_memory_bytes: _builtins.int
+    stderr_bytes: builtins.int
+    stdout_sha256: builtins.str
+    stderr_sha256: builtins.str
+    signal: builtins.int
+    timed_out: builtins.bool
+    cancelled: builtins.bool
+    out_of_memory: builtins.bool
+    out_of_disk: builtins.bool
+    duration_seconds: builtins.float
+    cpu_seconds: builtins.float
+    peak_memory_bytes: builtins.int
     """Of the largest single process."""
-    process_id: _builtins.str
-    rule: _builtins.str
+    process_id: builtins.str
+    rule: builtins.str
     """The rule that allowed the command. Empty if the policy's default did."""
-    policy_version: _builtins.str
-    confined: _builtins.bool
+    policy_version: builtins.str
+    confined: builtins.bool
     """Whether the kernel held the command, and all it started, to the policy's write rules."""
-    incarnation: _builtins.str
-    edited_command: _builtins.str
+    incarnation: builtins.str
+    edited_command: builtins.str
     """What ran instead, if an approver edited the command."""
-    replayed: _builtins.bool
+    replayed: builtins.bool
     """This result is that of an earlier call with the same request id."""
-    @_builtins.property
-    def changes(self) -> _files_pb2.Changes: ...
-    @_builtins.property
-    def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def changes(self) -> thimble.v1.files_pb2.Changes: ...
+    @property
+    def notices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the agent should know. An event, such as the loss of files or processes, is told once. A danger, such as
         files that cannot be saved or a TTL that is about to end, is told in every result while it lasts.
         """
 
-    @_builtins.property
-    def blocked_hosts(self) -> _containers.RepeatedCompositeFieldContainer[_sessions_pb2.BlockedHost]:
+    @property
+    def blocked_hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[thimble.v1.sessions_pb2.BlockedHost]:
         """What the sandbox was refused while a failed command ran."""
 
     def __init__(
         self,
         *,
-        exit_code: _builtins.int = ...,
-        stdout: _builtins.bytes = ...,
-        stderr: _builtins.bytes = ...,
-        stdout_truncated: _builtins.bool = ...,
-        stderr_truncated: _builtins.bool = ...,
-        stdout_bytes: _builtins.int = ...,
-        stderr_bytes: _builtins.int = ...,
-        stdout_sha256: _builtins.str = ...,
-        stderr_sha256: _builtins.str = ...,
-        signal: _builtins.int = ...,
-        timed_out: _builtins.bool = ...,
-        cancelled: _builtins.bool = ...,
-        out_of_memory: _builtins.bool = ...,
-        out_of_disk: _builtins.bool = ...,
-        duration_seconds: _builtins.float = ...,
-        cpu_seconds: _builtins.float = ...,
-        peak_memory_bytes: _builtins.int = ...,
-        process_id: _builtins.str = ...,
-        rule: _builtins.str = ...,
-        policy_version: _builtins.str = ...,
-        confined: _builtins.bool = ...,
-        changes: _files_pb2.Changes | None = ...,
-        incarnation: _builtins.str = ...,
-        notices: _abc.Iterable[_builtins.str] | None = ...,
-        blocked_hosts: _abc.Iterable[_sessions_pb2.BlockedHost] | None = ...,
-        edited_command: _builtins.str = ...,
-        replayed: _builtins.bool = ...,
+        exit_code: builtins.int = ...,
+        stdout: builtins.bytes = ...,
+        stderr: builtins.bytes = ...,
+        stdout_truncated: builtins.bool = ...,
+        stderr_truncated: builtins.bool = ...,
+        stdout_bytes: builtins.int = ...,
+        stderr_bytes: builtins.int = ...,
+        stdout_sha256: builtins.str = ...,
+        stderr_sha256: builtins.str = ...,
+        signal: builtins.int = ...,
+        timed_out: builtins.bool = ...,
+        cancelled: builtins.bool = ...,
+        out_of_memory: builtins.bool = ...,
+        out_of_disk: builtins.bool = ...,
+        duration_seconds: builtins.float = ...,
+        cpu_seconds: builtins.float = ...,
+        peak_memory_bytes: builtins.int = ...,
+        process_id: builtins.str = ...,
+        rule: builtins.str = ...,
+        policy_version: builtins.str = ...,
+        confined: builtins.bool = ...,
+        changes: thimble.v1.files_pb2.Changes | None = ...,
+        incarnation: builtins.str = ...,
+        notices: collections.abc.Iterable[builtins.str] | None = ...,
+        blocked_hosts: collections.abc.Iterable[thimble.v1.sessions_pb2.BlockedHost] | None = ...,
+        edited_command: builtins.str = ...,
+        replayed: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked_hosts", b"blocked_hosts", "cancelled", b"cancelled", "changes", b"changes", "confined", b"confined", "cpu_seconds", b"cpu_seconds", "duration_seconds", b"duration_seconds", "edited_command", b"edited_command", "exit_code", b"exit_code", "incarnation", b"incarnation", "notices", b"notices", "out_of_disk", b"out_of_disk", "out_of_memory", b"out_of_memory", "peak_memory_bytes", b"peak_memory_bytes", "policy_version", b"policy_version", "process_id", b"process_id", "replayed", b"replayed", "rule", b"rule", "signal", b"signal", "stderr", b"stderr", "stderr_bytes", b"stderr_bytes", "stderr_sha256", b"stderr_sha256", "stderr_truncated", b"stderr_truncated", "stdout", b"stdout", "stdout_bytes", b"stdout_bytes", "stdout_sha256", b"stdout_sha256", "stdout_truncated", b"stdout_truncated", "timed_out", b"timed_out"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["changes", b"changes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blocked_hosts", b"blocked_hosts", "cancelled", b"cancelled", "changes", b"changes", "confined", b"confined", "cpu_seconds", b"cpu_seconds", "duration_seconds", b"duration_seconds", "edited_command", b"edited_command", "exit_code", b"exit_code", "incarnation", b"incarnation", "notices", b"notices", "out_of_disk", b"out_of_disk", "out_of_memory", b"out_of_memory", "peak_memory_bytes", b"peak_memory_bytes", "policy_version", b"policy_version", "process_id", b"process_id", "replayed", b"replayed", "rule", b"rule", "signal", b"signal", "stderr", b"stderr", "stderr_bytes", b"stderr_bytes", "stderr_sha256", b"stderr_sha256", "stderr_truncated", b"stderr_truncated", "stdout", b"stdout", "stdout_bytes", b"stdout_bytes", "stdout_sha256", b"stdout_sha256", "stdout_truncated", b"stdout_truncated", "timed_out", b"timed_out"]) -> None: ...
 
-Global___ExecResponse: _TypeAlias = ExecResponse  # noqa: Y015
+Global___ExecResponse: typing_extensions.TypeAlias = ExecResponse
 
-@_typing.final
-class Output(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class Output(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    OFFSET_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
-    offset: _builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    offset: builtins.int
     """Where `data` starts in its stream. Past the log's limit, a late reader sees this jump."""
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        offset: _builtins.int = ...,
+        data: builtins.bytes = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "offset", b"offset"]) -> None: ...
 
-Global___Output: _TypeAlias = Output  # noqa: Y015
+Global___Output: typing_extensions.TypeAlias = Output
 
-@_typing.final
-class ProcessEvent(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ProcessEvent(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    STARTED_FIELD_NUMBER: _builtins.int
-    STDOUT_FIELD_NUMBER: _builtins.int
-    STDERR_FIELD_NUMBER: _builtins.int
-    RESULT_FIELD_NUMBER: _builtins.int
-    @_builtins.property
+    STARTED_FIELD_NUMBER: builtins.int
+    STDOUT_FIELD_NUMBER: builtins.int
+    STDERR_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
     def started(self) -> Global___Process:
         """Always the first event."""
 
-    @_builtins.property
+    @property
     def stdout(self) -> Global___Output: ...
-    @_builtins.property
+    @property
     def stderr(self) -> Global___Output: ...
-    @_builtins.property
+    @property
     def result(self) -> Global___ExecResponse:
         """Always the last event."""
 
@@ -322,61 +304,53 @@ class ProcessEvent(_message.Message):
         stderr: Global___Output | None = ...,
         result: Global___ExecResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "result", b"result", "started", b"started", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "result", b"result", "started", b"started", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["started", "stdout", "stderr", "result"]  # noqa: Y015
-    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "result", b"result", "started", b"started", "stderr", b"stderr", "stdout", b"stdout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "result", b"result", "started", b"started", "stderr", b"stderr", "stdout", b"stdout"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["started", "stdout", "stderr", "result"] | None: ...
 
-Global___ProcessEvent: _TypeAlias = ProcessEvent  # noqa: Y015
+Global___ProcessEvent: typing_extensions.TypeAlias = ProcessEvent
 
-@_typing.final
-class Control(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class Control(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    STDIN_FIELD_NUMBER: _builtins.int
-    CLOSE_STDIN_FIELD_NUMBER: _builtins.int
-    RESIZE_FIELD_NUMBER: _builtins.int
-    SIGNAL_FIELD_NUMBER: _builtins.int
-    CANCEL_FIELD_NUMBER: _builtins.int
-    stdin: _builtins.bytes
-    close_stdin: _builtins.bool
-    signal: _builtins.int
+    STDIN_FIELD_NUMBER: builtins.int
+    CLOSE_STDIN_FIELD_NUMBER: builtins.int
+    RESIZE_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    CANCEL_FIELD_NUMBER: builtins.int
+    stdin: builtins.bytes
+    close_stdin: builtins.bool
+    signal: builtins.int
     """A Linux signal number, sent to the command's process group."""
-    cancel: _builtins.bool
+    cancel: builtins.bool
     """Ends the command and all that it started."""
-    @_builtins.property
+    @property
     def resize(self) -> Global___TerminalSize: ...
     def __init__(
         self,
         *,
-        stdin: _builtins.bytes = ...,
-        close_stdin: _builtins.bool = ...,
+        stdin: builtins.bytes = ...,
+        close_stdin: builtins.bool = ...,
         resize: Global___TerminalSize | None = ...,
-        signal: _builtins.int = ...,
-        cancel: _builtins.bool = ...,
+        signal: builtins.int = ...,
+        cancel: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "close_stdin", b"close_stdin", "resize", b"resize", "signal", b"signal", "stdin", b"stdin"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "close_stdin", b"close_stdin", "resize", b"resize", "signal", b"signal", "stdin", b"stdin"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["stdin", "close_stdin", "resize", "signal", "cancel"]  # noqa: Y015
-    _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
+    def HasField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "close_stdin", b"close_stdin", "resize", b"resize", "signal", b"signal", "stdin", b"stdin"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "cancel", b"cancel", "close_stdin", b"close_stdin", "resize", b"resize", "signal", b"signal", "stdin", b"stdin"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["action", b"action"]) -> typing.Literal["stdin", "close_stdin", "resize", "signal", "cancel"] | None: ...
 
-Global___Control: _TypeAlias = Control  # noqa: Y015
+Global___Control: typing_extensions.TypeAlias = Control
 
-@_typing.final
-class InteractRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class InteractRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    START_FIELD_NUMBER: _builtins.int
-    CONTROL_FIELD_NUMBER: _builtins.int
-    @_builtins.property
+    START_FIELD_NUMBER: builtins.int
+    CONTROL_FIELD_NUMBER: builtins.int
+    @property
     def start(self) -> Global___ExecRequest: ...
-    @_builtins.property
+    @property
     def control(self) -> Global___Control: ...
     def __init__(
         self,
@@ -384,408 +358,357 @@ class InteractRequest(_message.Message):
         start: Global___ExecRequest | None = ...,
         control: Global___Control | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "message", b"message", "start", b"start"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "message", b"message", "start", b"start"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["start", "control"]  # noqa: Y015
-    _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
+    def HasField(self, field_name: typing.Literal["control", b"control", "message", b"message", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["control", b"control", "message", b"message", "start", b"start"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["start", "control"] | None: ...
 
-Global___InteractRequest: _TypeAlias = InteractRequest  # noqa: Y015
+Global___InteractRequest: typing_extensions.TypeAlias = InteractRequest
 
-@_typing.final
-class CheckResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class CheckResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class Part(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class Part(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        TEXT_FIELD_NUMBER: _builtins.int
-        VERDICT_FIELD_NUMBER: _builtins.int
-        RULE_FIELD_NUMBER: _builtins.int
-        REASON_FIELD_NUMBER: _builtins.int
-        text: _builtins.str
+        TEXT_FIELD_NUMBER: builtins.int
+        VERDICT_FIELD_NUMBER: builtins.int
+        RULE_FIELD_NUMBER: builtins.int
+        REASON_FIELD_NUMBER: builtins.int
+        text: builtins.str
         verdict: Global___Verdict.ValueType
-        rule: _builtins.str
-        reason: _builtins.str
+        rule: builtins.str
+        reason: builtins.str
         def __init__(
             self,
             *,
-            text: _builtins.str = ...,
+            text: builtins.str = ...,
             verdict: Global___Verdict.ValueType = ...,
-            rule: _builtins.str = ...,
-            reason: _builtins.str = ...,
+            rule: builtins.str = ...,
+            reason: builtins.str = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "rule", b"rule", "text", b"text", "verdict", b"verdict"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["reason", b"reason", "rule", b"rule", "text", b"text", "verdict", b"verdict"]) -> None: ...
 
-    VERDICT_FIELD_NUMBER: _builtins.int
-    POLICY_FIELD_NUMBER: _builtins.int
-    RULE_FIELD_NUMBER: _builtins.int
-    REASON_FIELD_NUMBER: _builtins.int
-    ALTERNATIVE_FIELD_NUMBER: _builtins.int
-    POLICY_VERSION_FIELD_NUMBER: _builtins.int
-    PARTS_FIELD_NUMBER: _builtins.int
-    APPROVAL_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    RULE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    ALTERNATIVE_FIELD_NUMBER: builtins.int
+    POLICY_VERSION_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    APPROVAL_FIELD_NUMBER: builtins.int
     verdict: Global___Verdict.ValueType
-    policy: _builtins.str
-    rule: _builtins.str
-    reason: _builtins.str
-    alternative: _builtins.str
-    policy_version: _builtins.str
-    approval: _builtins.str
+    policy: builtins.str
+    rule: builtins.str
+    reason: builtins.str
+    alternative: builtins.str
+    policy_version: builtins.str
+    approval: builtins.str
     """The policy asks, and this approval is about the request or grants its rules. The verdict is then allow if it was
     approved, deny if it was rejected, and ask while it is pending.
     """
-    @_builtins.property
-    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckResponse.Part]:
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___CheckResponse.Part]:
         """As the policy judges each, whatever has been approved."""
 
     def __init__(
         self,
         *,
         verdict: Global___Verdict.ValueType = ...,
-        policy: _builtins.str = ...,
-        rule: _builtins.str = ...,
-        reason: _builtins.str = ...,
-        alternative: _builtins.str = ...,
-        policy_version: _builtins.str = ...,
-        parts: _abc.Iterable[Global___CheckResponse.Part] | None = ...,
-        approval: _builtins.str = ...,
+        policy: builtins.str = ...,
+        rule: builtins.str = ...,
+        reason: builtins.str = ...,
+        alternative: builtins.str = ...,
+        policy_version: builtins.str = ...,
+        parts: collections.abc.Iterable[Global___CheckResponse.Part] | None = ...,
+        approval: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternative", b"alternative", "approval", b"approval", "parts", b"parts", "policy", b"policy", "policy_version", b"policy_version", "reason", b"reason", "rule", b"rule", "verdict", b"verdict"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alternative", b"alternative", "approval", b"approval", "parts", b"parts", "policy", b"policy", "policy_version", b"policy_version", "reason", b"reason", "rule", b"rule", "verdict", b"verdict"]) -> None: ...
 
-Global___CheckResponse: _TypeAlias = CheckResponse  # noqa: Y015
+Global___CheckResponse: typing_extensions.TypeAlias = CheckResponse
 
-@_typing.final
-class Process(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class Process(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ID_FIELD_NUMBER: _builtins.int
-    COMMAND_FIELD_NUMBER: _builtins.int
-    AGENT_FIELD_NUMBER: _builtins.int
-    STARTED_AT_FIELD_NUMBER: _builtins.int
-    RUNNING_FIELD_NUMBER: _builtins.int
-    EXIT_CODE_FIELD_NUMBER: _builtins.int
-    STDOUT_BYTES_FIELD_NUMBER: _builtins.int
-    STDERR_BYTES_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
-    command: _builtins.str
+    ID_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    STARTED_AT_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    EXIT_CODE_FIELD_NUMBER: builtins.int
+    STDOUT_BYTES_FIELD_NUMBER: builtins.int
+    STDERR_BYTES_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    command: builtins.str
     """The first KiB of the command."""
-    agent: _builtins.str
+    agent: builtins.str
     """The sub-agent that started it."""
-    running: _builtins.bool
-    exit_code: _builtins.int
-    stdout_bytes: _builtins.int
-    stderr_bytes: _builtins.int
-    @_builtins.property
-    def started_at(self) -> _timestamp_pb2.Timestamp: ...
+    running: builtins.bool
+    exit_code: builtins.int
+    stdout_bytes: builtins.int
+    stderr_bytes: builtins.int
+    @property
+    def started_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
-        id: _builtins.str = ...,
-        command: _builtins.str = ...,
-        agent: _builtins.str = ...,
-        started_at: _timestamp_pb2.Timestamp | None = ...,
-        running: _builtins.bool = ...,
-        exit_code: _builtins.int = ...,
-        stdout_bytes: _builtins.int = ...,
-        stderr_bytes: _builtins.int = ...,
+        id: builtins.str = ...,
+        command: builtins.str = ...,
+        agent: builtins.str = ...,
+        started_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        running: builtins.bool = ...,
+        exit_code: builtins.int = ...,
+        stdout_bytes: builtins.int = ...,
+        stderr_bytes: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["started_at", b"started_at"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "exit_code", b"exit_code", "id", b"id", "running", b"running", "started_at", b"started_at", "stderr_bytes", b"stderr_bytes", "stdout_bytes", b"stdout_bytes"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["started_at", b"started_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "command", b"command", "exit_code", b"exit_code", "id", b"id", "running", b"running", "started_at", b"started_at", "stderr_bytes", b"stderr_bytes", "stdout_bytes", b"stdout_bytes"]) -> None: ...
 
-Global___Process: _TypeAlias = Process  # noqa: Y015
+Global___Process: typing_extensions.TypeAlias = Process
 
-@_typing.final
-class ListProcessesResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListProcessesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PROCESSES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def processes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Process]: ...
+    PROCESSES_FIELD_NUMBER: builtins.int
+    @property
+    def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Process]: ...
     def __init__(
         self,
         *,
-        processes: _abc.Iterable[Global___Process] | None = ...,
+        processes: collections.abc.Iterable[Global___Process] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["processes", b"processes"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["processes", b"processes"]) -> None: ...
 
-Global___ListProcessesResponse: _TypeAlias = ListProcessesResponse  # noqa: Y015
+Global___ListProcessesResponse: typing_extensions.TypeAlias = ListProcessesResponse
 
-@_typing.final
-class ControlProcessRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ControlProcessRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PROCESS_ID_FIELD_NUMBER: _builtins.int
-    CONTROL_FIELD_NUMBER: _builtins.int
-    REQUEST_ID_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    process_id: _builtins.str
-    request_id: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PROCESS_ID_FIELD_NUMBER: builtins.int
+    CONTROL_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    process_id: builtins.str
+    request_id: builtins.str
     """In place of process_id: the request id of the call that started the process."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions: ...
-    @_builtins.property
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions: ...
+    @property
     def control(self) -> Global___Control: ...
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        process_id: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        process_id: builtins.str = ...,
         control: Global___Control | None = ...,
-        request_id: _builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "options", b"options", "process_id", b"process_id", "request_id", b"request_id", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["control", b"control", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["control", b"control", "options", b"options", "process_id", b"process_id", "request_id", b"request_id", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___ControlProcessRequest: _TypeAlias = ControlProcessRequest  # noqa: Y015
+Global___ControlProcessRequest: typing_extensions.TypeAlias = ControlProcessRequest
 
-@_typing.final
-class ControlProcessResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ControlProcessResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ControlProcessResponse: _TypeAlias = ControlProcessResponse  # noqa: Y015
+Global___ControlProcessResponse: typing_extensions.TypeAlias = ControlProcessResponse
 
-@_typing.final
-class WaitProcessRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class WaitProcessRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PROCESS_ID_FIELD_NUMBER: _builtins.int
-    MAX_OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    process_id: _builtins.str
-    max_output_bytes: _builtins.int
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions: ...
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PROCESS_ID_FIELD_NUMBER: builtins.int
+    MAX_OUTPUT_BYTES_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    process_id: builtins.str
+    max_output_bytes: builtins.int
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions: ...
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        process_id: _builtins.str = ...,
-        max_output_bytes: _builtins.int = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        process_id: builtins.str = ...,
+        max_output_bytes: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_output_bytes", b"max_output_bytes", "options", b"options", "process_id", b"process_id", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["max_output_bytes", b"max_output_bytes", "options", b"options", "process_id", b"process_id", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___WaitProcessRequest: _TypeAlias = WaitProcessRequest  # noqa: Y015
+Global___WaitProcessRequest: typing_extensions.TypeAlias = WaitProcessRequest
 
-@_typing.final
-class AttachProcessRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class AttachProcessRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PROCESS_ID_FIELD_NUMBER: _builtins.int
-    STDOUT_OFFSET_FIELD_NUMBER: _builtins.int
-    STDERR_OFFSET_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    process_id: _builtins.str
-    stdout_offset: _builtins.int
-    stderr_offset: _builtins.int
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions: ...
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PROCESS_ID_FIELD_NUMBER: builtins.int
+    STDOUT_OFFSET_FIELD_NUMBER: builtins.int
+    STDERR_OFFSET_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    process_id: builtins.str
+    stdout_offset: builtins.int
+    stderr_offset: builtins.int
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions: ...
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        process_id: _builtins.str = ...,
-        stdout_offset: _builtins.int = ...,
-        stderr_offset: _builtins.int = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        process_id: builtins.str = ...,
+        stdout_offset: builtins.int = ...,
+        stderr_offset: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "process_id", b"process_id", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["options", b"options", "process_id", b"process_id", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___AttachProcessRequest: _TypeAlias = AttachProcessRequest  # noqa: Y015
+Global___AttachProcessRequest: typing_extensions.TypeAlias = AttachProcessRequest
 
-@_typing.final
-class Tool(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class Tool(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: _builtins.int
-    DESCRIPTION_FIELD_NUMBER: _builtins.int
-    PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
-    VERDICT_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
-    description: _builtins.str
-    parameters_json: _builtins.str
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_JSON_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    description: builtins.str
+    parameters_json: builtins.str
     """A JSON Schema."""
     verdict: Global___Verdict.ValueType
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
-        description: _builtins.str = ...,
-        parameters_json: _builtins.str = ...,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters_json: builtins.str = ...,
         verdict: Global___Verdict.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json", "verdict", b"verdict"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json", "verdict", b"verdict"]) -> None: ...
 
-Global___Tool: _TypeAlias = Tool  # noqa: Y015
+Global___Tool: typing_extensions.TypeAlias = Tool
 
-@_typing.final
-class ListToolsResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListToolsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TOOLS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]: ...
+    TOOLS_FIELD_NUMBER: builtins.int
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Tool]: ...
     def __init__(
         self,
         *,
-        tools: _abc.Iterable[Global___Tool] | None = ...,
+        tools: collections.abc.Iterable[Global___Tool] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tools", b"tools"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tools", b"tools"]) -> None: ...
 
-Global___ListToolsResponse: _TypeAlias = ListToolsResponse  # noqa: Y015
+Global___ListToolsResponse: typing_extensions.TypeAlias = ListToolsResponse
 
-@_typing.final
-class CallToolRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class CallToolRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
-    REQUEST_ID_FIELD_NUMBER: _builtins.int
-    MAX_OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
-    REPORT_CHANGES_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    name: _builtins.str
-    arguments_json: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    MAX_OUTPUT_BYTES_FIELD_NUMBER: builtins.int
+    REPORT_CHANGES_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    name: builtins.str
+    arguments_json: builtins.str
     """A JSON object. Empty means no arguments."""
-    request_id: _builtins.str
-    max_output_bytes: _builtins.int
-    report_changes: _builtins.bool
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions: ...
+    request_id: builtins.str
+    max_output_bytes: builtins.int
+    report_changes: builtins.bool
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions: ...
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        name: _builtins.str = ...,
-        arguments_json: _builtins.str = ...,
-        request_id: _builtins.str = ...,
-        max_output_bytes: _builtins.int = ...,
-        report_changes: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        name: builtins.str = ...,
+        arguments_json: builtins.str = ...,
+        request_id: builtins.str = ...,
+        max_output_bytes: builtins.int = ...,
+        report_changes: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "max_output_bytes", b"max_output_bytes", "name", b"name", "options", b"options", "report_changes", b"report_changes", "request_id", b"request_id", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "max_output_bytes", b"max_output_bytes", "name", b"name", "options", b"options", "report_changes", b"report_changes", "request_id", b"request_id", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___CallToolRequest: _TypeAlias = CallToolRequest  # noqa: Y015
+Global___CallToolRequest: typing_extensions.TypeAlias = CallToolRequest
 
-@_typing.final
-class ForwardRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ForwardRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PORT_FIELD_NUMBER: _builtins.int
-    DATA_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    port: _builtins.int
-    data: _builtins.bytes
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions: ...
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    port: builtins.int
+    data: builtins.bytes
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions: ...
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        port: _builtins.int = ...,
-        data: _builtins.bytes = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        port: builtins.int = ...,
+        data: builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "options", b"options", "port", b"port", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "options", b"options", "port", b"port", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___ForwardRequest: _TypeAlias = ForwardRequest  # noqa: Y015
+Global___ForwardRequest: typing_extensions.TypeAlias = ForwardRequest
 
-@_typing.final
-class ForwardResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ForwardResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
+        data: builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
-Global___ForwardResponse: _TypeAlias = ForwardResponse  # noqa: Y015
+Global___ForwardResponse: typing_extensions.TypeAlias = ForwardResponse

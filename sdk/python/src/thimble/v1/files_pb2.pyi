@@ -3,30 +3,30 @@
 isort:skip_file
 """
 
-from collections import abc as _abc
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf import timestamp_pb2 as _timestamp_pb2
-from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
-from thimble.v1 import common_pb2 as _common_pb2
-import builtins as _builtins
+import builtins
+import collections.abc
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
+import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import sys
-import typing as _typing
+import thimble.v1.common_pb2
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    import typing_extensions
 
-DESCRIPTOR: _descriptor.FileDescriptor
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 class _FileKind:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
 
-class _FileKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FileKind.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
+class _FileKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_FileKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     FILE_KIND_UNSPECIFIED: _FileKind.ValueType  # 0
     """Nothing is known."""
     FILE_KIND_FILE: _FileKind.ValueType  # 1
@@ -51,14 +51,14 @@ FILE_KIND_SYMLINK: FileKind.ValueType  # 3
 """A symbolic link."""
 FILE_KIND_OTHER: FileKind.ValueType  # 4
 """A FIFO, socket or device. These are never opened."""
-Global___FileKind: _TypeAlias = FileKind  # noqa: Y015
+Global___FileKind: typing_extensions.TypeAlias = FileKind
 
 class _ChangeKind:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
 
-class _ChangeKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ChangeKind.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
+class _ChangeKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ChangeKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     CHANGE_KIND_UNSPECIFIED: _ChangeKind.ValueType  # 0
     """Never sent."""
     CHANGE_KIND_CREATED: _ChangeKind.ValueType  # 1
@@ -79,236 +79,218 @@ CHANGE_KIND_MODIFIED: ChangeKind.ValueType  # 2
 """Its content, mode or kind changed."""
 CHANGE_KIND_DELETED: ChangeKind.ValueType  # 3
 """It no longer exists. A rename is a deletion and a creation."""
-Global___ChangeKind: _TypeAlias = ChangeKind  # noqa: Y015
+Global___ChangeKind: typing_extensions.TypeAlias = ChangeKind
 
-@_typing.final
-class FileInfo(_message.Message):
+@typing.final
+class FileInfo(google.protobuf.message.Message):
     """A file, directory or link."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PATH_FIELD_NUMBER: _builtins.int
-    KIND_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
-    MODE_FIELD_NUMBER: _builtins.int
-    MODIFIED_AT_FIELD_NUMBER: _builtins.int
-    LINK_TARGET_FIELD_NUMBER: _builtins.int
-    TARGET_KIND_FIELD_NUMBER: _builtins.int
-    path: _builtins.str
+    PATH_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    MODIFIED_AT_FIELD_NUMBER: builtins.int
+    LINK_TARGET_FIELD_NUMBER: builtins.int
+    TARGET_KIND_FIELD_NUMBER: builtins.int
+    path: builtins.str
     """Absolute, and by way of the path in the request, unless the request asked for relative paths."""
     kind: Global___FileKind.ValueType
     """What it is."""
-    size: _builtins.int
+    size: builtins.int
     """In bytes."""
-    mode: _builtins.int
+    mode: builtins.int
     """Permission bits."""
-    link_target: _builtins.str
+    link_target: builtins.str
     """The text of a link."""
     target_kind: Global___FileKind.ValueType
     """What a link leads to. Unspecified if it leads nowhere, or to a place that the caller may not read."""
-    @_builtins.property
-    def modified_at(self) -> _timestamp_pb2.Timestamp:
+    @property
+    def modified_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When its content last changed."""
 
     def __init__(
         self,
         *,
-        path: _builtins.str = ...,
+        path: builtins.str = ...,
         kind: Global___FileKind.ValueType = ...,
-        size: _builtins.int = ...,
-        mode: _builtins.int = ...,
-        modified_at: _timestamp_pb2.Timestamp | None = ...,
-        link_target: _builtins.str = ...,
+        size: builtins.int = ...,
+        mode: builtins.int = ...,
+        modified_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        link_target: builtins.str = ...,
         target_kind: Global___FileKind.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["modified_at", b"modified_at"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "link_target", b"link_target", "mode", b"mode", "modified_at", b"modified_at", "path", b"path", "size", b"size", "target_kind", b"target_kind"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["modified_at", b"modified_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "link_target", b"link_target", "mode", b"mode", "modified_at", b"modified_at", "path", b"path", "size", b"size", "target_kind", b"target_kind"]) -> None: ...
 
-Global___FileInfo: _TypeAlias = FileInfo  # noqa: Y015
+Global___FileInfo: typing_extensions.TypeAlias = FileInfo
 
-@_typing.final
-class FileChange(_message.Message):
+@typing.final
+class FileChange(google.protobuf.message.Message):
     """One changed file or link. The hash of a link is that of its text."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PATH_FIELD_NUMBER: _builtins.int
-    KIND_FIELD_NUMBER: _builtins.int
-    SHA256_BEFORE_FIELD_NUMBER: _builtins.int
-    SHA256_AFTER_FIELD_NUMBER: _builtins.int
-    path: _builtins.str
+    PATH_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    SHA256_BEFORE_FIELD_NUMBER: builtins.int
+    SHA256_AFTER_FIELD_NUMBER: builtins.int
+    path: builtins.str
     """Relative to the workspace in evidence; as the patch names it in ApplyPatch."""
     kind: Global___ChangeKind.ValueType
     """How it changed."""
-    sha256_before: _builtins.str
+    sha256_before: builtins.str
     """Empty if it was created."""
-    sha256_after: _builtins.str
+    sha256_after: builtins.str
     """Empty if it was deleted."""
     def __init__(
         self,
         *,
-        path: _builtins.str = ...,
+        path: builtins.str = ...,
         kind: Global___ChangeKind.ValueType = ...,
-        sha256_before: _builtins.str = ...,
-        sha256_after: _builtins.str = ...,
+        sha256_before: builtins.str = ...,
+        sha256_after: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "path", b"path", "sha256_after", b"sha256_after", "sha256_before", b"sha256_before"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "path", b"path", "sha256_after", b"sha256_after", "sha256_before", b"sha256_before"]) -> None: ...
 
-Global___FileChange: _TypeAlias = FileChange  # noqa: Y015
+Global___FileChange: typing_extensions.TypeAlias = FileChange
 
-@_typing.final
-class Changes(_message.Message):
+@typing.final
+class Changes(google.protobuf.message.Message):
     """What changed in the workspace while a command ran. Honours .gitignore and leaves out .git."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    FILES_FIELD_NUMBER: _builtins.int
-    FILES_TRUNCATED_FIELD_NUMBER: _builtins.int
-    DIFF_FIELD_NUMBER: _builtins.int
-    DIFF_TRUNCATED_FIELD_NUMBER: _builtins.int
-    UNREADABLE_FIELD_NUMBER: _builtins.int
-    files_truncated: _builtins.bool
+    FILES_FIELD_NUMBER: builtins.int
+    FILES_TRUNCATED_FIELD_NUMBER: builtins.int
+    DIFF_FIELD_NUMBER: builtins.int
+    DIFF_TRUNCATED_FIELD_NUMBER: builtins.int
+    UNREADABLE_FIELD_NUMBER: builtins.int
+    files_truncated: builtins.bool
     """More files changed than `files` has room for (1 MiB)."""
-    diff: _builtins.bytes
+    diff: builtins.bytes
     """A unified diff in git's format. Binary files are named, without their content."""
-    diff_truncated: _builtins.bool
+    diff_truncated: builtins.bool
     """The diff was cut at the caller's cap."""
-    @_builtins.property
-    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileChange]:
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___FileChange]:
         """Sorted by path."""
 
-    @_builtins.property
-    def unreadable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def unreadable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Paths that may have changed but could not be read. At most 100."""
 
     def __init__(
         self,
         *,
-        files: _abc.Iterable[Global___FileChange] | None = ...,
-        files_truncated: _builtins.bool = ...,
-        diff: _builtins.bytes = ...,
-        diff_truncated: _builtins.bool = ...,
-        unreadable: _abc.Iterable[_builtins.str] | None = ...,
+        files: collections.abc.Iterable[Global___FileChange] | None = ...,
+        files_truncated: builtins.bool = ...,
+        diff: builtins.bytes = ...,
+        diff_truncated: builtins.bool = ...,
+        unreadable: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "diff_truncated", b"diff_truncated", "files", b"files", "files_truncated", b"files_truncated", "unreadable", b"unreadable"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["diff", b"diff", "diff_truncated", b"diff_truncated", "files", b"files", "files_truncated", b"files_truncated", "unreadable", b"unreadable"]) -> None: ...
 
-Global___Changes: _TypeAlias = Changes  # noqa: Y015
+Global___Changes: typing_extensions.TypeAlias = Changes
 
-@_typing.final
-class Transfer(_message.Message):
+@typing.final
+class Transfer(google.protobuf.message.Message):
     """What a directory transfer carried. Each list names at most 100 paths, relative to the directory."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    FILES_FIELD_NUMBER: _builtins.int
-    BYTES_FIELD_NUMBER: _builtins.int
-    SECRETS_FIELD_NUMBER: _builtins.int
-    SECRET_COUNT_FIELD_NUMBER: _builtins.int
-    SKIPPED_FIELD_NUMBER: _builtins.int
-    SKIPPED_COUNT_FIELD_NUMBER: _builtins.int
-    files: _builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
+    SECRET_COUNT_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
+    SKIPPED_COUNT_FIELD_NUMBER: builtins.int
+    files: builtins.int
     """Files and links."""
-    bytes: _builtins.int
+    bytes: builtins.int
     """Their content, in bytes."""
-    secret_count: _builtins.int
+    secret_count: builtins.int
     """How many of those there were."""
-    skipped_count: _builtins.int
+    skipped_count: builtins.int
     """How many of those there were."""
-    @_builtins.property
-    def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The .env files and private keys that were left out."""
 
-    @_builtins.property
-    def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def skipped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What could not be carried: FIFOs, sockets, devices and unreadable files."""
 
     def __init__(
         self,
         *,
-        files: _builtins.int = ...,
-        bytes: _builtins.int = ...,
-        secrets: _abc.Iterable[_builtins.str] | None = ...,
-        secret_count: _builtins.int = ...,
-        skipped: _abc.Iterable[_builtins.str] | None = ...,
-        skipped_count: _builtins.int = ...,
+        files: builtins.int = ...,
+        bytes: builtins.int = ...,
+        secrets: collections.abc.Iterable[builtins.str] | None = ...,
+        secret_count: builtins.int = ...,
+        skipped: collections.abc.Iterable[builtins.str] | None = ...,
+        skipped_count: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "files", b"files", "secret_count", b"secret_count", "secrets", b"secrets", "skipped", b"skipped", "skipped_count", b"skipped_count"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "files", b"files", "secret_count", b"secret_count", "secrets", b"secrets", "skipped", b"skipped", "skipped_count", b"skipped_count"]) -> None: ...
 
-Global___Transfer: _TypeAlias = Transfer  # noqa: Y015
+Global___Transfer: typing_extensions.TypeAlias = Transfer
 
-@_typing.final
-class StatRequest(_message.Message):
+@typing.final
+class StatRequest(google.protobuf.message.Message):
     """Asks about one file."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    NO_FOLLOW_FIELD_NUMBER: _builtins.int
-    HASH_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    NO_FOLLOW_FIELD_NUMBER: builtins.int
+    HASH_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The file."""
-    no_follow: _builtins.bool
+    no_follow: builtins.bool
     """If the path names a link, describe the link and not what it leads to."""
-    hash: _builtins.bool
+    hash: builtins.bool
     """Also hash a regular file."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        no_follow: _builtins.bool = ...,
-        hash: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        no_follow: builtins.bool = ...,
+        hash: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hash", b"hash", "no_follow", b"no_follow", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hash", b"hash", "no_follow", b"no_follow", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___StatRequest: _TypeAlias = StatRequest  # noqa: Y015
+Global___StatRequest: typing_extensions.TypeAlias = StatRequest
 
-@_typing.final
-class StatResponse(_message.Message):
+@typing.final
+class StatResponse(google.protobuf.message.Message):
     """Describes one file."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INFO_FIELD_NUMBER: _builtins.int
-    REAL_PATH_FIELD_NUMBER: _builtins.int
-    SHA256_FIELD_NUMBER: _builtins.int
-    real_path: _builtins.str
+    INFO_FIELD_NUMBER: builtins.int
+    REAL_PATH_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    real_path: builtins.str
     """Where it is, with every link resolved."""
-    sha256: _builtins.str
+    sha256: builtins.str
     """Set if asked for."""
-    @_builtins.property
+    @property
     def info(self) -> Global___FileInfo:
         """The file."""
 
@@ -316,1155 +298,1045 @@ class StatResponse(_message.Message):
         self,
         *,
         info: Global___FileInfo | None = ...,
-        real_path: _builtins.str = ...,
-        sha256: _builtins.str = ...,
+        real_path: builtins.str = ...,
+        sha256: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "real_path", b"real_path", "sha256", b"sha256"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info", "real_path", b"real_path", "sha256", b"sha256"]) -> None: ...
 
-Global___StatResponse: _TypeAlias = StatResponse  # noqa: Y015
+Global___StatResponse: typing_extensions.TypeAlias = StatResponse
 
-@_typing.final
-class ListRequest(_message.Message):
+@typing.final
+class ListRequest(google.protobuf.message.Message):
     """Asks for the entries of a directory."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    MAX_ENTRIES_FIELD_NUMBER: _builtins.int
-    START_AFTER_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    MAX_ENTRIES_FIELD_NUMBER: builtins.int
+    START_AFTER_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The directory. Default: the workspace."""
-    max_entries: _builtins.int
+    max_entries: builtins.int
     """Default: as many as fit in a reply."""
-    start_after: _builtins.str
+    start_after: builtins.str
     """To continue a truncated listing: the name or path of its last entry."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        max_entries: _builtins.int = ...,
-        start_after: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        max_entries: builtins.int = ...,
+        start_after: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_entries", b"max_entries", "options", b"options", "path", b"path", "start_after", b"start_after", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["max_entries", b"max_entries", "options", b"options", "path", b"path", "start_after", b"start_after", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___ListRequest: _TypeAlias = ListRequest  # noqa: Y015
+Global___ListRequest: typing_extensions.TypeAlias = ListRequest
 
-@_typing.final
-class ListResponse(_message.Message):
+@typing.final
+class ListResponse(google.protobuf.message.Message):
     """The entries of a directory."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ENTRIES_FIELD_NUMBER: _builtins.int
-    TRUNCATED_FIELD_NUMBER: _builtins.int
-    truncated: _builtins.bool
+    ENTRIES_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
+    truncated: builtins.bool
     """There are more."""
-    @_builtins.property
-    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileInfo]:
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___FileInfo]:
         """Sorted by the bytes of their names. Hidden files are included."""
 
     def __init__(
         self,
         *,
-        entries: _abc.Iterable[Global___FileInfo] | None = ...,
-        truncated: _builtins.bool = ...,
+        entries: collections.abc.Iterable[Global___FileInfo] | None = ...,
+        truncated: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "truncated", b"truncated"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "truncated", b"truncated"]) -> None: ...
 
-Global___ListResponse: _TypeAlias = ListResponse  # noqa: Y015
+Global___ListResponse: typing_extensions.TypeAlias = ListResponse
 
-@_typing.final
-class ReadRequest(_message.Message):
+@typing.final
+class ReadRequest(google.protobuf.message.Message):
     """Asks for part of a file: by lines if `line_offset` or `line_limit` is set, otherwise by bytes."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    OFFSET_FIELD_NUMBER: _builtins.int
-    MAX_BYTES_FIELD_NUMBER: _builtins.int
-    LINE_OFFSET_FIELD_NUMBER: _builtins.int
-    LINE_LIMIT_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    MAX_BYTES_FIELD_NUMBER: builtins.int
+    LINE_OFFSET_FIELD_NUMBER: builtins.int
+    LINE_LIMIT_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The file."""
-    offset: _builtins.int
+    offset: builtins.int
     """Bytes to skip. Cannot be combined with lines."""
-    max_bytes: _builtins.int
+    max_bytes: builtins.int
     """The most to return. The default, and the ceiling, is 3 MiB."""
-    line_offset: _builtins.int
+    line_offset: builtins.int
     """Lines to skip."""
-    line_limit: _builtins.int
+    line_limit: builtins.int
     """The most lines to return. Default: all that fit."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        offset: _builtins.int = ...,
-        max_bytes: _builtins.int = ...,
-        line_offset: _builtins.int = ...,
-        line_limit: _builtins.int = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        offset: builtins.int = ...,
+        max_bytes: builtins.int = ...,
+        line_offset: builtins.int = ...,
+        line_limit: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["line_limit", b"line_limit", "line_offset", b"line_offset", "max_bytes", b"max_bytes", "offset", b"offset", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["line_limit", b"line_limit", "line_offset", b"line_offset", "max_bytes", b"max_bytes", "offset", b"offset", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___ReadRequest: _TypeAlias = ReadRequest  # noqa: Y015
+Global___ReadRequest: typing_extensions.TypeAlias = ReadRequest
 
-@_typing.final
-class ReadResponse(_message.Message):
+@typing.final
+class ReadResponse(google.protobuf.message.Message):
     """Part of a file."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CONTENT_FIELD_NUMBER: _builtins.int
-    TRUNCATED_FIELD_NUMBER: _builtins.int
-    BINARY_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
-    NEXT_OFFSET_FIELD_NUMBER: _builtins.int
-    TOTAL_LINES_FIELD_NUMBER: _builtins.int
-    SHA256_FIELD_NUMBER: _builtins.int
-    content: _builtins.bytes
+    CONTENT_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
+    BINARY_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    NEXT_OFFSET_FIELD_NUMBER: builtins.int
+    TOTAL_LINES_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    content: builtins.bytes
     """The exact bytes, with line endings and any byte-order mark. Empty past the end of the file."""
-    truncated: _builtins.bool
+    truncated: builtins.bool
     """The content was cut at `max_bytes`. By lines, the cut falls after a whole line unless the first is too long."""
-    binary: _builtins.bool
+    binary: builtins.bool
     """The file has a NUL among its first 8,000 bytes."""
-    size: _builtins.int
+    size: builtins.int
     """Of the whole file, in bytes."""
-    next_offset: _builtins.int
+    next_offset: builtins.int
     """The byte that follows the content. It equals `size` at the end of the file."""
-    total_lines: _builtins.int
+    total_lines: builtins.int
     """Of the whole file, counting a last line that has no newline. Absent for files over 64 MiB."""
-    sha256: _builtins.str
+    sha256: builtins.str
     """Of the whole file. Empty for files over 64 MiB; Stat can hash those."""
     def __init__(
         self,
         *,
-        content: _builtins.bytes = ...,
-        truncated: _builtins.bool = ...,
-        binary: _builtins.bool = ...,
-        size: _builtins.int = ...,
-        next_offset: _builtins.int = ...,
-        total_lines: _builtins.int | None = ...,
-        sha256: _builtins.str = ...,
+        content: builtins.bytes = ...,
+        truncated: builtins.bool = ...,
+        binary: builtins.bool = ...,
+        size: builtins.int = ...,
+        next_offset: builtins.int = ...,
+        total_lines: builtins.int | None = ...,
+        sha256: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_total_lines", b"_total_lines", "total_lines", b"total_lines"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_total_lines", b"_total_lines", "binary", b"binary", "content", b"content", "next_offset", b"next_offset", "sha256", b"sha256", "size", b"size", "total_lines", b"total_lines", "truncated", b"truncated"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__total_lines: _TypeAlias = _typing.Literal["total_lines"]  # noqa: Y015
-    _WhichOneofArgType__total_lines: _TypeAlias = _typing.Literal["_total_lines", b"_total_lines"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__total_lines) -> _WhichOneofReturnType__total_lines | None: ...
+    def HasField(self, field_name: typing.Literal["_total_lines", b"_total_lines", "total_lines", b"total_lines"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_total_lines", b"_total_lines", "binary", b"binary", "content", b"content", "next_offset", b"next_offset", "sha256", b"sha256", "size", b"size", "total_lines", b"total_lines", "truncated", b"truncated"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_total_lines", b"_total_lines"]) -> typing.Literal["total_lines"] | None: ...
 
-Global___ReadResponse: _TypeAlias = ReadResponse  # noqa: Y015
+Global___ReadResponse: typing_extensions.TypeAlias = ReadResponse
 
-@_typing.final
-class WriteRequest(_message.Message):
+@typing.final
+class WriteRequest(google.protobuf.message.Message):
     """Content for a file."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    CONTENT_FIELD_NUMBER: _builtins.int
-    APPEND_FIELD_NUMBER: _builtins.int
-    MODE_FIELD_NUMBER: _builtins.int
-    EXPECTED_SHA256_FIELD_NUMBER: _builtins.int
-    CREATE_ONLY_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    CONTENT_FIELD_NUMBER: builtins.int
+    APPEND_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    EXPECTED_SHA256_FIELD_NUMBER: builtins.int
+    CREATE_ONLY_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The file. A link is written through."""
-    content: _builtins.bytes
+    content: builtins.bytes
     """It must fit in one gRPC message; use Upload for more."""
-    append: _builtins.bool
+    append: builtins.bool
     """Add to the end of the file instead of replacing it."""
-    mode: _builtins.int
+    mode: builtins.int
     """Permission bits. Default: those that the file has, or 0666 less the daemon's umask."""
-    expected_sha256: _builtins.str
+    expected_sha256: builtins.str
     """Refuse unless the file exists and has this hash."""
-    create_only: _builtins.bool
+    create_only: builtins.bool
     """Refuse if the file exists."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        content: _builtins.bytes = ...,
-        append: _builtins.bool = ...,
-        mode: _builtins.int | None = ...,
-        expected_sha256: _builtins.str = ...,
-        create_only: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        content: builtins.bytes = ...,
+        append: builtins.bool = ...,
+        mode: builtins.int | None = ...,
+        expected_sha256: builtins.str = ...,
+        create_only: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "append", b"append", "content", b"content", "create_only", b"create_only", "expected_sha256", b"expected_sha256", "mode", b"mode", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
-    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    def HasField(self, field_name: typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_mode", b"_mode", "append", b"append", "content", b"content", "create_only", b"create_only", "expected_sha256", b"expected_sha256", "mode", b"mode", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_mode", b"_mode"]) -> typing.Literal["mode"] | None: ...
 
-Global___WriteRequest: _TypeAlias = WriteRequest  # noqa: Y015
+Global___WriteRequest: typing_extensions.TypeAlias = WriteRequest
 
-@_typing.final
-class WriteResponse(_message.Message):
+@typing.final
+class WriteResponse(google.protobuf.message.Message):
     """What was written."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SIZE_FIELD_NUMBER: _builtins.int
-    SHA256_FIELD_NUMBER: _builtins.int
-    CREATED_FIELD_NUMBER: _builtins.int
-    size: _builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    CREATED_FIELD_NUMBER: builtins.int
+    size: builtins.int
     """Of the whole file, in bytes."""
-    sha256: _builtins.str
+    sha256: builtins.str
     """Of the content that was sent, which is the whole file unless it was appended."""
-    created: _builtins.bool
+    created: builtins.bool
     """The file did not exist before."""
     def __init__(
         self,
         *,
-        size: _builtins.int = ...,
-        sha256: _builtins.str = ...,
-        created: _builtins.bool = ...,
+        size: builtins.int = ...,
+        sha256: builtins.str = ...,
+        created: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "sha256", b"sha256", "size", b"size"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created", b"created", "sha256", b"sha256", "size", b"size"]) -> None: ...
 
-Global___WriteResponse: _TypeAlias = WriteResponse  # noqa: Y015
+Global___WriteResponse: typing_extensions.TypeAlias = WriteResponse
 
-@_typing.final
-class UploadRequest(_message.Message):
+@typing.final
+class UploadRequest(google.protobuf.message.Message):
     """One message of an upload. Only the first one's fields count, apart from `data` and `done`."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    DATA_FIELD_NUMBER: _builtins.int
-    APPEND_FIELD_NUMBER: _builtins.int
-    MODE_FIELD_NUMBER: _builtins.int
-    EXPECTED_SHA256_FIELD_NUMBER: _builtins.int
-    CREATE_ONLY_FIELD_NUMBER: _builtins.int
-    DONE_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    APPEND_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    EXPECTED_SHA256_FIELD_NUMBER: builtins.int
+    CREATE_ONLY_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The file. A link is written through."""
-    data: _builtins.bytes
+    data: builtins.bytes
     """The next piece of the content."""
-    append: _builtins.bool
+    append: builtins.bool
     """Add to the end of the file instead of replacing it."""
-    mode: _builtins.int
+    mode: builtins.int
     """Permission bits. Default: those that the file has, or 0666 less the daemon's umask."""
-    expected_sha256: _builtins.str
+    expected_sha256: builtins.str
     """Refuse unless the file exists and has this hash."""
-    create_only: _builtins.bool
+    create_only: builtins.bool
     """Refuse if the file exists."""
-    done: _builtins.bool
+    done: builtins.bool
     """Set on the last message. A stream that ends without it changes nothing."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        data: _builtins.bytes = ...,
-        append: _builtins.bool = ...,
-        mode: _builtins.int | None = ...,
-        expected_sha256: _builtins.str = ...,
-        create_only: _builtins.bool = ...,
-        done: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        data: builtins.bytes = ...,
+        append: builtins.bool = ...,
+        mode: builtins.int | None = ...,
+        expected_sha256: builtins.str = ...,
+        create_only: builtins.bool = ...,
+        done: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "append", b"append", "create_only", b"create_only", "data", b"data", "done", b"done", "expected_sha256", b"expected_sha256", "mode", b"mode", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
-    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    def HasField(self, field_name: typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_mode", b"_mode", "append", b"append", "create_only", b"create_only", "data", b"data", "done", b"done", "expected_sha256", b"expected_sha256", "mode", b"mode", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_mode", b"_mode"]) -> typing.Literal["mode"] | None: ...
 
-Global___UploadRequest: _TypeAlias = UploadRequest  # noqa: Y015
+Global___UploadRequest: typing_extensions.TypeAlias = UploadRequest
 
-@_typing.final
-class UploadResponse(_message.Message):
+@typing.final
+class UploadResponse(google.protobuf.message.Message):
     """What was written."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SIZE_FIELD_NUMBER: _builtins.int
-    SHA256_FIELD_NUMBER: _builtins.int
-    CREATED_FIELD_NUMBER: _builtins.int
-    size: _builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    CREATED_FIELD_NUMBER: builtins.int
+    size: builtins.int
     """Of the whole file, in bytes."""
-    sha256: _builtins.str
+    sha256: builtins.str
     """Of the content that was sent, which is the whole file unless it was appended."""
-    created: _builtins.bool
+    created: builtins.bool
     """The file did not exist before."""
     def __init__(
         self,
         *,
-        size: _builtins.int = ...,
-        sha256: _builtins.str = ...,
-        created: _builtins.bool = ...,
+        size: builtins.int = ...,
+        sha256: builtins.str = ...,
+        created: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "sha256", b"sha256", "size", b"size"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created", b"created", "sha256", b"sha256", "size", b"size"]) -> None: ...
 
-Global___UploadResponse: _TypeAlias = UploadResponse  # noqa: Y015
+Global___UploadResponse: typing_extensions.TypeAlias = UploadResponse
 
-@_typing.final
-class DownloadRequest(_message.Message):
+@typing.final
+class DownloadRequest(google.protobuf.message.Message):
     """Asks for a file's content."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    OFFSET_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The file."""
-    offset: _builtins.int
+    offset: builtins.int
     """Bytes to skip, to resume a download."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        offset: _builtins.int = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["offset", b"offset", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___DownloadRequest: _TypeAlias = DownloadRequest  # noqa: Y015
+Global___DownloadRequest: typing_extensions.TypeAlias = DownloadRequest
 
-@_typing.final
-class DownloadResponse(_message.Message):
+@typing.final
+class DownloadResponse(google.protobuf.message.Message):
     """One message of a download. The last has no data, and describes what was sent."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
-    SHA256_FIELD_NUMBER: _builtins.int
-    MODE_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The next piece of the content."""
-    size: _builtins.int
+    size: builtins.int
     """In the last message: how many bytes were sent."""
-    sha256: _builtins.str
+    sha256: builtins.str
     """In the last message: the hash of the bytes that were sent."""
-    mode: _builtins.int
+    mode: builtins.int
     """In the last message: the file's permission bits."""
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        size: _builtins.int = ...,
-        sha256: _builtins.str = ...,
-        mode: _builtins.int = ...,
+        data: builtins.bytes = ...,
+        size: builtins.int = ...,
+        sha256: builtins.str = ...,
+        mode: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "mode", b"mode", "sha256", b"sha256", "size", b"size"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "mode", b"mode", "sha256", b"sha256", "size", b"size"]) -> None: ...
 
-Global___DownloadResponse: _TypeAlias = DownloadResponse  # noqa: Y015
+Global___DownloadResponse: typing_extensions.TypeAlias = DownloadResponse
 
-@_typing.final
-class EditRequest(_message.Message):
+@typing.final
+class EditRequest(google.protobuf.message.Message):
     """A literal replacement. LF in the texts matches CRLF in the file, and new lines get the endings of those they join."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    OLD_TEXT_FIELD_NUMBER: _builtins.int
-    NEW_TEXT_FIELD_NUMBER: _builtins.int
-    REPLACE_ALL_FIELD_NUMBER: _builtins.int
-    EXPECTED_SHA256_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    OLD_TEXT_FIELD_NUMBER: builtins.int
+    NEW_TEXT_FIELD_NUMBER: builtins.int
+    REPLACE_ALL_FIELD_NUMBER: builtins.int
+    EXPECTED_SHA256_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The file, of at most 64 MiB."""
-    old_text: _builtins.bytes
+    old_text: builtins.bytes
     """The text to find. It must occur exactly once, unless `replace_all` is set."""
-    new_text: _builtins.bytes
+    new_text: builtins.bytes
     """What takes its place."""
-    replace_all: _builtins.bool
+    replace_all: builtins.bool
     """Replace every occurrence."""
-    expected_sha256: _builtins.str
+    expected_sha256: builtins.str
     """Refuse unless the file has this hash."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        old_text: _builtins.bytes = ...,
-        new_text: _builtins.bytes = ...,
-        replace_all: _builtins.bool = ...,
-        expected_sha256: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        old_text: builtins.bytes = ...,
+        new_text: builtins.bytes = ...,
+        replace_all: builtins.bool = ...,
+        expected_sha256: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_sha256", b"expected_sha256", "new_text", b"new_text", "old_text", b"old_text", "options", b"options", "path", b"path", "replace_all", b"replace_all", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expected_sha256", b"expected_sha256", "new_text", b"new_text", "old_text", b"old_text", "options", b"options", "path", b"path", "replace_all", b"replace_all", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___EditRequest: _TypeAlias = EditRequest  # noqa: Y015
+Global___EditRequest: typing_extensions.TypeAlias = EditRequest
 
-@_typing.final
-class EditResponse(_message.Message):
+@typing.final
+class EditResponse(google.protobuf.message.Message):
     """The outcome of an edit."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    REPLACEMENTS_FIELD_NUMBER: _builtins.int
-    SHA256_FIELD_NUMBER: _builtins.int
-    replacements: _builtins.int
+    REPLACEMENTS_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    replacements: builtins.int
     """How many occurrences were replaced."""
-    sha256: _builtins.str
+    sha256: builtins.str
     """Of the file after the edit."""
     def __init__(
         self,
         *,
-        replacements: _builtins.int = ...,
-        sha256: _builtins.str = ...,
+        replacements: builtins.int = ...,
+        sha256: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replacements", b"replacements", "sha256", b"sha256"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replacements", b"replacements", "sha256", b"sha256"]) -> None: ...
 
-Global___EditResponse: _TypeAlias = EditResponse  # noqa: Y015
+Global___EditResponse: typing_extensions.TypeAlias = EditResponse
 
-@_typing.final
-class ApplyPatchRequest(_message.Message):
+@typing.final
+class ApplyPatchRequest(google.protobuf.message.Message):
     """A patch. It may create, change, rename, copy and delete files and links, and change modes."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATCH_FIELD_NUMBER: _builtins.int
-    DIRECTORY_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATCH_FIELD_NUMBER: builtins.int
+    DIRECTORY_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    patch: _builtins.bytes
+    patch: builtins.bytes
     """As `git diff`, `git diff --binary` or `diff -u` prints it. Context must match, but may have moved."""
-    directory: _builtins.str
+    directory: builtins.str
     """What the patch's paths are relative to. Default: the workspace."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        patch: _builtins.bytes = ...,
-        directory: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        patch: builtins.bytes = ...,
+        directory: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "options", b"options", "patch", b"patch", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["directory", b"directory", "options", b"options", "patch", b"patch", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___ApplyPatchRequest: _TypeAlias = ApplyPatchRequest  # noqa: Y015
+Global___ApplyPatchRequest: typing_extensions.TypeAlias = ApplyPatchRequest
 
-@_typing.final
-class ApplyPatchResponse(_message.Message):
+@typing.final
+class ApplyPatchResponse(google.protobuf.message.Message):
     """The outcome of a patch."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    FILES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileChange]:
+    FILES_FIELD_NUMBER: builtins.int
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___FileChange]:
         """Sorted by real location. The list ends where it reaches 3 MiB."""
 
     def __init__(
         self,
         *,
-        files: _abc.Iterable[Global___FileChange] | None = ...,
+        files: collections.abc.Iterable[Global___FileChange] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
 
-Global___ApplyPatchResponse: _TypeAlias = ApplyPatchResponse  # noqa: Y015
+Global___ApplyPatchResponse: typing_extensions.TypeAlias = ApplyPatchResponse
 
-@_typing.final
-class GlobRequest(_message.Message):
+@typing.final
+class GlobRequest(google.protobuf.message.Message):
     """A search by name. Links to directories are not entered."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATTERN_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    ANY_DEPTH_FIELD_NUMBER: _builtins.int
-    INCLUDE_DIRECTORIES_FIELD_NUMBER: _builtins.int
-    INCLUDE_HIDDEN_FIELD_NUMBER: _builtins.int
-    SKIP_IGNORED_FIELD_NUMBER: _builtins.int
-    RELATIVE_PATHS_FIELD_NUMBER: _builtins.int
-    MAX_MATCHES_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATTERN_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    ANY_DEPTH_FIELD_NUMBER: builtins.int
+    INCLUDE_DIRECTORIES_FIELD_NUMBER: builtins.int
+    INCLUDE_HIDDEN_FIELD_NUMBER: builtins.int
+    SKIP_IGNORED_FIELD_NUMBER: builtins.int
+    RELATIVE_PATHS_FIELD_NUMBER: builtins.int
+    MAX_MATCHES_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    pattern: _builtins.str
+    pattern: builtins.str
     """Matched against paths relative to `path`: `*`, `?`, `[a-z]`, `[!a-z]`, `{a,b}`, and `**` for any number of
     directories. A backslash quotes the next character. A leading `/` anchors the pattern to `path`.
     """
-    path: _builtins.str
+    path: builtins.str
     """The directory to search. Default: the workspace."""
-    any_depth: _builtins.bool
+    any_depth: builtins.bool
     """A pattern without a `/` matches names at any depth, and not only directly in `path`."""
-    include_directories: _builtins.bool
+    include_directories: builtins.bool
     """Match directories too, and whatever else is not a regular file or a link to one."""
-    include_hidden: _builtins.bool
+    include_hidden: builtins.bool
     """Wildcards match a leading dot too."""
-    skip_ignored: _builtins.bool
+    skip_ignored: builtins.bool
     """Leave out .git, and what .gitignore files name."""
-    relative_paths: _builtins.bool
+    relative_paths: builtins.bool
     """Return paths relative to `path`."""
-    max_matches: _builtins.int
+    max_matches: builtins.int
     """Default: as many as fit in a reply."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        pattern: _builtins.str = ...,
-        path: _builtins.str = ...,
-        any_depth: _builtins.bool = ...,
-        include_directories: _builtins.bool = ...,
-        include_hidden: _builtins.bool = ...,
-        skip_ignored: _builtins.bool = ...,
-        relative_paths: _builtins.bool = ...,
-        max_matches: _builtins.int = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        pattern: builtins.str = ...,
+        path: builtins.str = ...,
+        any_depth: builtins.bool = ...,
+        include_directories: builtins.bool = ...,
+        include_hidden: builtins.bool = ...,
+        skip_ignored: builtins.bool = ...,
+        relative_paths: builtins.bool = ...,
+        max_matches: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_depth", b"any_depth", "include_directories", b"include_directories", "include_hidden", b"include_hidden", "max_matches", b"max_matches", "options", b"options", "path", b"path", "pattern", b"pattern", "relative_paths", b"relative_paths", "skip_ignored", b"skip_ignored", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["any_depth", b"any_depth", "include_directories", b"include_directories", "include_hidden", b"include_hidden", "max_matches", b"max_matches", "options", b"options", "path", b"path", "pattern", b"pattern", "relative_paths", b"relative_paths", "skip_ignored", b"skip_ignored", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___GlobRequest: _TypeAlias = GlobRequest  # noqa: Y015
+Global___GlobRequest: typing_extensions.TypeAlias = GlobRequest
 
-@_typing.final
-class GlobResponse(_message.Message):
+@typing.final
+class GlobResponse(google.protobuf.message.Message):
     """The files that matched."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    MATCHES_FIELD_NUMBER: _builtins.int
-    TRUNCATED_FIELD_NUMBER: _builtins.int
-    UNREADABLE_FIELD_NUMBER: _builtins.int
-    truncated: _builtins.bool
+    MATCHES_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
+    UNREADABLE_FIELD_NUMBER: builtins.int
+    truncated: builtins.bool
     """There are more."""
-    @_builtins.property
-    def matches(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileInfo]:
+    @property
+    def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___FileInfo]:
         """Depth first, each directory sorted by name."""
 
-    @_builtins.property
-    def unreadable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def unreadable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Directories that could not be searched. At most 100."""
 
     def __init__(
         self,
         *,
-        matches: _abc.Iterable[Global___FileInfo] | None = ...,
-        truncated: _builtins.bool = ...,
-        unreadable: _abc.Iterable[_builtins.str] | None = ...,
+        matches: collections.abc.Iterable[Global___FileInfo] | None = ...,
+        truncated: builtins.bool = ...,
+        unreadable: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["matches", b"matches", "truncated", b"truncated", "unreadable", b"unreadable"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["matches", b"matches", "truncated", b"truncated", "unreadable", b"unreadable"]) -> None: ...
 
-Global___GlobResponse: _TypeAlias = GlobResponse  # noqa: Y015
+Global___GlobResponse: typing_extensions.TypeAlias = GlobResponse
 
-@_typing.final
-class GrepRequest(_message.Message):
+@typing.final
+class GrepRequest(google.protobuf.message.Message):
     """A search for lines. Binary files are skipped, and links below `path` are not followed."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATTERN_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    REGEX_FIELD_NUMBER: _builtins.int
-    IGNORE_CASE_FIELD_NUMBER: _builtins.int
-    GLOB_FIELD_NUMBER: _builtins.int
-    CONTEXT_LINES_FIELD_NUMBER: _builtins.int
-    MAX_MATCHES_FIELD_NUMBER: _builtins.int
-    SKIP_IGNORED_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATTERN_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    IGNORE_CASE_FIELD_NUMBER: builtins.int
+    GLOB_FIELD_NUMBER: builtins.int
+    CONTEXT_LINES_FIELD_NUMBER: builtins.int
+    MAX_MATCHES_FIELD_NUMBER: builtins.int
+    SKIP_IGNORED_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    pattern: _builtins.str
+    pattern: builtins.str
     """Literal text, unless `regex` is set. It matches within one line."""
-    path: _builtins.str
+    path: builtins.str
     """The directory or file to search. Default: the workspace."""
-    regex: _builtins.bool
+    regex: builtins.bool
     """The pattern is a regular expression, in the syntax of Rust's regex crate."""
-    ignore_case: _builtins.bool
+    ignore_case: builtins.bool
     """Upper and lower case match each other."""
-    glob: _builtins.str
+    glob: builtins.str
     """Search only the files that match this pattern, as Glob with `any_depth` reads it."""
-    context_lines: _builtins.int
+    context_lines: builtins.int
     """Lines to return before and after each match. At most 100."""
-    max_matches: _builtins.int
+    max_matches: builtins.int
     """Over all files. Default: as many as fit in a reply."""
-    skip_ignored: _builtins.bool
+    skip_ignored: builtins.bool
     """Leave out .git, and what .gitignore files name."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        pattern: _builtins.str = ...,
-        path: _builtins.str = ...,
-        regex: _builtins.bool = ...,
-        ignore_case: _builtins.bool = ...,
-        glob: _builtins.str = ...,
-        context_lines: _builtins.int = ...,
-        max_matches: _builtins.int = ...,
-        skip_ignored: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        pattern: builtins.str = ...,
+        path: builtins.str = ...,
+        regex: builtins.bool = ...,
+        ignore_case: builtins.bool = ...,
+        glob: builtins.str = ...,
+        context_lines: builtins.int = ...,
+        max_matches: builtins.int = ...,
+        skip_ignored: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_lines", b"context_lines", "glob", b"glob", "ignore_case", b"ignore_case", "max_matches", b"max_matches", "options", b"options", "path", b"path", "pattern", b"pattern", "regex", b"regex", "skip_ignored", b"skip_ignored", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["context_lines", b"context_lines", "glob", b"glob", "ignore_case", b"ignore_case", "max_matches", b"max_matches", "options", b"options", "path", b"path", "pattern", b"pattern", "regex", b"regex", "skip_ignored", b"skip_ignored", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___GrepRequest: _TypeAlias = GrepRequest  # noqa: Y015
+Global___GrepRequest: typing_extensions.TypeAlias = GrepRequest
 
-@_typing.final
-class GrepLine(_message.Message):
+@typing.final
+class GrepLine(google.protobuf.message.Message):
     """One line of a file."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NUMBER_FIELD_NUMBER: _builtins.int
-    TEXT_FIELD_NUMBER: _builtins.int
-    TRUNCATED_FIELD_NUMBER: _builtins.int
-    number: _builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
+    number: builtins.int
     """From 1."""
-    text: _builtins.bytes
+    text: builtins.bytes
     """Without its line ending."""
-    truncated: _builtins.bool
+    truncated: builtins.bool
     """The line is longer than 2 KiB, and this is the part where it first matches, or else its start."""
     def __init__(
         self,
         *,
-        number: _builtins.int = ...,
-        text: _builtins.bytes = ...,
-        truncated: _builtins.bool = ...,
+        number: builtins.int = ...,
+        text: builtins.bytes = ...,
+        truncated: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "text", b"text", "truncated", b"truncated"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "text", b"text", "truncated", b"truncated"]) -> None: ...
 
-Global___GrepLine: _TypeAlias = GrepLine  # noqa: Y015
+Global___GrepLine: typing_extensions.TypeAlias = GrepLine
 
-@_typing.final
-class GrepMatch(_message.Message):
+@typing.final
+class GrepMatch(google.protobuf.message.Message):
     """A matching line and its context. No line is returned twice."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PATH_FIELD_NUMBER: _builtins.int
-    LINE_FIELD_NUMBER: _builtins.int
-    BEFORE_FIELD_NUMBER: _builtins.int
-    AFTER_FIELD_NUMBER: _builtins.int
-    path: _builtins.str
+    PATH_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    path: builtins.str
     """Absolute, and by way of the path in the request."""
-    @_builtins.property
+    @property
     def line(self) -> Global___GrepLine:
         """The line that matched."""
 
-    @_builtins.property
-    def before(self) -> _containers.RepeatedCompositeFieldContainer[Global___GrepLine]:
+    @property
+    def before(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___GrepLine]:
         """The lines before it."""
 
-    @_builtins.property
-    def after(self) -> _containers.RepeatedCompositeFieldContainer[Global___GrepLine]:
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___GrepLine]:
         """The lines after it."""
 
     def __init__(
         self,
         *,
-        path: _builtins.str = ...,
+        path: builtins.str = ...,
         line: Global___GrepLine | None = ...,
-        before: _abc.Iterable[Global___GrepLine] | None = ...,
-        after: _abc.Iterable[Global___GrepLine] | None = ...,
+        before: collections.abc.Iterable[Global___GrepLine] | None = ...,
+        after: collections.abc.Iterable[Global___GrepLine] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["line", b"line"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "line", b"line", "path", b"path"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["line", b"line"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "line", b"line", "path", b"path"]) -> None: ...
 
-Global___GrepMatch: _TypeAlias = GrepMatch  # noqa: Y015
+Global___GrepMatch: typing_extensions.TypeAlias = GrepMatch
 
-@_typing.final
-class GrepResponse(_message.Message):
+@typing.final
+class GrepResponse(google.protobuf.message.Message):
     """The lines that matched."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    MATCHES_FIELD_NUMBER: _builtins.int
-    TRUNCATED_FIELD_NUMBER: _builtins.int
-    UNREADABLE_FIELD_NUMBER: _builtins.int
-    truncated: _builtins.bool
+    MATCHES_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
+    UNREADABLE_FIELD_NUMBER: builtins.int
+    truncated: builtins.bool
     """There are more."""
-    @_builtins.property
-    def matches(self) -> _containers.RepeatedCompositeFieldContainer[Global___GrepMatch]:
+    @property
+    def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___GrepMatch]:
         """In Glob's order of files, then by line."""
 
-    @_builtins.property
-    def unreadable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def unreadable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Files and directories that could not be searched to their end. At most 100."""
 
     def __init__(
         self,
         *,
-        matches: _abc.Iterable[Global___GrepMatch] | None = ...,
-        truncated: _builtins.bool = ...,
-        unreadable: _abc.Iterable[_builtins.str] | None = ...,
+        matches: collections.abc.Iterable[Global___GrepMatch] | None = ...,
+        truncated: builtins.bool = ...,
+        unreadable: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["matches", b"matches", "truncated", b"truncated", "unreadable", b"unreadable"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["matches", b"matches", "truncated", b"truncated", "unreadable", b"unreadable"]) -> None: ...
 
-Global___GrepResponse: _TypeAlias = GrepResponse  # noqa: Y015
+Global___GrepResponse: typing_extensions.TypeAlias = GrepResponse
 
-@_typing.final
-class MakeDirectoryRequest(_message.Message):
+@typing.final
+class MakeDirectoryRequest(google.protobuf.message.Message):
     """Asks for a directory."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    MODE_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The directory."""
-    mode: _builtins.int
+    mode: builtins.int
     """For the directory itself, if it is new. Default: 0777 less the daemon's umask."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        mode: _builtins.int | None = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        mode: builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
-    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    def HasField(self, field_name: typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_mode", b"_mode"]) -> typing.Literal["mode"] | None: ...
 
-Global___MakeDirectoryRequest: _TypeAlias = MakeDirectoryRequest  # noqa: Y015
+Global___MakeDirectoryRequest: typing_extensions.TypeAlias = MakeDirectoryRequest
 
-@_typing.final
-class MakeDirectoryResponse(_message.Message):
+@typing.final
+class MakeDirectoryResponse(google.protobuf.message.Message):
     """The outcome of MakeDirectory."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CREATED_FIELD_NUMBER: _builtins.int
-    created: _builtins.bool
+    CREATED_FIELD_NUMBER: builtins.int
+    created: builtins.bool
     """It did not exist before."""
     def __init__(
         self,
         *,
-        created: _builtins.bool = ...,
+        created: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created", b"created"]) -> None: ...
 
-Global___MakeDirectoryResponse: _TypeAlias = MakeDirectoryResponse  # noqa: Y015
+Global___MakeDirectoryResponse: typing_extensions.TypeAlias = MakeDirectoryResponse
 
-@_typing.final
-class MoveRequest(_message.Message):
+@typing.final
+class MoveRequest(google.protobuf.message.Message):
     """A move. The caller must be allowed to read and delete everything that moves, and to write it at its new place."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    SOURCE_FIELD_NUMBER: _builtins.int
-    DESTINATION_FIELD_NUMBER: _builtins.int
-    OVERWRITE_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    DESTINATION_FIELD_NUMBER: builtins.int
+    OVERWRITE_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    source: _builtins.str
+    source: builtins.str
     """What to move. A link is moved itself."""
-    destination: _builtins.str
+    destination: builtins.str
     """Its new path, not the directory to put it in."""
-    overwrite: _builtins.bool
+    overwrite: builtins.bool
     """Replace a file, link or empty directory at the destination."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        source: _builtins.str = ...,
-        destination: _builtins.str = ...,
-        overwrite: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        source: builtins.str = ...,
+        destination: builtins.str = ...,
+        overwrite: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["destination", b"destination", "options", b"options", "overwrite", b"overwrite", "source", b"source", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["destination", b"destination", "options", b"options", "overwrite", b"overwrite", "source", b"source", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___MoveRequest: _TypeAlias = MoveRequest  # noqa: Y015
+Global___MoveRequest: typing_extensions.TypeAlias = MoveRequest
 
-@_typing.final
-class MoveResponse(_message.Message):
+@typing.final
+class MoveResponse(google.protobuf.message.Message):
     """The move is done."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___MoveResponse: _TypeAlias = MoveResponse  # noqa: Y015
+Global___MoveResponse: typing_extensions.TypeAlias = MoveResponse
 
-@_typing.final
-class ChmodRequest(_message.Message):
+@typing.final
+class ChmodRequest(google.protobuf.message.Message):
     """A change of mode."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    MODE_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The file or directory. A link is followed."""
-    mode: _builtins.int
+    mode: builtins.int
     """Permission bits. Required."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        mode: _builtins.int | None = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        mode: builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
-    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    def HasField(self, field_name: typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_mode", b"_mode", "mode", b"mode", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_mode", b"_mode"]) -> typing.Literal["mode"] | None: ...
 
-Global___ChmodRequest: _TypeAlias = ChmodRequest  # noqa: Y015
+Global___ChmodRequest: typing_extensions.TypeAlias = ChmodRequest
 
-@_typing.final
-class ChmodResponse(_message.Message):
+@typing.final
+class ChmodResponse(google.protobuf.message.Message):
     """The mode is set."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ChmodResponse: _TypeAlias = ChmodResponse  # noqa: Y015
+Global___ChmodResponse: typing_extensions.TypeAlias = ChmodResponse
 
-@_typing.final
-class DeleteRequest(_message.Message):
+@typing.final
+class DeleteRequest(google.protobuf.message.Message):
     """A deletion."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    RECURSIVE_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    RECURSIVE_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """What to delete. A link is deleted itself."""
-    recursive: _builtins.bool
+    recursive: builtins.bool
     """Delete a directory with all that it holds. If the policy protects any of it, nothing is deleted."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        recursive: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        recursive: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "path", b"path", "recursive", b"recursive", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["options", b"options", "path", b"path", "recursive", b"recursive", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___DeleteRequest: _TypeAlias = DeleteRequest  # noqa: Y015
+Global___DeleteRequest: typing_extensions.TypeAlias = DeleteRequest
 
-@_typing.final
-class DeleteResponse(_message.Message):
+@typing.final
+class DeleteResponse(google.protobuf.message.Message):
     """The outcome of a deletion."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DELETED_FIELD_NUMBER: _builtins.int
-    deleted: _builtins.int
+    DELETED_FIELD_NUMBER: builtins.int
+    deleted: builtins.int
     """How many files, links and directories were deleted."""
     def __init__(
         self,
         *,
-        deleted: _builtins.int = ...,
+        deleted: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deleted", b"deleted"]) -> None: ...
 
-Global___DeleteResponse: _TypeAlias = DeleteResponse  # noqa: Y015
+Global___DeleteResponse: typing_extensions.TypeAlias = DeleteResponse
 
-@_typing.final
-class UploadDirectoryRequest(_message.Message):
+@typing.final
+class UploadDirectoryRequest(google.protobuf.message.Message):
     """One message of a directory upload. Only the first one's fields count, apart from `data` and `done`."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    DATA_FIELD_NUMBER: _builtins.int
-    INCLUDE_SECRETS_FIELD_NUMBER: _builtins.int
-    DONE_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    INCLUDE_SECRETS_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The directory, which is made if it is missing. Default: the workspace. An entry that would land outside is refused."""
-    data: _builtins.bytes
+    data: builtins.bytes
     """The next piece of an uncompressed tar archive."""
-    include_secrets: _builtins.bool
+    include_secrets: builtins.bool
     """Also unpack .env files and private keys."""
-    done: _builtins.bool
+    done: builtins.bool
     """Set on the last message. A stream that ends without it fails."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        data: _builtins.bytes = ...,
-        include_secrets: _builtins.bool = ...,
-        done: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        data: builtins.bytes = ...,
+        include_secrets: builtins.bool = ...,
+        done: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "done", b"done", "include_secrets", b"include_secrets", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "done", b"done", "include_secrets", b"include_secrets", "options", b"options", "path", b"path", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___UploadDirectoryRequest: _TypeAlias = UploadDirectoryRequest  # noqa: Y015
+Global___UploadDirectoryRequest: typing_extensions.TypeAlias = UploadDirectoryRequest
 
-@_typing.final
-class UploadDirectoryResponse(_message.Message):
+@typing.final
+class UploadDirectoryResponse(google.protobuf.message.Message):
     """The outcome of a directory upload."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TRANSFER_FIELD_NUMBER: _builtins.int
-    @_builtins.property
+    TRANSFER_FIELD_NUMBER: builtins.int
+    @property
     def transfer(self) -> Global___Transfer:
         """What was unpacked, and what was left out."""
 
@@ -1473,208 +1345,185 @@ class UploadDirectoryResponse(_message.Message):
         *,
         transfer: Global___Transfer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["transfer", b"transfer"]) -> None: ...
 
-Global___UploadDirectoryResponse: _TypeAlias = UploadDirectoryResponse  # noqa: Y015
+Global___UploadDirectoryResponse: typing_extensions.TypeAlias = UploadDirectoryResponse
 
-@_typing.final
-class DownloadDirectoryRequest(_message.Message):
+@typing.final
+class DownloadDirectoryRequest(google.protobuf.message.Message):
     """Asks for a directory's contents."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
-    SKIP_IGNORED_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    SKIP_IGNORED_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    path: _builtins.str
+    path: builtins.str
     """The directory. Default: the workspace. Links in it are sent as links."""
-    skip_ignored: _builtins.bool
+    skip_ignored: builtins.bool
     """Leave out .git, and what .gitignore files name."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        path: _builtins.str = ...,
-        skip_ignored: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        path: builtins.str = ...,
+        skip_ignored: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "path", b"path", "skip_ignored", b"skip_ignored", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["options", b"options", "path", b"path", "skip_ignored", b"skip_ignored", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___DownloadDirectoryRequest: _TypeAlias = DownloadDirectoryRequest  # noqa: Y015
+Global___DownloadDirectoryRequest: typing_extensions.TypeAlias = DownloadDirectoryRequest
 
-@_typing.final
-class DownloadDirectoryResponse(_message.Message):
+@typing.final
+class DownloadDirectoryResponse(google.protobuf.message.Message):
     """One message of a directory download. The last has no data, and describes what was sent."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    TRANSFER_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    TRANSFER_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The next piece of an uncompressed tar archive, whose paths are relative to the directory."""
-    @_builtins.property
+    @property
     def transfer(self) -> Global___Transfer:
         """In the last message: what was packed, and what was left out."""
 
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
+        data: builtins.bytes = ...,
         transfer: Global___Transfer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "transfer", b"transfer"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "transfer", b"transfer"]) -> None: ...
 
-Global___DownloadDirectoryResponse: _TypeAlias = DownloadDirectoryResponse  # noqa: Y015
+Global___DownloadDirectoryResponse: typing_extensions.TypeAlias = DownloadDirectoryResponse
 
-@_typing.final
-class MarkRequest(_message.Message):
+@typing.final
+class MarkRequest(google.protobuf.message.Message):
     """Sets or forgets a mark. A sandbox keeps at most 64."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    FORGET_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    FORGET_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    name: _builtins.str
+    name: builtins.str
     """Any text of at most 256 bytes; the empty name will do. A mark of the same name is replaced."""
-    forget: _builtins.bool
+    forget: builtins.bool
     """Forget the mark instead."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        name: _builtins.str = ...,
-        forget: _builtins.bool = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        name: builtins.str = ...,
+        forget: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forget", b"forget", "name", b"name", "options", b"options", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["forget", b"forget", "name", b"name", "options", b"options", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___MarkRequest: _TypeAlias = MarkRequest  # noqa: Y015
+Global___MarkRequest: typing_extensions.TypeAlias = MarkRequest
 
-@_typing.final
-class MarkResponse(_message.Message):
+@typing.final
+class MarkResponse(google.protobuf.message.Message):
     """The outcome of Mark."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    FILES_FIELD_NUMBER: _builtins.int
-    files: _builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    files: builtins.int
     """How many files and links the mark covers."""
     def __init__(
         self,
         *,
-        files: _builtins.int = ...,
+        files: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
 
-Global___MarkResponse: _TypeAlias = MarkResponse  # noqa: Y015
+Global___MarkResponse: typing_extensions.TypeAlias = MarkResponse
 
-@_typing.final
-class DiffRequest(_message.Message):
+@typing.final
+class DiffRequest(google.protobuf.message.Message):
     """Asks for the patch since a mark."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
-    MARK_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    MARK_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
     """Needed only when the credential serves several tenants."""
-    thread: _builtins.str
+    thread: builtins.str
     """The thread whose sandbox is meant."""
-    mark: _builtins.str
+    mark: builtins.str
     """The name that was given to Mark."""
-    @_builtins.property
-    def options(self) -> _common_pb2.CallOptions:
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions:
         """What any call may add."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        options: _common_pb2.CallOptions | None = ...,
-        mark: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        mark: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mark", b"mark", "options", b"options", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["mark", b"mark", "options", b"options", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___DiffRequest: _TypeAlias = DiffRequest  # noqa: Y015
+Global___DiffRequest: typing_extensions.TypeAlias = DiffRequest
 
-@_typing.final
-class DiffResponse(_message.Message):
+@typing.final
+class DiffResponse(google.protobuf.message.Message):
     """One message of a patch. The last has no data, and describes what was sent."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    FILES_FIELD_NUMBER: _builtins.int
-    UNREADABLE_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    DATA_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    UNREADABLE_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
     """The next piece of the patch."""
-    files: _builtins.int
+    files: builtins.int
     """In the last message: how many paths the patch changes."""
-    @_builtins.property
-    def unreadable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def unreadable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """In the last message: paths that may have changed but could not be read, and are not in the patch. At most 100."""
 
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        files: _builtins.int = ...,
-        unreadable: _abc.Iterable[_builtins.str] | None = ...,
+        data: builtins.bytes = ...,
+        files: builtins.int = ...,
+        unreadable: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "files", b"files", "unreadable", b"unreadable"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "files", b"files", "unreadable", b"unreadable"]) -> None: ...
 
-Global___DiffResponse: _TypeAlias = DiffResponse  # noqa: Y015
+Global___DiffResponse: typing_extensions.TypeAlias = DiffResponse

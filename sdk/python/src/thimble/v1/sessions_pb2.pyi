@@ -3,469 +3,417 @@
 isort:skip_file
 """
 
-from collections import abc as _abc
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf import timestamp_pb2 as _timestamp_pb2
-from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
-import builtins as _builtins
+import builtins
+import collections.abc
+import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
+import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import sys
-import typing as _typing
+import typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    import typing_extensions
 
-DESCRIPTOR: _descriptor.FileDescriptor
+DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-@_typing.final
-class SessionRef(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class SessionRef(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___SessionRef: _TypeAlias = SessionRef  # noqa: Y015
+Global___SessionRef: typing_extensions.TypeAlias = SessionRef
 
-@_typing.final
-class Session(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class Session(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    TEMPLATE_FIELD_NUMBER: _builtins.int
-    PHASE_FIELD_NUMBER: _builtins.int
-    REASON_FIELD_NUMBER: _builtins.int
-    MESSAGE_FIELD_NUMBER: _builtins.int
-    INCARNATION_FIELD_NUMBER: _builtins.int
-    CREATED_AT_FIELD_NUMBER: _builtins.int
-    EXPIRES_AT_FIELD_NUMBER: _builtins.int
-    POLICY_FIELD_NUMBER: _builtins.int
-    RESTRICT_FIELD_NUMBER: _builtins.int
-    LOSS_FIELD_NUMBER: _builtins.int
-    SAVE_ERROR_FIELD_NUMBER: _builtins.int
-    SAVED_AT_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    name: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TEMPLATE_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
+    CREATED_AT_FIELD_NUMBER: builtins.int
+    EXPIRES_AT_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    RESTRICT_FIELD_NUMBER: builtins.int
+    LOSS_FIELD_NUMBER: builtins.int
+    SAVE_ERROR_FIELD_NUMBER: builtins.int
+    SAVED_AT_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    name: builtins.str
     """The name of the SandboxSession."""
-    template: _builtins.str
-    phase: _builtins.str
+    template: builtins.str
+    phase: builtins.str
     """Pending, Ready, Suspended, Expired or Failed."""
-    reason: _builtins.str
+    reason: builtins.str
     """Why the session is not ready, as a word and as a sentence."""
-    message: _builtins.str
-    incarnation: _builtins.str
+    message: builtins.str
+    incarnation: builtins.str
     """Changes when files were lost, and never repeats for a thread."""
-    policy: _builtins.str
+    policy: builtins.str
     """The template's policy, and those that narrow it."""
-    loss: _builtins.str
+    loss: builtins.str
     """Why files were last lost, and from when they were restored."""
-    save_error: _builtins.str
+    save_error: builtins.str
     """Why the files are not being saved, or not all of them. Empty while saving works."""
-    @_builtins.property
-    def created_at(self) -> _timestamp_pb2.Timestamp: ...
-    @_builtins.property
-    def expires_at(self) -> _timestamp_pb2.Timestamp: ...
-    @_builtins.property
-    def restrict(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def saved_at(self) -> _timestamp_pb2.Timestamp:
+    @property
+    def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def expires_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def restrict(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def saved_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the files were last saved. Unset before the first save, and for files on a volume claim."""
 
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        name: _builtins.str = ...,
-        template: _builtins.str = ...,
-        phase: _builtins.str = ...,
-        reason: _builtins.str = ...,
-        message: _builtins.str = ...,
-        incarnation: _builtins.str = ...,
-        created_at: _timestamp_pb2.Timestamp | None = ...,
-        expires_at: _timestamp_pb2.Timestamp | None = ...,
-        policy: _builtins.str = ...,
-        restrict: _abc.Iterable[_builtins.str] | None = ...,
-        loss: _builtins.str = ...,
-        save_error: _builtins.str = ...,
-        saved_at: _timestamp_pb2.Timestamp | None = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        name: builtins.str = ...,
+        template: builtins.str = ...,
+        phase: builtins.str = ...,
+        reason: builtins.str = ...,
+        message: builtins.str = ...,
+        incarnation: builtins.str = ...,
+        created_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        policy: builtins.str = ...,
+        restrict: collections.abc.Iterable[builtins.str] | None = ...,
+        loss: builtins.str = ...,
+        save_error: builtins.str = ...,
+        saved_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "saved_at", b"saved_at"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "incarnation", b"incarnation", "loss", b"loss", "message", b"message", "name", b"name", "phase", b"phase", "policy", b"policy", "reason", b"reason", "restrict", b"restrict", "save_error", b"save_error", "saved_at", b"saved_at", "template", b"template", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "saved_at", b"saved_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "incarnation", b"incarnation", "loss", b"loss", "message", b"message", "name", b"name", "phase", b"phase", "policy", b"policy", "reason", b"reason", "restrict", b"restrict", "save_error", b"save_error", "saved_at", b"saved_at", "template", b"template", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___Session: _TypeAlias = Session  # noqa: Y015
+Global___Session: typing_extensions.TypeAlias = Session
 
-@_typing.final
-class Resources(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class Resources(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CPU_FIELD_NUMBER: _builtins.int
-    MEMORY_FIELD_NUMBER: _builtins.int
-    DISK_FIELD_NUMBER: _builtins.int
-    PROCESSES_FIELD_NUMBER: _builtins.int
-    cpu: _builtins.str
+    CPU_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    DISK_FIELD_NUMBER: builtins.int
+    PROCESSES_FIELD_NUMBER: builtins.int
+    cpu: builtins.str
     """Kubernetes quantities, such as "500m" and "2Gi"."""
-    memory: _builtins.str
-    disk: _builtins.str
-    processes: _builtins.int
+    memory: builtins.str
+    disk: builtins.str
+    processes: builtins.int
     def __init__(
         self,
         *,
-        cpu: _builtins.str = ...,
-        memory: _builtins.str = ...,
-        disk: _builtins.str = ...,
-        processes: _builtins.int = ...,
+        cpu: builtins.str = ...,
+        memory: builtins.str = ...,
+        disk: builtins.str = ...,
+        processes: builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "disk", b"disk", "memory", b"memory", "processes", b"processes"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu", b"cpu", "disk", b"disk", "memory", b"memory", "processes", b"processes"]) -> None: ...
 
-Global___Resources: _TypeAlias = Resources  # noqa: Y015
+Global___Resources: typing_extensions.TypeAlias = Resources
 
-@_typing.final
-class EgressRule(_message.Message):
+@typing.final
+class EgressRule(google.protobuf.message.Message):
     """One of `cidrs`, `pods` and `hosts`. It must lie within a rule of the template."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class Pods(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class Pods(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        @_typing.final
-        class LabelsEntry(_message.Message):
-            DESCRIPTOR: _descriptor.Descriptor
+        @typing.final
+        class LabelsEntry(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-            KEY_FIELD_NUMBER: _builtins.int
-            VALUE_FIELD_NUMBER: _builtins.int
-            key: _builtins.str
-            value: _builtins.str
+            KEY_FIELD_NUMBER: builtins.int
+            VALUE_FIELD_NUMBER: builtins.int
+            key: builtins.str
+            value: builtins.str
             def __init__(
                 self,
                 *,
-                key: _builtins.str = ...,
-                value: _builtins.str = ...,
+                key: builtins.str = ...,
+                value: builtins.str = ...,
             ) -> None: ...
-            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-            def WhichOneof(self, oneof_group: _Never) -> None: ...
+            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-        NAMESPACE_FIELD_NUMBER: _builtins.int
-        LABELS_FIELD_NUMBER: _builtins.int
-        namespace: _builtins.str
-        @_builtins.property
-        def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+        NAMESPACE_FIELD_NUMBER: builtins.int
+        LABELS_FIELD_NUMBER: builtins.int
+        namespace: builtins.str
+        @property
+        def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
         def __init__(
             self,
             *,
-            namespace: _builtins.str = ...,
-            labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+            namespace: builtins.str = ...,
+            labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "namespace", b"namespace"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["labels", b"labels", "namespace", b"namespace"]) -> None: ...
 
-    CIDRS_FIELD_NUMBER: _builtins.int
-    PODS_FIELD_NUMBER: _builtins.int
-    HOSTS_FIELD_NUMBER: _builtins.int
-    PORTS_FIELD_NUMBER: _builtins.int
-    NAMES_FIELD_NUMBER: _builtins.int
-    METHODS_FIELD_NUMBER: _builtins.int
-    PATHS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def cidrs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
+    CIDRS_FIELD_NUMBER: builtins.int
+    PODS_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    PORTS_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    METHODS_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    @property
+    def cidrs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
     def pods(self) -> Global___EgressRule.Pods: ...
-    @_builtins.property
-    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    @_builtins.property
-    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def methods(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
-        cidrs: _abc.Iterable[_builtins.str] | None = ...,
+        cidrs: collections.abc.Iterable[builtins.str] | None = ...,
         pods: Global___EgressRule.Pods | None = ...,
-        hosts: _abc.Iterable[_builtins.str] | None = ...,
-        ports: _abc.Iterable[_builtins.int] | None = ...,
-        names: _abc.Iterable[_builtins.str] | None = ...,
-        methods: _abc.Iterable[_builtins.str] | None = ...,
-        paths: _abc.Iterable[_builtins.str] | None = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
+        ports: collections.abc.Iterable[builtins.int] | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        methods: collections.abc.Iterable[builtins.str] | None = ...,
+        paths: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pods", b"pods"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cidrs", b"cidrs", "hosts", b"hosts", "methods", b"methods", "names", b"names", "paths", b"paths", "pods", b"pods", "ports", b"ports"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["pods", b"pods"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cidrs", b"cidrs", "hosts", b"hosts", "methods", b"methods", "names", b"names", "paths", b"paths", "pods", b"pods", "ports", b"ports"]) -> None: ...
 
-Global___EgressRule: _TypeAlias = EgressRule  # noqa: Y015
+Global___EgressRule: typing_extensions.TypeAlias = EgressRule
 
-@_typing.final
-class Egress(_message.Message):
+@typing.final
+class Egress(google.protobuf.message.Message):
     """Unset means the template's rules, and an empty list means none."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    RULES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___EgressRule]: ...
+    RULES_FIELD_NUMBER: builtins.int
+    @property
+    def rules(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___EgressRule]: ...
     def __init__(
         self,
         *,
-        rules: _abc.Iterable[Global___EgressRule] | None = ...,
+        rules: collections.abc.Iterable[Global___EgressRule] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rules", b"rules"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rules", b"rules"]) -> None: ...
 
-Global___Egress: _TypeAlias = Egress  # noqa: Y015
+Global___Egress: typing_extensions.TypeAlias = Egress
 
-@_typing.final
-class OpenSessionRequest(_message.Message):
+@typing.final
+class OpenSessionRequest(google.protobuf.message.Message):
     """A setting that is given and differs from the existing session's is refused with SESSION_CONFLICT."""
 
-    DESCRIPTOR: _descriptor.Descriptor
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @_typing.final
-    class EnvEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
         def __init__(
             self,
             *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    TEMPLATE_FIELD_NUMBER: _builtins.int
-    TTL_FIELD_NUMBER: _builtins.int
-    IDLE_TIMEOUT_FIELD_NUMBER: _builtins.int
-    RESOURCES_FIELD_NUMBER: _builtins.int
-    ENV_FIELD_NUMBER: _builtins.int
-    EGRESS_FIELD_NUMBER: _builtins.int
-    RESTRICT_FIELD_NUMBER: _builtins.int
-    SNAPSHOT_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    TEMPLATE_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
+    EGRESS_FIELD_NUMBER: builtins.int
+    RESTRICT_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
     """Any text of 1 to 256 bytes."""
-    template: _builtins.str
-    ttl: _builtins.str
+    template: builtins.str
+    ttl: builtins.str
     """Durations, such as "90m", "1h30m" or "7d"."""
-    idle_timeout: _builtins.str
-    snapshot: _builtins.str
+    idle_timeout: builtins.str
+    snapshot: builtins.str
     """Start with the files of this snapshot."""
-    @_builtins.property
+    @property
     def resources(self) -> Global___Resources: ...
-    @_builtins.property
-    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
-    @_builtins.property
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
     def egress(self) -> Global___Egress: ...
-    @_builtins.property
-    def restrict(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @property
+    def restrict(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        template: _builtins.str = ...,
-        ttl: _builtins.str = ...,
-        idle_timeout: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        template: builtins.str = ...,
+        ttl: builtins.str = ...,
+        idle_timeout: builtins.str = ...,
         resources: Global___Resources | None = ...,
-        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         egress: Global___Egress | None = ...,
-        restrict: _abc.Iterable[_builtins.str] | None = ...,
-        snapshot: _builtins.str = ...,
+        restrict: collections.abc.Iterable[builtins.str] | None = ...,
+        snapshot: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "resources", b"resources"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "env", b"env", "idle_timeout", b"idle_timeout", "resources", b"resources", "restrict", b"restrict", "snapshot", b"snapshot", "template", b"template", "tenant", b"tenant", "thread", b"thread", "ttl", b"ttl"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["egress", b"egress", "resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["egress", b"egress", "env", b"env", "idle_timeout", b"idle_timeout", "resources", b"resources", "restrict", b"restrict", "snapshot", b"snapshot", "template", b"template", "tenant", b"tenant", "thread", b"thread", "ttl", b"ttl"]) -> None: ...
 
-Global___OpenSessionRequest: _TypeAlias = OpenSessionRequest  # noqa: Y015
+Global___OpenSessionRequest: typing_extensions.TypeAlias = OpenSessionRequest
 
-@_typing.final
-class OpenSessionResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class OpenSessionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SESSION_FIELD_NUMBER: _builtins.int
-    CREATED_FIELD_NUMBER: _builtins.int
-    created: _builtins.bool
-    @_builtins.property
+    SESSION_FIELD_NUMBER: builtins.int
+    CREATED_FIELD_NUMBER: builtins.int
+    created: builtins.bool
+    @property
     def session(self) -> Global___Session: ...
     def __init__(
         self,
         *,
         session: Global___Session | None = ...,
-        created: _builtins.bool = ...,
+        created: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "session", b"session"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["created", b"created", "session", b"session"]) -> None: ...
 
-Global___OpenSessionResponse: _TypeAlias = OpenSessionResponse  # noqa: Y015
+Global___OpenSessionResponse: typing_extensions.TypeAlias = OpenSessionResponse
 
-@_typing.final
-class ListSessionsRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListSessionsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    PAGE_SIZE_FIELD_NUMBER: _builtins.int
-    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    page_size: _builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    page_size: builtins.int
     """100 by default, and at most 1,000."""
-    page_token: _builtins.str
+    page_token: builtins.str
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        page_size: _builtins.int = ...,
-        page_token: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "tenant", b"tenant"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "tenant", b"tenant"]) -> None: ...
 
-Global___ListSessionsRequest: _TypeAlias = ListSessionsRequest  # noqa: Y015
+Global___ListSessionsRequest: typing_extensions.TypeAlias = ListSessionsRequest
 
-@_typing.final
-class ListSessionsResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListSessionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SESSIONS_FIELD_NUMBER: _builtins.int
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
-    next_page_token: _builtins.str
-    @_builtins.property
-    def sessions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Session]: ...
+    SESSIONS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Session]: ...
     def __init__(
         self,
         *,
-        sessions: _abc.Iterable[Global___Session] | None = ...,
-        next_page_token: _builtins.str = ...,
+        sessions: collections.abc.Iterable[Global___Session] | None = ...,
+        next_page_token: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "sessions", b"sessions"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "sessions", b"sessions"]) -> None: ...
 
-Global___ListSessionsResponse: _TypeAlias = ListSessionsResponse  # noqa: Y015
+Global___ListSessionsResponse: typing_extensions.TypeAlias = ListSessionsResponse
 
-@_typing.final
-class UpdateSessionRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class UpdateSessionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    TTL_FIELD_NUMBER: _builtins.int
-    RESTRICT_FIELD_NUMBER: _builtins.int
-    EGRESS_FIELD_NUMBER: _builtins.int
-    SUSPEND_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    ttl: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    RESTRICT_FIELD_NUMBER: builtins.int
+    EGRESS_FIELD_NUMBER: builtins.int
+    SUSPEND_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    ttl: builtins.str
     """Counted from the session's creation, up to the template's maxTtl."""
-    suspend: _builtins.bool
+    suspend: builtins.bool
     """True saves the files and releases the pod, and returns once that is done. Any later call resumes the session."""
-    @_builtins.property
-    def restrict(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def restrict(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Policies to add. None can be taken away through this API."""
 
-    @_builtins.property
+    @property
     def egress(self) -> Global___Egress: ...
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        ttl: _builtins.str = ...,
-        restrict: _abc.Iterable[_builtins.str] | None = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        ttl: builtins.str = ...,
+        restrict: collections.abc.Iterable[builtins.str] | None = ...,
         egress: Global___Egress | None = ...,
-        suspend: _builtins.bool = ...,
+        suspend: builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "restrict", b"restrict", "suspend", b"suspend", "tenant", b"tenant", "thread", b"thread", "ttl", b"ttl"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["egress", b"egress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["egress", b"egress", "restrict", b"restrict", "suspend", b"suspend", "tenant", b"tenant", "thread", b"thread", "ttl", b"ttl"]) -> None: ...
 
-Global___UpdateSessionRequest: _TypeAlias = UpdateSessionRequest  # noqa: Y015
+Global___UpdateSessionRequest: typing_extensions.TypeAlias = UpdateSessionRequest
 
-@_typing.final
-class CloseSessionResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class CloseSessionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___CloseSessionResponse: _TypeAlias = CloseSessionResponse  # noqa: Y015
+Global___CloseSessionResponse: typing_extensions.TypeAlias = CloseSessionResponse
 
-@_typing.final
-class IssueTokenRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class IssueTokenRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     class _Operation:
-        ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
 
-    class _OperationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[IssueTokenRequest._Operation.ValueType], _builtins.type):
-        DESCRIPTOR: _descriptor.EnumDescriptor
+    class _OperationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[IssueTokenRequest._Operation.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         OPERATION_UNSPECIFIED: IssueTokenRequest._Operation.ValueType  # 0
         OPERATION_EXEC: IssueTokenRequest._Operation.ValueType  # 1
         """Run commands, and manage the processes that this agent started."""
@@ -485,242 +433,207 @@ class IssueTokenRequest(_message.Message):
     OPERATION_TOOLS: IssueTokenRequest.Operation.ValueType  # 4
     OPERATION_FORWARD: IssueTokenRequest.Operation.ValueType  # 5
 
-    @_typing.final
-    class Limits(_message.Message):
+    @typing.final
+    class Limits(google.protobuf.message.Message):
         """Zero leaves the policy's limit. None can be raised."""
 
-        DESCRIPTOR: _descriptor.Descriptor
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
-        CALLS_PER_MINUTE_FIELD_NUMBER: _builtins.int
-        CONCURRENCY_FIELD_NUMBER: _builtins.int
-        COMMANDS_FIELD_NUMBER: _builtins.int
-        RUN_SECONDS_FIELD_NUMBER: _builtins.int
-        BYTES_WRITTEN_FIELD_NUMBER: _builtins.int
-        timeout_seconds: _builtins.float
-        calls_per_minute: _builtins.int
-        concurrency: _builtins.int
-        commands: _builtins.int
-        run_seconds: _builtins.int
-        bytes_written: _builtins.int
+        TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+        CALLS_PER_MINUTE_FIELD_NUMBER: builtins.int
+        CONCURRENCY_FIELD_NUMBER: builtins.int
+        COMMANDS_FIELD_NUMBER: builtins.int
+        RUN_SECONDS_FIELD_NUMBER: builtins.int
+        BYTES_WRITTEN_FIELD_NUMBER: builtins.int
+        timeout_seconds: builtins.float
+        calls_per_minute: builtins.int
+        concurrency: builtins.int
+        commands: builtins.int
+        run_seconds: builtins.int
+        bytes_written: builtins.int
         def __init__(
             self,
             *,
-            timeout_seconds: _builtins.float = ...,
-            calls_per_minute: _builtins.int = ...,
-            concurrency: _builtins.int = ...,
-            commands: _builtins.int = ...,
-            run_seconds: _builtins.int = ...,
-            bytes_written: _builtins.int = ...,
+            timeout_seconds: builtins.float = ...,
+            calls_per_minute: builtins.int = ...,
+            concurrency: builtins.int = ...,
+            commands: builtins.int = ...,
+            run_seconds: builtins.int = ...,
+            bytes_written: builtins.int = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_written", b"bytes_written", "calls_per_minute", b"calls_per_minute", "commands", b"commands", "concurrency", b"concurrency", "run_seconds", b"run_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        def ClearField(self, field_name: typing.Literal["bytes_written", b"bytes_written", "calls_per_minute", b"calls_per_minute", "commands", b"commands", "concurrency", b"concurrency", "run_seconds", b"run_seconds", "timeout_seconds", b"timeout_seconds"]) -> None: ...
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    AGENT_FIELD_NUMBER: _builtins.int
-    TTL_FIELD_NUMBER: _builtins.int
-    RESTRICT_FIELD_NUMBER: _builtins.int
-    OPERATIONS_FIELD_NUMBER: _builtins.int
-    TOOLS_FIELD_NUMBER: _builtins.int
-    LIMITS_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    agent: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    RESTRICT_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    LIMITS_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    agent: builtins.str
     """The sub-agent's name, as approvers and the audit trail see it: letters, digits, ".", "_" and "-"."""
-    ttl: _builtins.str
+    ttl: builtins.str
     """One hour by default, and at most a day."""
-    @_builtins.property
-    def restrict(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def restrict(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """More policies. The strictest verdict of all wins."""
 
-    @_builtins.property
-    def operations(self) -> _containers.RepeatedScalarFieldContainer[Global___IssueTokenRequest.Operation.ValueType]:
+    @property
+    def operations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[Global___IssueTokenRequest.Operation.ValueType]:
         """Empty means all, or only OPERATION_TOOLS if `tools` is given."""
 
-    @_builtins.property
-    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty means all of the policy's tools."""
 
-    @_builtins.property
+    @property
     def limits(self) -> Global___IssueTokenRequest.Limits: ...
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        agent: _builtins.str = ...,
-        ttl: _builtins.str = ...,
-        restrict: _abc.Iterable[_builtins.str] | None = ...,
-        operations: _abc.Iterable[Global___IssueTokenRequest.Operation.ValueType] | None = ...,
-        tools: _abc.Iterable[_builtins.str] | None = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        agent: builtins.str = ...,
+        ttl: builtins.str = ...,
+        restrict: collections.abc.Iterable[builtins.str] | None = ...,
+        operations: collections.abc.Iterable[Global___IssueTokenRequest.Operation.ValueType] | None = ...,
+        tools: collections.abc.Iterable[builtins.str] | None = ...,
         limits: Global___IssueTokenRequest.Limits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "limits", b"limits", "operations", b"operations", "restrict", b"restrict", "tenant", b"tenant", "thread", b"thread", "tools", b"tools", "ttl", b"ttl"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "limits", b"limits", "operations", b"operations", "restrict", b"restrict", "tenant", b"tenant", "thread", b"thread", "tools", b"tools", "ttl", b"ttl"]) -> None: ...
 
-Global___IssueTokenRequest: _TypeAlias = IssueTokenRequest  # noqa: Y015
+Global___IssueTokenRequest: typing_extensions.TypeAlias = IssueTokenRequest
 
-@_typing.final
-class IssueTokenResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class IssueTokenResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TOKEN_FIELD_NUMBER: _builtins.int
-    EXPIRES_AT_FIELD_NUMBER: _builtins.int
-    token: _builtins.str
-    @_builtins.property
-    def expires_at(self) -> _timestamp_pb2.Timestamp: ...
+    TOKEN_FIELD_NUMBER: builtins.int
+    EXPIRES_AT_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    @property
+    def expires_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
-        token: _builtins.str = ...,
-        expires_at: _timestamp_pb2.Timestamp | None = ...,
+        token: builtins.str = ...,
+        expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "token", b"token"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["expires_at", b"expires_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expires_at", b"expires_at", "token", b"token"]) -> None: ...
 
-Global___IssueTokenResponse: _TypeAlias = IssueTokenResponse  # noqa: Y015
+Global___IssueTokenResponse: typing_extensions.TypeAlias = IssueTokenResponse
 
-@_typing.final
-class RevokeTokensRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class RevokeTokensRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    AGENT_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    agent: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    agent: builtins.str
     """Empty means every sub-agent of the session."""
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        agent: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        agent: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "tenant", b"tenant", "thread", b"thread"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
 
-Global___RevokeTokensRequest: _TypeAlias = RevokeTokensRequest  # noqa: Y015
+Global___RevokeTokensRequest: typing_extensions.TypeAlias = RevokeTokensRequest
 
-@_typing.final
-class RevokeTokensResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class RevokeTokensResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RevokeTokensResponse: _TypeAlias = RevokeTokensResponse  # noqa: Y015
+Global___RevokeTokensResponse: typing_extensions.TypeAlias = RevokeTokensResponse
 
-@_typing.final
-class SetCredentialRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class SetCredentialRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: _builtins.int
-    THREAD_FIELD_NUMBER: _builtins.int
-    SLOT_FIELD_NUMBER: _builtins.int
-    VALUE_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    thread: _builtins.str
-    slot: _builtins.str
-    value: _builtins.str
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    slot: builtins.str
+    value: builtins.str
     """Empty clears the slot."""
     def __init__(
         self,
         *,
-        tenant: _builtins.str = ...,
-        thread: _builtins.str = ...,
-        slot: _builtins.str = ...,
-        value: _builtins.str = ...,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        slot: builtins.str = ...,
+        value: builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "tenant", b"tenant", "thread", b"thread", "value", b"value"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["slot", b"slot", "tenant", b"tenant", "thread", b"thread", "value", b"value"]) -> None: ...
 
-Global___SetCredentialRequest: _TypeAlias = SetCredentialRequest  # noqa: Y015
+Global___SetCredentialRequest: typing_extensions.TypeAlias = SetCredentialRequest
 
-@_typing.final
-class SetCredentialResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class SetCredentialResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SetCredentialResponse: _TypeAlias = SetCredentialResponse  # noqa: Y015
+Global___SetCredentialResponse: typing_extensions.TypeAlias = SetCredentialResponse
 
-@_typing.final
-class BlockedHost(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class BlockedHost(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    HOST_FIELD_NUMBER: _builtins.int
-    PORT_FIELD_NUMBER: _builtins.int
-    REASON_FIELD_NUMBER: _builtins.int
-    TIME_FIELD_NUMBER: _builtins.int
-    host: _builtins.str
-    port: _builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    port: builtins.int
     """Zero for a name lookup."""
-    reason: _builtins.str
-    @_builtins.property
-    def time(self) -> _timestamp_pb2.Timestamp: ...
+    reason: builtins.str
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
-        host: _builtins.str = ...,
-        port: _builtins.int = ...,
-        reason: _builtins.str = ...,
-        time: _timestamp_pb2.Timestamp | None = ...,
+        host: builtins.str = ...,
+        port: builtins.int = ...,
+        reason: builtins.str = ...,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "port", b"port", "reason", b"reason", "time", b"time"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "port", b"port", "reason", b"reason", "time", b"time"]) -> None: ...
 
-Global___BlockedHost: _TypeAlias = BlockedHost  # noqa: Y015
+Global___BlockedHost: typing_extensions.TypeAlias = BlockedHost
 
-@_typing.final
-class ListBlockedHostsResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
+@typing.final
+class ListBlockedHostsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    HOSTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockedHost]: ...
+    HOSTS_FIELD_NUMBER: builtins.int
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___BlockedHost]: ...
     def __init__(
         self,
         *,
-        hosts: _abc.Iterable[Global___BlockedHost] | None = ...,
+        hosts: collections.abc.Iterable[Global___BlockedHost] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts"]) -> None: ...
 
-Global___ListBlockedHostsResponse: _TypeAlias = ListBlockedHostsResponse  # noqa: Y015
+Global___ListBlockedHostsResponse: typing_extensions.TypeAlias = ListBlockedHostsResponse
