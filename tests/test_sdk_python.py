@@ -8,7 +8,7 @@ import socket
 import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -273,3 +273,34 @@ def test_an_archive_cannot_write_or_lead_outside_its_directory(tmp_path):
             tar.addfile(entry)
     assert _archives.unpack(archive, tmp_path / "out") == ["../up", "d/top/through", "a", "abs"]
     assert (os.listdir(tmp_path), sorted(os.listdir(tmp_path / "out"))) == (["out"], ["b", "d"])
+
+
+def test_grants_are_given_in_part_listed_and_revoked_and_so_are_tokens(new_tenant):
+    tenant = new_tenant(POLICY)
+    sandbox = thimble.Sandbox("t", client=client(tenant)).open()
+    approver = client(tenant, "approver")
+    with pytest.raises(thimble.ApprovalRequired) as required:
+        sandbox.exec("touch a; ln -s a b", env={"API_TOKEN": "hunter2hunter2"})
+    id = required.value.approval_id
+    assert sorted(asking.rule for asking in approver.approval(id).rules) == ["linking", "touching"]
+    values = [approver.approval(id, reveal=reveal).env["API_TOKEN"] for reveal in (False, True)]
+    assert values == ["[redacted]", "hunter2hunter2"]
+
+    granted = approver.approve(id, for_session=True, rules=["touching"]).granted_rules
+    assert [rule.rpartition("/")[2] for rule in granted] == ["touching"]
+    eventually(lambda: [grant.id for grant in approver.grants("t")] == [id])
+    eventually(lambda: sandbox.check("touch c").approval == id)
+    assert [sandbox.check(command).verdict for command in ("touch c", "ln -s a c")] == ["allow", "ask"]
+    assert approver.revoke(id, rules=["touching"]).granted_rules == []
+    eventually(lambda: approver.grants() == [] and sandbox.check("touch c").verdict == "ask")
+
+    def works(box):
+        with suppress(thimble.Unauthenticated):
+            return box.exec("true").exit_code == 0
+        return False
+
+    helpers = [sandbox.scoped(name) for name in ("first", "second")]
+    sandbox.revoke_tokens("first")
+    eventually(lambda: [works(helper) for helper in helpers] == [False, True])
+    approver.revoke_tokens("t")
+    eventually(lambda: not works(helpers[1]))

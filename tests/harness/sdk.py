@@ -1,13 +1,14 @@
-"""What the tests of the Python SDK share."""
+"""What the tests of the SDKs share."""
 
 import json
 import os
+import select
 import socket
 import threading
 from contextlib import suppress
 
 import thimble
-from harness.cluster import ROOT
+from harness.cluster import ROOT, run
 
 SCENARIOS = json.loads((ROOT / "sdk" / "scenarios.json").read_text())
 POLICY = SCENARIOS["policy"]
@@ -17,10 +18,21 @@ def client(tenant, role="agent", kind=thimble.Client, **options):
     return kind(token=tenant.keys[role], **options)
 
 
-class Relay:
-    """Passes connections on to the gateway. To a client, `cut` looks like a gateway that has died."""
+def node(program, **variables):
+    """Runs a module that can import the built TypeScript SDK, and returns the JSON that it prints."""
+    options = {"cwd": ROOT / "sdk" / "typescript", "env": os.environ | variables}
+    return json.loads(run("node", "--input-type=module", input=program, **options).stdout)
 
-    def __init__(self):
+
+class Relay:
+    """Passes connections on to the gateway. To a client, `cut` looks like a gateway that has died.
+
+    With an `idle_timeout` it also cuts each connection that is silent for so many seconds, as a load balancer does.
+    """
+
+    def __init__(self, target=None, idle_timeout=None):
+        self._target = target or os.environ["THIMBLE_ADDR"]
+        self._idle_timeout = idle_timeout
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.connections = 0
@@ -42,7 +54,7 @@ class Relay:
                 end.shutdown(socket.SHUT_RDWR)
 
     def _accept(self):
-        host, port = os.environ["THIMBLE_ADDR"].split(":")
+        host, port = self._target.split(":")
         with suppress(OSError):
             while True:
                 near = self._listener.accept()[0]
@@ -52,11 +64,17 @@ class Relay:
                     continue
                 far = socket.create_connection((host, int(port)))
                 self._sockets += [near, far]
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+                threading.Thread(target=self._copy, args=(near, far), daemon=True).start()
 
-    @staticmethod
-    def _copy(source, sink):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                sink.sendall(data)
+    def _copy(self, near, far):
+        other = {near: far, far: near}
+        # A socket that `cut` has closed gives select a ValueError.
+        with suppress(OSError, ValueError):
+            while ready := select.select([near, far], [], [], self._idle_timeout)[0]:
+                data = ready[0].recv(1 << 16)
+                if not data:
+                    break
+                other[ready[0]].sendall(data)
+        for end in (near, far):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)

@@ -5,7 +5,7 @@ import { type Snapshot, SnapshotService } from "./gen/thimble/v1/storage_pb.js";
 import { type Fields, Rpc } from "./rpc.js";
 import { Sandbox } from "./sandbox.js";
 import type { Identity, Settings } from "./settings.js";
-import { REPEATABLE, Thread } from "./thread.js";
+import { RESTARTING, Thread } from "./thread.js";
 
 const approvals = ApprovalService.method;
 
@@ -48,7 +48,7 @@ export class Client implements Disposable {
   async open(thread: string, options: OpenOptions = {}): Promise<Sandbox> {
     const { ephemeral = false, incarnation, signal, ...settings } = options;
     const { openSession } = SessionService.method;
-    const { session, created } = await this.rpc.call(openSession, { ...settings, thread }, { ...REPEATABLE, signal });
+    const { session, created } = await this.rpc.call(openSession, { ...settings, thread }, { signal });
     const expected = incarnation === false ? undefined : incarnation || session?.incarnation;
     return new Sandbox(new Thread(this.rpc, thread, expected), created, ephemeral);
   }
@@ -66,11 +66,12 @@ export class Client implements Disposable {
     await this.rpc.call(SnapshotService.method.deleteSnapshot, { id });
   }
 
-  approval(id: string): Promise<Approval> {
-    return this.rpc.call(approvals.getApproval, { id }, REPEATABLE);
+  /** Secrets read `[redacted]`, unless an approver asks to `reveal` them, which is recorded. */
+  approval(id: string, options?: { reveal?: boolean }): Promise<Approval> {
+    return this.rpc.call(approvals.getApproval, { ...options, id });
   }
 
-  /** This and the next four need the approver role. */
+  /** This and the next six need the approver role. */
   approvals(filter: ApprovalFilter = {}): Promise<Approval[]> {
     return this.rpc.all(approvals.listApprovals, filter, (page) => page.approvals);
   }
@@ -80,11 +81,14 @@ export class Client implements Disposable {
     Approval,
     void
   > {
-    return this.rpc.stream(approvals.watchApprovals, filter, { ...REPEATABLE, signal });
+    return this.rpc.stream(approvals.watchApprovals, filter, { ...RESTARTING, signal });
   }
 
-  /** `editedCommand` runs instead, and `forSession` approves the rule for the rest of the session. */
-  approve(id: string, decision?: Note & { editedCommand?: string; forSession?: boolean }): Promise<Approval> {
+  /** `editedCommand` runs instead, and `forSession` also grants the rules that asked, or only `rules` of them. */
+  approve(
+    id: string,
+    decision?: Note & { editedCommand?: string; forSession?: boolean; rules?: string[] },
+  ): Promise<Approval> {
     return this.rpc.call(approvals.decideApproval, { ...decision, id, approve: true });
   }
 
@@ -92,14 +96,29 @@ export class Client implements Disposable {
     return this.rpc.call(approvals.decideApproval, { ...note, id, approve: false });
   }
 
+  /** The approvals whose `grantedRules` are in force, oldest first. */
+  grants(thread?: string): Promise<Approval[]> {
+    return this.rpc.all(approvals.listGrants, { thread }, (page) => page.approvals);
+  }
+
+  /** Takes back these `rules` of an approval's, or with none, all that it allows. */
+  revoke(id: string, options?: Pick<Note, "onBehalfOf"> & { rules?: string[] }): Promise<Approval> {
+    return this.rpc.call(approvals.revokeApproval, { ...options, id });
+  }
+
   /** Lets a session, or one of its sub-agents, go on after the circuit breaker has paused it. */
   async resetBreaker(thread: string, agent?: string): Promise<void> {
-    await this.rpc.call(approvals.resetBreaker, { thread, agent }, REPEATABLE);
+    await this.rpc.call(approvals.resetBreaker, { thread, agent });
+  }
+
+  /** Ends the tokens issued so far to one sub-agent, or to all. An approver may do this too. */
+  async revokeTokens(thread: string, agent?: string): Promise<void> {
+    await this.rpc.call(SessionService.method.revokeTokens, { thread, agent });
   }
 
   /** The evidence of a thread's work. */
   report(thread: string): Promise<Report> {
-    return this.rpc.call(AuditService.method.getReport, { thread }, REPEATABLE);
+    return this.rpc.call(AuditService.method.getReport, { thread });
   }
 
   /** Leaves every sandbox as it is. A process can exit without this. */

@@ -1,9 +1,11 @@
-// gRPC over node:http2. It is this small because the API uses no compression, and no metadata but the credential.
+// gRPC over node:http2. It is this small because the API uses no compression, and hardly any metadata.
 
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
 import http2, { type ClientHttp2Session, type ClientHttp2Stream, type IncomingHttpHeaders } from "node:http2";
+import { isIP } from "node:net";
 import { unescape } from "node:querystring";
+import tls from "node:tls";
 
 import { refusal, ThimbleError } from "./errors.js";
 
@@ -13,12 +15,15 @@ const PING_INTERVAL_MS = 10_000;
 const WINDOW_BYTES = 4 << 20;
 const MAX_REPLY_BYTES = 64 << 20;
 const PREFIX_BYTES = 5;
+const NOTICE_HEADER = "thimble-notice-bin";
 
 /** The call got no answer from a gateway. Unless it `wasSent`, it certainly had no effect. */
 export class Broken extends Error {
   constructor(
     readonly wasSent: boolean,
     cause: unknown,
+    /** Waiting mends neither a wrong certificate nor a missing CA file. */
+    readonly isPermanent = false,
   ) {
     super(cause instanceof Error ? cause.message || String((cause as NodeJS.ErrnoException).code) : String(cause), {
       cause,
@@ -31,6 +36,7 @@ export interface Request {
   authorization: string;
   body: Uint8Array | AsyncIterable<Uint8Array>;
   signal?: AbortSignal;
+  onNotices?: (notices: string[]) => void;
 }
 
 /** One HTTP/2 session at a time, made when needed. While idle, it does not keep the process alive. */
@@ -78,7 +84,8 @@ export class Connection {
 
   async #start(request: Request): Promise<Call> {
     const pending = (this.#session ??= this.#connect());
-    let session: ClientHttp2Session, stream: ClientHttp2Stream;
+    let session: ClientHttp2Session;
+    let stream: ClientHttp2Stream;
     try {
       session = await pending;
       request.signal?.throwIfAborted();
@@ -91,7 +98,7 @@ export class Connection {
       });
     } catch (error) {
       if (this.#session === pending && !request.signal?.aborted) this.close();
-      throw new Broken(false, error);
+      throw error instanceof Broken ? error : new Broken(false, error);
     }
     this.#count(session, 1);
     stream.on("close", () => this.#count(session, -1));
@@ -110,9 +117,18 @@ export class Connection {
   }
 
   async #connect(): Promise<ClientHttp2Session> {
+    const { hostname, port } = new URL(this.url);
+    const host = hostname.replace(/^\[|\]$/g, "");
+    // The socket is made here because only it can say whether the certificate was at fault.
+    const socket = tls.connect({
+      host,
+      port: Number(port || 443),
+      servername: isIP(host) ? undefined : host,
+      ca: this.#readCa(),
+      ALPNProtocols: ["h2"],
+    });
     const session = http2.connect(this.url, {
-      // Read each time, as the CA rotates too.
-      ca: this.caFile === undefined ? undefined : readFileSync(this.caFile),
+      createConnection: () => socket,
       settings: { initialWindowSize: WINDOW_BYTES, enablePush: false },
       // The default of 10 MB would fail calls that are merely large or many.
       maxSessionMemory: 4096,
@@ -120,11 +136,26 @@ export class Connection {
     // Each call hears of a failure through its own stream.
     session.on("error", () => undefined);
     const timer = setTimeout(() => session.destroy(new Error("connecting timed out")), CONNECT_TIMEOUT_MS);
-    await once(session, "connect").finally(() => clearTimeout(timer));
+    try {
+      await once(session, "connect");
+    } catch (error) {
+      throw new Broken(false, error, Boolean(socket.authorizationError));
+    } finally {
+      clearTimeout(timer);
+    }
     session.setLocalWindowSize(4 * WINDOW_BYTES);
     session.unref();
     watch(session);
     return session;
+  }
+
+  /** Read for each connection, as the CA rotates too. */
+  #readCa(): Buffer | undefined {
+    try {
+      return this.caFile === undefined ? undefined : readFileSync(this.caFile);
+    } catch (error) {
+      throw new Broken(false, error, true);
+    }
   }
 }
 
@@ -149,10 +180,12 @@ class Call {
 
   constructor(
     readonly stream: ClientHttp2Stream,
-    { body, signal }: Request,
+    { body, signal, onNotices }: Request,
   ) {
     const keep = (headers: IncomingHttpHeaders) => (this.#headers = headers);
     stream.on("response", keep).on("trailers", keep);
+    // A refusal comes as headers that hold the status.
+    if (onNotices) stream.on("response", (headers) => "grpc-status" in headers || onNotices(notices(headers)));
     stream.on("error", (error: unknown) => (this.#streamError = error));
     if (signal) {
       const abort = () => this.#fail(signal.reason);
@@ -218,6 +251,12 @@ class Call {
     }
     this.stream.end();
   }
+}
+
+/** Node joins the values of a repeated header with commas, which base64 lacks. */
+function notices(headers: IncomingHttpHeaders): string[] {
+  const values = String(headers[NOTICE_HEADER] ?? "").split(",");
+  return values.filter(Boolean).map((value) => Buffer.from(value, "base64").toString());
 }
 
 function frame(message: Uint8Array): Buffer {

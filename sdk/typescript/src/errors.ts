@@ -13,6 +13,11 @@ export class ThimbleError extends Error {
   ) {
     super(message, options);
   }
+
+  /** JSON.stringify would leave out an error's message. */
+  toJSON(): Record<string, unknown> {
+    return { ...Object.fromEntries(Object.entries(this)), message: this.message };
+  }
 }
 
 // Classes of the same shape are one type to TypeScript, and `instanceof` could not tell them apart. Hence the markers.

@@ -2,7 +2,7 @@ import type { DescMessage } from "@bufbuild/protobuf";
 
 import { FailedPreconditionError } from "./errors.js";
 import * as v1 from "./gen/thimble/v1/files_pb.js";
-import { bytes, type CallOptions, type Data, type Options, REPEATABLE, text, type Thread } from "./thread.js";
+import { bytes, type CallOptions, type Data, type Options, text, type Thread } from "./thread.js";
 
 const { method } = v1.FileService;
 const CHUNK_BYTES = 1 << 20;
@@ -13,7 +13,7 @@ export type Content = Data | AsyncIterable<Data>;
 export type Archive = AsyncGenerator<Uint8Array, void> & { transfer?: v1.Transfer };
 type At<I extends DescMessage, Taken extends string = never> = Options<I, "path" | Taken>;
 
-/** The files of a sandbox. A relative path is under /workspace. */
+/** The files of a sandbox. A relative path is under /workspace, and `~` is /home/sandbox. */
 export class Files {
   readonly #thread: Thread;
 
@@ -22,18 +22,14 @@ export class Files {
   }
 
   stat(path: string, options?: At<typeof v1.StatRequestSchema>): Promise<v1.StatResponse> {
-    return this.#thread.call(method.stat, { ...options, path }, REPEATABLE);
+    return this.#thread.call(method.stat, { ...options, path });
   }
 
   /** Every entry of a directory, sorted by name. */
   async list(path = "", options?: CallOptions): Promise<v1.FileInfo[]> {
     let entries: v1.FileInfo[] = [];
     for (;;) {
-      const page = await this.#thread.call(
-        method.list,
-        { ...options, path, startAfter: entries.at(-1)?.path },
-        REPEATABLE,
-      );
+      const page = await this.#thread.call(method.list, { ...options, path, startAfter: entries.at(-1)?.path });
       entries = entries.concat(page.entries);
       if (!page.truncated || !page.entries.length) return entries;
     }
@@ -50,7 +46,7 @@ export class Files {
 
   /** Part of a file, by bytes or by lines. */
   readPart(path: string, options?: At<typeof v1.ReadRequestSchema>): Promise<v1.ReadResponse> {
-    return this.#thread.call(method.read, { ...options, path }, REPEATABLE);
+    return this.#thread.call(method.read, { ...options, path });
   }
 
   download(path: string, options?: At<typeof v1.DownloadRequestSchema>): AsyncGenerator<Uint8Array, void> {
@@ -66,7 +62,7 @@ export class Files {
     const data = typeof content === "string" ? bytes(content) : content;
     return data instanceof Uint8Array && data.length <= CHUNK_BYTES
       ? this.#thread.call(method.write, { ...options, path, content: data })
-      : this.#thread.call(method.upload, { ...options, path }, { rest: pieces(data) });
+      : this.#thread.call(method.upload, { ...options, path }, pieces(data));
   }
 
   /** Replaces literal text, which must occur exactly once unless `replaceAll` is set. */
@@ -88,16 +84,16 @@ export class Files {
   }
 
   glob(pattern: string, options?: Options<typeof v1.GlobRequestSchema, "pattern">): Promise<v1.GlobResponse> {
-    return this.#thread.call(method.glob, { ...options, pattern }, REPEATABLE);
+    return this.#thread.call(method.glob, { ...options, pattern });
   }
 
   /** The pattern is literal unless `regex` is set. */
   grep(pattern: string, options?: Options<typeof v1.GrepRequestSchema, "pattern">): Promise<v1.GrepResponse> {
-    return this.#thread.call(method.grep, { ...options, pattern }, REPEATABLE);
+    return this.#thread.call(method.grep, { ...options, pattern });
   }
 
   async mkdir(path: string, options?: At<typeof v1.MakeDirectoryRequestSchema>): Promise<void> {
-    await this.#thread.call(method.makeDirectory, { ...options, path }, REPEATABLE);
+    await this.#thread.call(method.makeDirectory, { ...options, path });
   }
 
   async move(source: string, destination: string, options?: CallOptions & { overwrite?: boolean }): Promise<void> {
@@ -105,7 +101,7 @@ export class Files {
   }
 
   async chmod(path: string, mode: number, options?: CallOptions): Promise<void> {
-    await this.#thread.call(method.chmod, { ...options, path, mode }, REPEATABLE);
+    await this.#thread.call(method.chmod, { ...options, path, mode });
   }
 
   async delete(path: string, options?: At<typeof v1.DeleteRequestSchema>): Promise<void> {
@@ -118,7 +114,7 @@ export class Files {
     tar: Content,
     options?: At<typeof v1.UploadDirectoryRequestSchema, "data" | "done">,
   ): Promise<v1.UploadDirectoryResponse> {
-    return this.#thread.call(method.uploadDirectory, { ...options, path }, { rest: pieces(tar) });
+    return this.#thread.call(method.uploadDirectory, { ...options, path }, pieces(tar));
   }
 
   /** A directory's contents as an uncompressed tar archive. */
@@ -144,12 +140,20 @@ export class Files {
   }
 }
 
-async function* pieces(content: Content) {
-  for await (const part of typeof content === "string" || content instanceof Uint8Array ? [content] : content) {
-    const data = bytes(part);
-    for (let at = 0; at < data.length; at += CHUNK_BYTES) yield { data: data.subarray(at, at + CHUNK_BYTES) };
-  }
+/** What is in memory becomes an array, which a retry can send again. */
+function pieces(content: Content) {
+  const isWhole = typeof content === "string" || content instanceof Uint8Array;
+  return isWhole ? [...chunks(content), { done: true }] : streamed(content);
+}
+
+async function* streamed(content: AsyncIterable<Data>) {
+  for await (const part of content) yield* chunks(part);
   yield { done: true };
+}
+
+function* chunks(part: Data) {
+  const data = bytes(part);
+  for (let at = 0; at < data.length; at += CHUNK_BYTES) yield { data: data.subarray(at, at + CHUNK_BYTES) };
 }
 
 /** The last reply describes what was sent. */
@@ -159,8 +163,8 @@ async function* dataOf<R extends { data: Uint8Array }>(replies: AsyncIterable<R>
   if (last) onLast?.(last);
 }
 
-async function joined(chunks: AsyncIterable<Uint8Array>): Promise<Buffer> {
+async function joined(parts: AsyncIterable<Uint8Array>): Promise<Buffer> {
   const all = [];
-  for await (const chunk of chunks) all.push(chunk);
+  for await (const part of parts) all.push(part);
   return Buffer.concat(all);
 }

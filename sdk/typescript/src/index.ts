@@ -23,7 +23,7 @@ export {
   UnavailableError,
 } from "./errors.js";
 export type { Archive, Content, Files } from "./files.js";
-export type { Approval } from "./gen/thimble/v1/approvals_pb.js";
+export type { Approval, AskingRule } from "./gen/thimble/v1/approvals_pb.js";
 export { type Tool, Verdict } from "./gen/thimble/v1/exec_pb.js";
 export { ChangeKind, type FileInfo, FileKind, type Transfer } from "./gen/thimble/v1/files_pb.js";
 export { IssueTokenRequest_Operation as Operation, type Session } from "./gen/thimble/v1/sessions_pb.js";

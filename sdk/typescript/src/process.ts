@@ -7,7 +7,8 @@ import {
   type ProcessEvent,
   type WaitProcessRequestSchema,
 } from "./gen/thimble/v1/exec_pb.js";
-import { bytes, type CallOptions, type Data, type Options, REPEATABLE, text, type Thread } from "./thread.js";
+import { stringifiable } from "./json.js";
+import { bytes, type CallOptions, type Data, type Options, RESTARTING, text, type Thread } from "./thread.js";
 
 const { attachProcess, controlProcess, waitProcess } = ExecService.method;
 
@@ -26,9 +27,11 @@ export type Event =
   | { type: "stdout" | "stderr"; text: string; data: Uint8Array; offset: number }
   | { type: "result"; result: Result };
 
-export function resultOf(response: ExecResponse): Result {
+/** Also leaves its notices with the thread. */
+export function resultOf(thread: Thread, response: ExecResponse): Result {
+  thread.notices = response.notices;
   const { stdout, stderr } = response;
-  return { ...response, stdout: text(stdout), stderr: text(stderr), raw: { stdout, stderr } };
+  return stringifiable({ ...response, stdout: text(stdout), stderr: text(stderr), raw: { stdout, stderr } });
 }
 
 /** The events of a stream that begins again after a retry, each given once. */
@@ -41,17 +44,19 @@ export async function* events(thread: Thread, replies: AsyncIterable<ProcessEven
       hasStarted = true;
       yield { type: "started", process: new Process(thread, event.value.id) };
     } else if (event.case === "stdout" || event.case === "stderr") {
-      const [seen, start] = [outputs[event.case], Number(event.value.offset)];
+      const seen = outputs[event.case];
+      const start = Number(event.value.offset);
       const offset = Math.max(start, seen.end);
       const data = event.value.data.subarray(offset - start);
       seen.end = offset + data.length;
-      if (data.length) yield { type: event.case, text: seen.decoder.decode(data, { stream: true }), data, offset };
+      if (!data.length) continue;
+      yield stringifiable({ type: event.case, text: seen.decoder.decode(data, { stream: true }), data, offset });
     } else if (event.case === "result") {
       for (const type of ["stdout", "stderr"] as const) {
         const rest = outputs[type].decoder.decode();
-        if (rest) yield { type, text: rest, data: new Uint8Array(), offset: outputs[type].end };
+        if (rest) yield stringifiable({ type, text: rest, data: new Uint8Array(), offset: outputs[type].end });
       }
-      yield { type: "result", result: resultOf(event.value) };
+      yield { type: "result", result: resultOf(thread, event.value) };
     }
   }
 }
@@ -68,7 +73,7 @@ export class Process {
   }
 
   async wait(options: Options<typeof WaitProcessRequestSchema, "processId"> = {}): Promise<Result> {
-    return resultOf(await this.#thread.call(waitProcess, { ...options, processId: this.id }, REPEATABLE));
+    return resultOf(this.#thread, await this.#thread.call(waitProcess, { ...options, processId: this.id }));
   }
 
   /** Its output from the given offsets, and then its result. Leaving the loop leaves it running. */
@@ -78,7 +83,7 @@ export class Process {
       stderrOffset: BigInt(options.stderrOffset ?? 0),
     };
     const request = { ...options, ...offsets, processId: this.id };
-    return events(this.#thread, this.#thread.stream(attachProcess, request, REPEATABLE));
+    return events(this.#thread, this.#thread.stream(attachProcess, request, RESTARTING));
   }
 
   /** Writes to its stdin, which needs `openStdin` or `terminal`. */
@@ -101,10 +106,10 @@ export class Process {
 
   /** Ends it and all that it started. */
   cancel(options?: CallOptions): Promise<void> {
-    return this.#control({ action: { case: "cancel", value: true } }, options, REPEATABLE);
+    return this.#control({ action: { case: "cancel", value: true } }, options);
   }
 
-  async #control(control: MessageInitShape<typeof ControlSchema>, options?: CallOptions, how?: typeof REPEATABLE) {
-    await this.#thread.call(controlProcess, { ...options, processId: this.id, control }, how);
+  async #control(control: MessageInitShape<typeof ControlSchema>, options?: CallOptions) {
+    await this.#thread.call(controlProcess, { ...options, processId: this.id, control });
   }
 }

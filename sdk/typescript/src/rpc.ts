@@ -10,15 +10,10 @@ import {
   toBinary,
 } from "@bufbuild/protobuf";
 
-import { Broken, Connection, type Request } from "./connection.js";
-import {
-  IncarnationChangedError,
-  InvalidArgumentError,
-  OutcomeUnknownError,
-  ResourceExhaustedError,
-  UnauthenticatedError,
-  UnavailableError,
-} from "./errors.js";
+import { Connection, type Request } from "./connection.js";
+import { InvalidArgumentError, UnauthenticatedError } from "./errors.js";
+import { stringifiable } from "./json.js";
+import { Attempts, type Conditions } from "./retry.js";
 import { Credential, hasCredential, type Identity, resolve, type Settings } from "./settings.js";
 
 export type Method<I extends DescMessage, O extends DescMessage> = DescMethod & { input: I; output: O };
@@ -31,14 +26,15 @@ export type Fields<I extends DescMessage, Taken extends string = never> = Omit<
 
 export interface Delivery {
   signal?: AbortSignal;
-  /** Whether the call is safe to make again when the first attempt may have arrived. */
+  /** Vouches for a call that the SDK does not know to be idempotent, or lets a stream begin again after a reply. */
   repeatable?: boolean;
+  /** Is given the notices of a file call. */
+  onNotices?: (notices: string[]) => void;
 }
 
-type Input<I extends DescMessage> = MessageInitShape<I> | AsyncIterable<MessageInitShape<I>>;
-
-/** An attempt that lasted this long had a working gateway, so its loss begins a new outage. */
-const HEALTHY_MS = 5000;
+/** Several messages are for a method that streams requests. Only an array of them can be sent again. */
+type Input<I extends DescMessage> = MessageInitShape<I> | Messages<I>;
+export type Messages<I extends DescMessage> = MessageInitShape<I>[] | AsyncIterable<MessageInitShape<I>>;
 
 /** Any method of the API, with the credential, the tenant, typed errors and retries. */
 export class Rpc {
@@ -73,7 +69,7 @@ export class Rpc {
     const attempts = this.#attempts(method, input, delivery);
     for (;;) {
       try {
-        return fromBinary<O>(method.output, await this.#connection.unary(attempts.next()));
+        return stringifiable(fromBinary<O>(method.output, await this.#connection.unary(attempts.next())));
       } catch (error) {
         await attempts.recover(error);
       }
@@ -87,16 +83,15 @@ export class Rpc {
     delivery: Delivery = {},
   ): AsyncGenerator<MessageShape<O>, void> {
     const attempts = this.#attempts(method, input, delivery);
-    let hasReplied = false;
     for (;;) {
       try {
         for await (const message of this.#connection.stream(attempts.next())) {
-          hasReplied = true;
-          yield fromBinary<O>(method.output, message);
+          attempts.replied();
+          yield stringifiable(fromBinary<O>(method.output, message));
         }
         return;
       } catch (error) {
-        await attempts.recover(error, hasReplied);
+        await attempts.recover(error);
       }
     }
   }
@@ -110,7 +105,7 @@ export class Rpc {
     const found: T[] = [];
     let pageToken = "";
     do {
-      const page = await this.call(method, { ...input, pageToken }, { repeatable: true });
+      const page = await this.call(method, { ...input, pageToken });
       found.push(...items(page));
       pageToken = "nextPageToken" in page ? String(page.nextPageToken) : "";
     } while (pageToken);
@@ -128,48 +123,39 @@ export class Rpc {
 
   /** The attempts at one call. `recover` returns when another is due, and otherwise throws what the caller gets. */
   #attempts<I extends DescMessage>(method: Method<I, DescMessage>, input: Input<I>, delivery: Delivery) {
-    const { signal, repeatable } = delivery;
+    const { signal, repeatable = false, onNotices } = delivery;
     const path = `/${method.parent.typeName}/${method.name}`;
     const encode = (fields: MessageInitShape<I>) => serialize<I>(method.input, { tenant: this.#tenant, ...fields });
-    const state = { authorization: "", began: 0, giveUpAt: 0, delay: 0, isSpent: false, mayHaveRun: false };
-    // A stream of requests cannot be read twice.
-    async function* encodeEach(parts: AsyncIterable<MessageInitShape<I>>) {
-      state.isSpent = true;
+    const isOneShot = Symbol.asyncIterator in input;
+    const first: unknown = Array.isArray(input) ? input[0] : input;
+    const attempts = new Attempts(
+      method.name,
+      isOneShot ? undefined : (first as Conditions),
+      this.#retryForMs,
+      repeatable,
+    );
+    async function* encodeEach(parts: Messages<I>) {
+      if (isOneShot) attempts.spend();
       for await (const part of parts) yield encode(part);
     }
-    const body = Symbol.asyncIterator in input ? encodeEach(input) : encode(input);
+    const single = isOneShot || Array.isArray(input) ? undefined : encode(input);
+    let authorization = "";
 
     const next = (): Request => {
-      state.began = performance.now();
-      state.authorization = this.#credential.header();
-      return { path, authorization: state.authorization, body, signal };
+      attempts.begin();
+      authorization = this.#credential.header();
+      return { path, authorization, body: single ?? encodeEach(input as Messages<I>), signal, onNotices };
     };
-    const recover = async (error: unknown, hasReplied = false) => {
+    const recover = async (error: unknown) => {
       signal?.throwIfAborted();
-      const now = performance.now();
-      const wasCut = hasReplied || (error instanceof Broken && error.wasSent);
-      const isSafe = !state.isSpent && (repeatable === true || !wasCut);
-      // Of a call that only reads, or that sets a value, the outcome needs no checking.
-      state.mayHaveRun ||= wasCut && (!repeatable || "requestId" in input);
-      if (error instanceof UnauthenticatedError && isSafe && this.#credential.header(0) !== state.authorization) return;
-      if (!state.giveUpAt || (wasCut && now - state.began > HEALTHY_MS)) {
-        [state.giveUpAt, state.delay] = [now + this.#retryForMs, 0];
-      }
-      if (!isSafe || !isPassing(error) || now >= state.giveUpAt) throw this.#explain(error, state.mayHaveRun);
-      // The first retry is at once, as the usual cause is a connection that has just been replaced.
-      await sleep(state.delay * (0.5 + Math.random()), undefined, { signal }).catch(() => signal?.throwIfAborted());
-      state.delay = Math.min(2 * state.delay || 50, 1000);
+      const isRefused = error instanceof UnauthenticatedError && attempts.isUntouched;
+      // The token was only stale in the cache, and its file has a new one.
+      if (isRefused && this.#credential.header(0) !== authorization) return;
+      const pauseMs = attempts.pauseAfter(error);
+      if (pauseMs === undefined) throw attempts.explain(error, this.#connection.url);
+      await sleep(pauseMs, undefined, { signal }).catch(() => signal?.throwIfAborted());
     };
-    return { next, recover };
-  }
-
-  #explain(error: unknown, mayHaveRun: boolean): unknown {
-    if (!(error instanceof Broken || (mayHaveRun && isSilentOnEarlierAttempt(error)))) return error;
-    const [gateway, options] = [`the gateway at ${this.#connection.url}`, { cause: error.cause ?? error }];
-    if (!mayHaveRun)
-      return new UnavailableError("UNAVAILABLE", `Cannot reach ${gateway}: ${error.message}`, {}, options);
-    const message = `Lost ${gateway} during the call (${error.message}). Check what was done before repeating it.`;
-    return new OutcomeUnknownError("OUTCOME_UNKNOWN", message, {}, options);
+    return { next, recover, replied: () => attempts.replied() };
   }
 }
 
@@ -181,20 +167,4 @@ function serialize<I extends DescMessage>(schema: I, fields: MessageInitShape<I>
     const message = `A field does not have the shape that ${schema.typeName} gives it: ${String(cause)}`;
     throw new InvalidArgumentError("INVALID_ARGUMENT", message, {}, { cause });
   }
-}
-
-function isPassing(error: unknown): boolean {
-  if (error instanceof Broken) {
-    // Waiting mends neither a wrong certificate nor a missing CA file.
-    const code = (error.cause as NodeJS.ErrnoException | undefined)?.code ?? "";
-    return !/CERT|UNABLE_TO_VERIFY|ERR_SSL|ENOENT|EACCES|EISDIR/.test(code);
-  }
-  // The gateway has done its own waiting before it says that a session is not ready.
-  return error instanceof UnavailableError && error.reason !== "SESSION_NOT_READY";
-}
-
-/** These say that the retry did nothing, which must not be taken for the outcome of the call. */
-function isSilentOnEarlierAttempt(error: unknown): error is Error {
-  const kinds = [UnavailableError, ResourceExhaustedError, UnauthenticatedError, IncarnationChangedError];
-  return kinds.some((kind) => error instanceof kind);
 }

@@ -7,7 +7,7 @@ import { type Snapshot, SnapshotService } from "./gen/thimble/v1/storage_pb.js";
 import { SessionNotFoundError } from "./errors.js";
 import { type Event, events, Process, type Result, resultOf } from "./process.js";
 import type { Fields } from "./rpc.js";
-import { bytes, type CallOptions, type Data, type Options, REPEATABLE, Thread } from "./thread.js";
+import { bytes, type CallOptions, type Data, type Options, RESTARTING, Thread } from "./thread.js";
 
 const commands = exec.ExecService.method;
 const session = sessions.SessionService.method;
@@ -61,10 +61,15 @@ export class Sandbox implements AsyncDisposable {
     return this.#calls.incarnation;
   }
 
+  /** What came with its latest file call or command result, such as that files are not being saved. */
+  get notices(): readonly string[] {
+    return this.#calls.notices;
+  }
+
   /** Runs a command to its end. */
   async exec(command: Command, options?: ExecOptions): Promise<Result> {
     const call = request(command, options);
-    return this.#result(this.#calls.call(commands.exec, call, REPEATABLE), call);
+    return this.#result(this.#calls.call(commands.exec, call), call);
   }
 
   /** Runs a command, with its output as it comes. Leaving the loop early ends the command. */
@@ -72,7 +77,7 @@ export class Sandbox implements AsyncDisposable {
     const call = request(command, options);
     let isRunning = false;
     try {
-      for await (const event of events(this.#calls, this.#calls.stream(commands.execStream, call, REPEATABLE))) {
+      for await (const event of events(this.#calls, this.#calls.stream(commands.execStream, call, RESTARTING))) {
         isRunning = event.type !== "result";
         yield event;
       }
@@ -81,15 +86,15 @@ export class Sandbox implements AsyncDisposable {
     }
   }
 
-  /** What the policy would decide. Nothing runs. */
+  /** The verdict that `exec` would act on now, approvals and grants included. Nothing runs. */
   async check(command: Command, options?: ExecOptions): Promise<Check> {
-    const check = await this.#calls.call(commands.check, request(command, options), REPEATABLE);
+    const check = await this.#calls.call(commands.check, request(command, options));
     return { ...check, verdict: exec.Verdict[check.verdict].toLowerCase() as Check["verdict"] };
   }
 
   /** Starts a command that outlives the call. */
   async start(command: Command, options?: ExecOptions): Promise<Process> {
-    return this.process((await this.#calls.call(commands.startProcess, request(command, options), REPEATABLE)).id);
+    return this.process((await this.#calls.call(commands.startProcess, request(command, options))).id);
   }
 
   /** A process that was started earlier, by any client. */
@@ -98,11 +103,11 @@ export class Sandbox implements AsyncDisposable {
   }
 
   async processes(): Promise<exec.Process[]> {
-    return (await this.#calls.call(commands.listProcesses, {}, REPEATABLE)).processes;
+    return (await this.#calls.call(commands.listProcesses, {})).processes;
   }
 
   async tools(): Promise<exec.Tool[]> {
-    return (await this.#calls.call(commands.listTools, {}, REPEATABLE)).tools;
+    return (await this.#calls.call(commands.listTools, {})).tools;
   }
 
   async callTool(
@@ -116,7 +121,7 @@ export class Sandbox implements AsyncDisposable {
       argumentsJson: JSON.stringify(args),
       requestId: options.requestId || randomUUID(),
     };
-    return this.#result(this.#calls.call(commands.callTool, call, REPEATABLE), call);
+    return this.#result(this.#calls.call(commands.callTool, call), call);
   }
 
   snapshot(options: CallOptions & { description?: string } = {}): Promise<Snapshot> {
@@ -130,7 +135,7 @@ export class Sandbox implements AsyncDisposable {
 
   /** A short-lived credential for a sub-agent. It works for this session alone, and can only narrow. */
   issueToken(agent: string, scope?: Scope): Promise<sessions.IssueTokenResponse> {
-    return this.#calls.call(session.issueToken, { ...scope, agent }, REPEATABLE);
+    return this.#calls.call(session.issueToken, { ...scope, agent });
   }
 
   /** This sandbox as a sub-agent has it, with a token from `issueToken`. Its calls expect `incarnation`. */
@@ -139,22 +144,27 @@ export class Sandbox implements AsyncDisposable {
     return new Sandbox(new Thread(this.#calls.rpc.using({ token }), this.thread, incarnation), false, false);
   }
 
+  /** Ends the tokens issued so far to one sub-agent, or to all. */
+  async revokeTokens(agent?: string): Promise<void> {
+    await this.#calls.call(session.revokeTokens, { agent });
+  }
+
   /** Fills a credential slot of the template's egress rules. The value never enters the sandbox. */
   async setCredential(slot: string, value: string): Promise<void> {
-    await this.#calls.call(session.setCredential, { slot, value }, REPEATABLE);
+    await this.#calls.call(session.setCredential, { slot, value });
   }
 
   async blockedHosts(): Promise<sessions.BlockedHost[]> {
-    return (await this.#calls.call(session.listBlockedHosts, {}, REPEATABLE)).hosts;
+    return (await this.#calls.call(session.listBlockedHosts, {})).hosts;
   }
 
   session(): Promise<sessions.Session> {
-    return this.#calls.call(session.getSession, {}, REPEATABLE);
+    return this.#calls.call(session.getSession, {});
   }
 
   /** Extends the TTL, narrows the policy, changes egress or suspends. */
   update(changes: Fields<typeof sessions.UpdateSessionRequestSchema>): Promise<sessions.Session> {
-    return this.#calls.call(session.updateSession, changes, REPEATABLE);
+    return this.#calls.call(session.updateSession, changes);
   }
 
   /** Saves the files and releases the pod. Any later call resumes the session. */
@@ -164,13 +174,13 @@ export class Sandbox implements AsyncDisposable {
 
   /** Holds off suspension, but not the TTL. */
   keepAlive(): Promise<sessions.Session> {
-    return this.#calls.call(session.keepAlive, {}, REPEATABLE);
+    return this.#calls.call(session.keepAlive, {});
   }
 
   /** Destroys the sandbox and its files. One that is already gone is no error. */
   async close(): Promise<void> {
     try {
-      await this.#calls.call(session.closeSession, {}, REPEATABLE);
+      await this.#calls.call(session.closeSession, {});
     } catch (error) {
       if (!(error instanceof SessionNotFoundError)) throw error;
     }
@@ -183,7 +193,7 @@ export class Sandbox implements AsyncDisposable {
 
   async #result(reply: Promise<exec.ExecResponse>, call: CallOptions & { requestId?: string }): Promise<Result> {
     try {
-      return resultOf(await reply);
+      return resultOf(this.#calls, await reply);
     } catch (error) {
       if (call.signal?.aborted) await this.#cancel(call.requestId);
       throw error;
@@ -194,6 +204,6 @@ export class Sandbox implements AsyncDisposable {
   async #cancel(requestId?: string): Promise<void> {
     const control = { action: { case: "cancel", value: true } } as const;
     const call = { requestId, control, signal: AbortSignal.timeout(5000) };
-    await this.#calls.call(commands.controlProcess, call, REPEATABLE).catch(() => undefined);
+    await this.#calls.call(commands.controlProcess, call).catch(() => undefined);
   }
 }

@@ -14,7 +14,7 @@ export interface Settings {
   tokenFile?: string;
   /** Needed only if the credential serves several tenants. THIMBLE_TENANT */
   tenant?: string;
-  /** For how many seconds to retry a call while the gateway is away. 20 by default. */
+  /** For how many seconds to retry a call in each outage of the gateway. 30 by default. */
   retryFor?: number;
 }
 
@@ -45,7 +45,7 @@ export function resolve(given: Settings) {
     caFile: given.caFile ?? variable("CA_FILE") ?? mounted("ca.crt"),
     credential: new Credential(token, tokenFile),
     tenant: given.tenant ?? variable("TENANT") ?? "",
-    retryFor: given.retryFor ?? 20,
+    retryFor: given.retryFor ?? 30,
   };
 }
 

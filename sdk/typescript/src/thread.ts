@@ -1,7 +1,8 @@
-import type { DescMessage, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
+import type { DescMessage, DescMethod, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 
 import { IncarnationChangedError } from "./errors.js";
-import type { Fields, Method, Rpc } from "./rpc.js";
+import { FileService } from "./gen/thimble/v1/files_pb.js";
+import type { Delivery, Fields, Messages, Method, Rpc } from "./rpc.js";
 
 /** What any call that acts in a sandbox may add. */
 export interface CallOptions {
@@ -22,6 +23,9 @@ export const text = (data: Uint8Array) => Buffer.from(data.buffer, data.byteOffs
 
 /** Calls for one thread. They name the incarnation, so that a loss of files is reported, once. */
 export class Thread {
+  /** Those of the latest file call or command result. */
+  notices: readonly string[] = [];
+
   constructor(
     readonly rpc: Rpc,
     readonly name: string,
@@ -33,12 +37,12 @@ export class Thread {
   async call<I extends DescMessage, O extends DescMessage>(
     method: Method<I, O>,
     options: Options<I>,
-    { repeatable = false, rest }: { repeatable?: boolean; rest?: AsyncIterable<MessageInitShape<I>> } = {},
+    rest?: Messages<I>,
   ): Promise<MessageShape<O>> {
     const request = this.#request(options);
     try {
-      const input = rest ? prepend(request, rest) : request;
-      return await this.rpc.call(method, input, { signal: options.signal, repeatable });
+      const input = Array.isArray(rest) ? [request, ...rest] : rest ? prepend(request, rest) : request;
+      return await this.rpc.call(method, input, this.#delivery(method, options));
     } catch (error) {
       throw this.#note(error);
     }
@@ -50,10 +54,15 @@ export class Thread {
     { repeatable = false } = {},
   ): AsyncGenerator<MessageShape<O>, void> {
     try {
-      yield* this.rpc.stream(method, this.#request(options), { signal: options.signal, repeatable });
+      yield* this.rpc.stream(method, this.#request(options), { ...this.#delivery(method, options), repeatable });
     } catch (error) {
       throw this.#note(error);
     }
+  }
+
+  /** Only file calls have their notices in headers. */
+  #delivery(method: DescMethod, { signal }: CallOptions): Delivery {
+    return method.parent === FileService ? { signal, onNotices: (notices) => (this.notices = notices) } : { signal };
   }
 
   #request<I extends DescMessage>(given: Options<I>): MessageInitShape<I> {
@@ -68,7 +77,8 @@ export class Thread {
   }
 }
 
-export const REPEATABLE = { repeatable: true };
+/** For a stream whose reader skips what it has seen, so that it can begin again. */
+export const RESTARTING = { repeatable: true };
 
 async function* prepend<T>(first: T, rest: AsyncIterable<T>): AsyncGenerator<T, void> {
   yield first;

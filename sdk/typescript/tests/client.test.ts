@@ -229,3 +229,57 @@ test("leaving a block destroys only an ephemeral sandbox, and an earlier turn's 
   }
   await eventually(async () => !(await isOpen()));
 });
+
+test("JSON.stringify takes whatever is returned or thrown, and 64-bit fields stay bigint", async () => {
+  const parsed = (value: unknown) => JSON.parse(JSON.stringify(value)) as Record<string, unknown>;
+  const result = await box.exec("printf hi | tee json", { reportChanges: true });
+  const { stdout, stdoutBytes, raw } = parsed(result);
+  assert.deepEqual(
+    { stdout, stdoutBytes, raw },
+    { stdout: "hi", stdoutBytes: "2", raw: { stdout: "aGk=", stderr: "" } },
+  );
+  assert.equal(structuredClone(result).stdoutBytes, 2n);
+
+  const { files } = box;
+  const archive = files.downloadDirectory("/home/sandbox");
+  await buffer(archive);
+  const values: unknown[] = [archive.transfer, (await files.stat("json")).info?.modifiedAt, box];
+  for await (const event of box.stream("echo a")) values.push(event);
+  values.push(await files.list(), await files.grep("hi", { path: "json" }), await files.write("json", "a"));
+  values.push(await box.session(), await box.processes(), await box.check("ls"), await box.issueToken("json"));
+  for (const value of values) assert.deepEqual(Object.keys(parsed(value)), Object.keys(value as object));
+
+  const denied = await failure(box.exec("git push"));
+  const { name, reason, message, metadata } = denied;
+  assert.deepEqual(parsed(denied), { name, reason, message, metadata });
+});
+
+test("grants are given in part, listed and revoked, and so are tokens", async () => {
+  const own = await open();
+  const required = await failure(own.exec("touch a; ln -s a b", { env: { API_TOKEN: "hunter2hunter2" } }));
+  const id = String(required.metadata.approval);
+  const shown = await approver.approval(id);
+  assert.deepEqual(shown.rules.map(({ rule }) => rule).sort(), ["linking", "touching"]);
+  const revealed = await approver.approval(id, { reveal: true });
+  assert.deepEqual([shown.env.API_TOKEN, revealed.env.API_TOKEN], ["[redacted]", "hunter2hunter2"]);
+
+  await approver.approve(id, { forSession: true, rules: ["touching"] });
+  await eventually(async () => (await approver.grants(own.thread))[0]?.id === id);
+  await eventually(async () => (await own.check("touch c")).approval === id);
+  assert.equal((await own.check("ln -s a c")).verdict, "ask");
+  assert.deepEqual((await approver.revoke(id, { rules: ["touching"] })).grantedRules, []);
+  await eventually(async () => (await own.check("touch c")).verdict === "ask");
+
+  const isRefused = (helper: thimble.Sandbox) => () =>
+    helper.exec("true").then(
+      () => false,
+      (error: unknown) => error instanceof thimble.UnauthenticatedError,
+    );
+  const first = await own.scoped("first");
+  const second = await own.scoped("second");
+  await own.revokeTokens("first");
+  await eventually(isRefused(first));
+  assert.equal(await isRefused(second)(), false);
+  await approver.revokeTokens(own.thread);
+  await eventually(isRefused(second));
+});

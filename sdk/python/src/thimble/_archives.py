@@ -2,11 +2,12 @@
 
 import os
 import tarfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Generic, TypeVar
 
 from thimble.v1.files_pb2 import UploadDirectoryRequest, UploadRequest
 
@@ -14,10 +15,33 @@ PIECE = 1 << 20
 Upload = TypeVar("Upload", UploadRequest, UploadDirectoryRequest)
 
 
-def pieces(first: Upload, source: IO[bytes]) -> Iterator[Upload]:
+def pieces(first: Upload, source: IO[bytes]) -> Iterable[Upload]:
+    """The messages of an upload. They can be sent again, unless the source is a pipe or the like."""
+    return _Resendable(first, source) if source.seekable() else _messages(first, lambda _: source.read(PIECE))
+
+
+class _Resendable(Generic[Upload]):
+    def __init__(self, first: Upload, source: IO[bytes]):
+        self._first: Upload = first
+        self._source = source
+        # gRPC's thread for a failed attempt may still be reading when the next begins.
+        self._lock = threading.Lock()
+
+    def __iter__(self) -> Iterator[Upload]:
+        return _messages(self._first, self._read_at)
+
+    def _read_at(self, offset: int) -> bytes:
+        with self._lock:
+            self._source.seek(offset)
+            return self._source.read(PIECE)
+
+
+def _messages(first: Upload, read_at: Callable[[int], bytes]) -> Iterator[Upload]:
     yield first
-    while data := source.read(PIECE):
+    offset = 0
+    while data := read_at(offset):
         yield type(first)(data=data)
+        offset += len(data)
     yield type(first)(done=True)
 
 

@@ -110,13 +110,14 @@ class Output:
 
 @dataclass(slots=True)
 class Decision:
-    """What the policy would do with a command."""
+    """What would be done with a command. `approval` names one that is about it, or that grants its rules."""
 
     verdict: Literal["allow", "ask", "deny"]
     policy: str
     rule: str
     reason: str
     alternative: str
+    approval: str = ""
 
 
 def encoded(content: str | bytes) -> bytes:

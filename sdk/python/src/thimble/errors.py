@@ -78,7 +78,7 @@ class IncarnationChanged(FailedPrecondition):
 
 
 class SessionExpired(FailedPrecondition):
-    """The session's TTL has passed. Opening the thread starts a new one."""
+    """The session's TTL has passed, which also stops a command that is running. Opening the thread starts a new one."""
 
 
 class ResourceExhausted(ThimbleError):
@@ -108,7 +108,10 @@ class OutcomeUnknown(Aborted):
 
 
 class Unavailable(ThimbleError):
-    """The gateway or the sandbox cannot be reached. The call was not made, or is safe to make again."""
+    """The gateway or the sandbox cannot be reached.
+
+    The call was not made, or is safe to make again, unless `metadata["retry"]` is `if_idempotent`.
+    """
 
 
 _CLASSES: dict[str, type[ThimbleError]] = {

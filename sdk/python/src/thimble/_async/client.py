@@ -2,16 +2,17 @@
 
 import copy
 import os
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Self
 
 from google.protobuf.message import Message
 
 from thimble import _settings
+from thimble._retry import Attempts
 from thimble._settings import LocalPath, Token
 from thimble.v1 import approvals_pb2, audit_pb2, sessions_pb2, storage_pb2
 
-from .connection import AsyncConnection, Reply
+from .connection import AsyncConnection, OnNotices, Reply
 
 
 class AsyncClient:
@@ -19,7 +20,7 @@ class AsyncClient:
 
     What is not given comes from THIMBLE_ADDR, THIMBLE_CA_FILE, THIMBLE_TOKEN, THIMBLE_TOKEN_FILE and THIMBLE_TENANT,
     and then from /var/run/secrets/thimble. `server_name` is for an address that the certificate does not name.
-    A call that is safe to repeat is retried for `retry_for` seconds.
+    A call that is safe to repeat is retried for `retry_for` seconds of each outage.
     """
 
     def __init__(
@@ -74,9 +75,10 @@ class AsyncClient:
         request = storage_pb2.DeleteSnapshotRequest(tenant=self.tenant, id=id)
         await self.call("DeleteSnapshot", request, storage_pb2.DeleteSnapshotResponse)
 
-    async def approval(self, id: str) -> approvals_pb2.Approval:
-        request = approvals_pb2.GetApprovalRequest(tenant=self.tenant, id=id)
-        return await self.call("GetApproval", request, approvals_pb2.Approval, repeatable=True)
+    async def approval(self, id: str, *, reveal: bool = False) -> approvals_pb2.Approval:
+        """Secrets read `[redacted]`, unless an approver asks to `reveal` them, which is recorded."""
+        request = approvals_pb2.GetApprovalRequest(tenant=self.tenant, id=id, reveal=reveal)
+        return await self.call("GetApproval", request, approvals_pb2.Approval)
 
     async def approvals(self, thread: str = "", *, all: bool = False) -> list[approvals_pb2.Approval]:
         """The pending ones, or `all`."""
@@ -90,14 +92,23 @@ class AsyncClient:
         return self.stream("WatchApprovals", request, approvals_pb2.Approval, restarts=True)
 
     async def approve(
-        self, id: str, *, edited_command: str = "", for_session: bool = False, message: str = "", on_behalf_of: str = ""
+        self,
+        id: str,
+        *,
+        edited_command: str = "",
+        for_session: bool = False,
+        rules: Sequence[str] = (),
+        message: str = "",
+        on_behalf_of: str = "",
     ) -> approvals_pb2.Approval:
+        """`for_session` also grants the rules that asked, or only `rules` of them, for the rest of the session."""
         request = approvals_pb2.DecideApprovalRequest(
             tenant=self.tenant,
             id=id,
             approve=True,
             edited_command=edited_command,
             for_session=for_session,
+            rules=rules,
             message=message,
             on_behalf_of=on_behalf_of,
         )
@@ -109,6 +120,22 @@ class AsyncClient:
         )
         return await self.call("DecideApproval", request, approvals_pb2.Approval)
 
+    async def grants(self, thread: str = "") -> list[approvals_pb2.Approval]:
+        """The approvals whose `granted_rules` are in force, oldest first."""
+        request = approvals_pb2.ListGrantsRequest(tenant=self.tenant, thread=thread)
+        pages = await self._pages("ListGrants", request, approvals_pb2.ListApprovalsResponse)
+        return [approval for page in pages for approval in page.approvals]
+
+    async def revoke(self, id: str, *, rules: Sequence[str] = (), on_behalf_of: str = "") -> approvals_pb2.Approval:
+        """Takes back these of an approval's granted rules, or with none, all that it allows."""
+        request = approvals_pb2.RevokeApprovalRequest(tenant=self.tenant, id=id, rules=rules, on_behalf_of=on_behalf_of)
+        return await self.call("RevokeApproval", request, approvals_pb2.Approval)
+
+    async def revoke_tokens(self, thread: str, agent: str = "") -> None:
+        """Ends the tokens issued so far to one sub-agent, or to all. An approver may do this too."""
+        request = sessions_pb2.RevokeTokensRequest(tenant=self.tenant, thread=thread, agent=agent)
+        await self.call("RevokeTokens", request, sessions_pb2.RevokeTokensResponse)
+
     async def reset_breaker(self, thread: str, agent: str = "") -> None:
         request = approvals_pb2.ResetBreakerRequest(tenant=self.tenant, thread=thread, agent=agent)
         await self.call("ResetBreaker", request, approvals_pb2.ResetBreakerResponse)
@@ -116,31 +143,44 @@ class AsyncClient:
     async def report(self, thread: str) -> audit_pb2.Report:
         """The evidence of a thread's work, from the audit trail."""
         request = sessions_pb2.SessionRef(tenant=self.tenant, thread=thread)
-        return await self.call("GetReport", request, audit_pb2.Report, repeatable=True)
+        return await self.call("GetReport", request, audit_pb2.Report)
 
     async def call(
         self,
         method: str,
-        request: Message | Iterator[Message],
+        request: Message | Iterable[Message],
         reply: type[Reply],
         *,
         repeatable: bool = False,
         retries: bool = True,
+        on_notices: OnNotices | None = None,
     ) -> Reply:
-        """Any method of the API that has one reply, by its name alone."""
-        # gRPC may have taken some of a stream's requests already.
-        retries = retries and isinstance(request, Message)
-        return await self._connection.call(self._token, method, request, reply, repeatable, retries)
+        """Any method of the API that has one reply, by its name alone.
+
+        `repeatable` vouches for a call that the SDK does not know to be idempotent.
+        """
+        attempts = Attempts(method, request, self._connection.retry_for if retries else 0, is_repeatable=repeatable)
+        return await self._connection.call(self._token, method, request, reply, attempts, on_notices)
 
     def stream(
-        self, method: str, request: Message, reply: type[Reply], *, restarts: bool = False
+        self,
+        method: str,
+        request: Message,
+        reply: type[Reply],
+        *,
+        restarts: bool = False,
+        on_notices: OnNotices | None = None,
     ) -> AsyncGenerator[Reply, None]:
-        """Any method of the API that takes one request and streams replies."""
-        return self._connection.stream(self._token, method, request, reply, restarts)
+        """Any method of the API that takes one request and streams replies.
+
+        With `restarts`, a stream that breaks after a reply begins again, and the caller skips what it has seen.
+        """
+        attempts = Attempts(method, request, self._connection.retry_for, restarts=restarts)
+        return self._connection.stream(self._token, method, request, reply, attempts, on_notices)
 
     async def _pages(self, method: str, request: Any, reply: type[Reply]) -> list[Reply]:
         pages: list[Any] = []
         while not pages or request.page_token:
-            pages.append(await self.call(method, request, reply, repeatable=True))
+            pages.append(await self.call(method, request, reply))
             request.page_token = pages[-1].next_page_token
         return pages

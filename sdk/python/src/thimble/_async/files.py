@@ -19,13 +19,15 @@ from .target import AsyncTarget
 
 
 class AsyncFiles:
-    """A relative path is under /workspace. The policy's file rules apply to every call."""
+    """A relative path is under /workspace, and `~` is /home/sandbox. The policy's file rules apply to every call."""
 
     def __init__(self, target: AsyncTarget):
         self._target = target
 
     async def stat(self, path: str, *, follow: bool = True, hash: bool = False) -> pb.StatResponse:
-        return await self._ask("Stat", pb.StatRequest(path=path, no_follow=not follow, hash=hash), pb.StatResponse)
+        return await self._target.call(
+            "Stat", pb.StatRequest(path=path, no_follow=not follow, hash=hash), pb.StatResponse
+        )
 
     async def read(self, path: str) -> bytes:
         """The whole file, of any size."""
@@ -38,10 +40,14 @@ class AsyncFiles:
 
     async def read_bytes(self, path: str, offset: int = 0, limit: int = 0) -> pb.ReadResponse:
         """Part of a file: at most `limit` bytes, or 3 MiB."""
-        return await self._ask("Read", pb.ReadRequest(path=path, offset=offset, max_bytes=limit), pb.ReadResponse)
+        return await self._target.call(
+            "Read", pb.ReadRequest(path=path, offset=offset, max_bytes=limit), pb.ReadResponse
+        )
 
     async def read_lines(self, path: str, offset: int = 0, limit: int = 2000) -> pb.ReadResponse:
-        return await self._ask("Read", pb.ReadRequest(path=path, line_offset=offset, line_limit=limit), pb.ReadResponse)
+        return await self._target.call(
+            "Read", pb.ReadRequest(path=path, line_offset=offset, line_limit=limit), pb.ReadResponse
+        )
 
     async def write(
         self,
@@ -61,8 +67,7 @@ class AsyncFiles:
             sent = await self._target.upload("Upload", first, io.BytesIO(data), pb.UploadResponse)
             return pb.WriteResponse(size=sent.size, sha256=sent.sha256, created=sent.created)
         request = pb.WriteRequest(path=path, content=data, **how)
-        is_plain = not (append or expected_sha256 or create_only)
-        return await self._target.call("Write", request, pb.WriteResponse, repeatable=is_plain)
+        return await self._target.call("Write", request, pb.WriteResponse)
 
     async def edit(
         self, path: str, old: str | bytes, new: str | bytes, *, replace_all: bool = False, expected_sha256: str = ""
@@ -102,7 +107,7 @@ class AsyncFiles:
             skip_ignored=skip_ignored,
             max_matches=max_matches,
         )
-        return await self._ask("Glob", request, pb.GlobResponse)
+        return await self._target.call("Glob", request, pb.GlobResponse)
 
     async def grep(
         self,
@@ -126,13 +131,15 @@ class AsyncFiles:
             skip_ignored=skip_ignored,
             max_matches=max_matches,
         )
-        return await self._ask("Grep", request, pb.GrepResponse)
+        return await self._target.call("Grep", request, pb.GrepResponse)
 
     async def mkdir(self, path: str, *, mode: int | None = None) -> None:
-        await self._ask("MakeDirectory", pb.MakeDirectoryRequest(path=path, mode=mode), pb.MakeDirectoryResponse)
+        await self._target.call(
+            "MakeDirectory", pb.MakeDirectoryRequest(path=path, mode=mode), pb.MakeDirectoryResponse
+        )
 
     async def chmod(self, path: str, mode: int) -> None:
-        await self._ask("Chmod", pb.ChmodRequest(path=path, mode=mode), pb.ChmodResponse)
+        await self._target.call("Chmod", pb.ChmodRequest(path=path, mode=mode), pb.ChmodResponse)
 
     async def move(self, source: str, destination: str, *, overwrite: bool = False) -> None:
         request = pb.MoveRequest(source=source, destination=destination, overwrite=overwrite)
@@ -189,14 +196,11 @@ class AsyncFiles:
         """All the entries of one directory, sorted by name."""
         request, entries = pb.ListRequest(path=path), list[pb.FileInfo]()
         while True:
-            page = await self._ask("List", request, pb.ListResponse)
+            page = await self._target.call("List", request, pb.ListResponse)
             entries += page.entries
             if not (page.truncated and page.entries):
                 return entries
             request.start_after = entries[-1].path
-
-    async def _ask(self, method: str, request: Any, reply: type[Reply]) -> Reply:
-        return await self._target.call(method, request, reply, repeatable=True)
 
     async def _receive(self, method: str, request: Any, reply: type[Reply], sink: IO[bytes]) -> Reply:
         """Returns the last message, which describes what was sent."""

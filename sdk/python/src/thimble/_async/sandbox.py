@@ -27,7 +27,7 @@ from .files import AsyncFiles
 from .process import AsyncProcess, follow
 from .target import AsyncTarget
 
-_VERDICTS: dict[int, Literal["allow", "ask"]] = {exec_pb2.VERDICT_ALLOW: "allow", exec_pb2.VERDICT_ASK: "ask"}
+_VERDICTS: dict[int, Literal["allow", "ask", "deny"]] = {exec_pb2.VERDICT_ALLOW: "allow", exec_pb2.VERDICT_ASK: "ask"}
 
 
 class AsyncSandbox:
@@ -50,7 +50,8 @@ class AsyncSandbox:
         self.thread = thread
         self.client = client or AsyncClient()
         self.created = False
-        self._owns_client, self._ephemeral = client is None, ephemeral
+        self._owns_client = client is None
+        self._ephemeral = ephemeral
         fields: dict[str, Any] = {**settings, "egress": _egress(settings.get("egress"))}
         # As text, a number is a quantity, and the gateway can name the field of a duration that lacks its unit.
         fields |= {name: str(fields[name]) for name in ("ttl", "idle_timeout") if fields.get(name) is not None}
@@ -79,9 +80,14 @@ class AsyncSandbox:
         """Keep it between turns, and pass it in, to hear of files lost meanwhile."""
         return self._target.incarnation
 
+    @property
+    def notices(self) -> list[str]:
+        """What came with its latest file call or command result, such as that files are not being saved."""
+        return self._target.notices
+
     async def open(self) -> Self:
         """Gets or creates the session, and returns when commands can run. `created` then says which."""
-        reply = await self._target.call("OpenSession", self._opening, sessions_pb2.OpenSessionResponse, repeatable=True)
+        reply = await self._target.call("OpenSession", self._opening, sessions_pb2.OpenSessionResponse)
         self.created = reply.created
         self._target.learn(self.incarnation or reply.session.incarnation)
         return self
@@ -103,12 +109,12 @@ class AsyncSandbox:
         self, *, ttl: str = "", restrict: Sequence[str] = (), egress: Sequence[Mapping[str, Any]] | None = None
     ) -> sessions_pb2.Session:
         request = sessions_pb2.UpdateSessionRequest(ttl=ttl, restrict=restrict, egress=_egress(egress))
-        return await self._target.call("UpdateSession", request, sessions_pb2.Session, repeatable=True)
+        return await self._target.call("UpdateSession", request, sessions_pb2.Session)
 
     async def suspend(self) -> sessions_pb2.Session:
         """Saves the files and releases the pod. Any later call resumes the session."""
         request = sessions_pb2.UpdateSessionRequest(suspend=True)
-        return await self._target.call("UpdateSession", request, sessions_pb2.Session, repeatable=True)
+        return await self._target.call("UpdateSession", request, sessions_pb2.Session)
 
     async def exec(self, command: Command, **options: Unpack[ExecOptions]) -> Result:
         """Runs bash text, or an argv, to its end. A command that fails is a result; a refusal is an exception."""
@@ -127,11 +133,10 @@ class AsyncSandbox:
         return follow(self._target, "ExecStream", _exec_request(command, options))
 
     async def check(self, command: Command, **options: Unpack[ExecOptions]) -> Decision:
-        """Says what the policy would decide, and runs nothing."""
-        said = await self._target.call(
-            "Check", _exec_request(command, options), exec_pb2.CheckResponse, repeatable=True
-        )
-        return Decision(_VERDICTS.get(said.verdict, "deny"), said.policy, said.rule, said.reason, said.alternative)
+        """Gives the verdict that `exec` would act on now, approvals and grants included, and runs nothing."""
+        said = await self._target.call("Check", _exec_request(command, options), exec_pb2.CheckResponse)
+        verdict = _VERDICTS.get(said.verdict, "deny")
+        return Decision(verdict, said.policy, said.rule, said.reason, said.alternative, said.approval)
 
     async def start(
         self, command: Command, *, open_stdin: bool = False, **options: Unpack[ExecOptions]
@@ -139,7 +144,7 @@ class AsyncSandbox:
         """Starts a command in the background."""
         request = _exec_request(command, options)
         request.open_stdin = open_stdin
-        return self.process((await self._target.call("StartProcess", request, exec_pb2.Process, repeatable=True)).id)
+        return self.process((await self._target.call("StartProcess", request, exec_pb2.Process)).id)
 
     def process(self, id: str) -> AsyncProcess:
         return AsyncProcess(self._target, id)
@@ -172,7 +177,7 @@ class AsyncSandbox:
         operations = [f"OPERATION_{name.upper()}" for name in scope.get("operations", ())]
         fields: dict[str, Any] = {**scope, "operations": operations}
         request = sessions_pb2.IssueTokenRequest(agent=agent, **fields)
-        return await self._target.call("IssueToken", request, sessions_pb2.IssueTokenResponse, repeatable=True)
+        return await self._target.call("IssueToken", request, sessions_pb2.IssueTokenResponse)
 
     async def scoped(self, agent: str, **scope: Unpack[TokenOptions]) -> "AsyncSandbox":
         """This sandbox as a sub-agent sees it, through a token from `issue_token`."""
@@ -180,17 +185,21 @@ class AsyncSandbox:
         wait = self._target.approval_wait
         return AsyncSandbox(self.thread, client=client, incarnation=self.incarnation, approval_wait=wait)
 
+    async def revoke_tokens(self, agent: str = "") -> None:
+        """Ends the tokens issued so far to one sub-agent, or to all."""
+        await self.client.revoke_tokens(self.thread, agent)
+
     async def set_credential(self, slot: str, value: str) -> None:
         """Fills a credential slot of the template's egress rules. The value never enters the sandbox."""
         request = sessions_pb2.SetCredentialRequest(slot=slot, value=value)
-        await self._target.call("SetCredential", request, sessions_pb2.SetCredentialResponse, repeatable=True)
+        await self._target.call("SetCredential", request, sessions_pb2.SetCredentialResponse)
 
     async def blocked_hosts(self) -> list[sessions_pb2.BlockedHost]:
         return list((await self._ask("ListBlockedHosts", sessions_pb2.ListBlockedHostsResponse)).hosts)
 
     async def _run(self, method: str, request: exec_pb2.ExecRequest | exec_pb2.CallToolRequest) -> Result:
         try:
-            return Result.of(await self._target.call(method, request, exec_pb2.ExecResponse, repeatable=True))
+            return Result.of(await self._target.call(method, request, exec_pb2.ExecResponse))
         except (CancelledError, KeyboardInterrupt):
             # The request id would keep the command alive for a retry that is not coming.
             await self.cancel(request.request_id)
@@ -201,7 +210,7 @@ class AsyncSandbox:
             await self.client.disconnect()
 
     async def _ask(self, method: str, reply: type[Reply]) -> Reply:
-        return await self._target.call(method, sessions_pb2.SessionRef(), reply, repeatable=True)
+        return await self._target.call(method, sessions_pb2.SessionRef(), reply)
 
 
 def _egress(rules: Sequence[Mapping[str, Any]] | None) -> sessions_pb2.Egress | None:

@@ -1,47 +1,66 @@
 """Aims calls at one thread's sandbox."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import IO, Any
 
 from thimble._archives import Upload, pieces
 from thimble.errors import IncarnationChanged
+from thimble.v1 import exec_pb2, files_pb2
 
 from .client import AsyncClient
-from .connection import Reply
+from .connection import OnNotices, Reply
 
 
 class AsyncTarget:
     """Fills in each request's tenant, thread and options."""
 
     def __init__(self, client: AsyncClient, thread: str, incarnation: str | None, approval_wait: int):
-        self.client, self.thread, self.approval_wait = client, thread, approval_wait
+        self.client = client
+        self.thread = thread
+        self.approval_wait = approval_wait
         # Empty until it is learned. None is never learned, and checks nothing.
         self.incarnation = incarnation
+        self.notices: list[str] = []
 
-    async def call(self, method: str, request: Any, reply: type[Reply], *, repeatable: bool = False) -> Reply:
+    async def call(self, method: str, request: Any, reply: type[Reply]) -> Reply:
         with self._aimed(request):
-            return await self.client.call(method, request, reply, repeatable=repeatable)
+            answer = await self.client.call(method, request, reply, on_notices=self._notice_listener(request))
+        if isinstance(answer, exec_pb2.ExecResponse):
+            self._keep_notices(answer.notices)
+        return answer
 
     async def upload(self, method: str, first: Upload, source: IO[bytes], reply: type[Reply]) -> Reply:
         with self._aimed(first):
-            return await self.client.call(method, pieces(first, source), reply)
+            return await self.client.call(method, pieces(first, source), reply, on_notices=self._keep_notices)
 
     async def stream(
         self, method: str, request: Any, reply: type[Reply], *, restarts: bool = False
     ) -> AsyncGenerator[Reply, None]:
         with self._aimed(request):
-            async with aclosing(self.client.stream(method, request, reply, restarts=restarts)) as messages:
+            listener = self._notice_listener(request)
+            replies = self.client.stream(method, request, reply, restarts=restarts, on_notices=listener)
+            async with aclosing(replies) as messages:
                 async for message in messages:
+                    if isinstance(message, exec_pb2.ProcessEvent) and message.HasField("result"):
+                        self._keep_notices(message.result.notices)
                     yield message
 
     def learn(self, incarnation: str) -> None:
         if self.incarnation is not None:
             self.incarnation = incarnation
 
+    def _notice_listener(self, request: Any) -> OnNotices | None:
+        """Only file calls have their notices in headers."""
+        return self._keep_notices if request.DESCRIPTOR.file.name == files_pb2.DESCRIPTOR.name else None
+
+    def _keep_notices(self, notices: Iterable[str]) -> None:
+        self.notices = list(notices)
+
     @contextmanager
     def _aimed(self, request: Any) -> Iterator[None]:
-        request.tenant, request.thread = self.client.tenant, self.thread
+        request.tenant = self.client.tenant
+        request.thread = self.thread
         if (options := getattr(request, "options", None)) is not None:
             options.incarnation = self.incarnation or ""
             options.approval_wait_seconds = options.approval_wait_seconds or self.approval_wait

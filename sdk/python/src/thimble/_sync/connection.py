@@ -3,20 +3,22 @@
 """A channel to the gateway, with typed errors and retries."""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from thimble import _settings
-from thimble._retry import Backoff, is_untrusted
-from thimble.errors import from_rpc
+from thimble import _settings, _tls
+from thimble._retry import Attempts
+from thimble.errors import ConfigurationError, ThimbleError, from_rpc
 from thimble.v1 import approvals_pb2, audit_pb2, exec_pb2, files_pb2, sessions_pb2, storage_pb2
 
 from . import runtime
 
 Reply = TypeVar("Reply", bound=Message)
+OnNotices = Callable[[list[str]], None]
 
 _METHODS = {
     method.name: method
@@ -24,8 +26,8 @@ _METHODS = {
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
-# A request id makes these safe to retry, but a caller who repeats one has a new id.
-_COMMANDS = {"Exec", "ExecStream", "StartProcess", "CallTool"}
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_NOTICE_HEADER = "thimble-notice-bin"
 _OPTIONS = [
     ("grpc.max_receive_message_length", 16 << 20),
     # Calls have no deadline, as a command may be silent for hours. Pings find a gateway that has vanished.
@@ -37,98 +39,147 @@ _OPTIONS = [
 ]
 
 
+class _Link:
+    """A channel, and the CA that it trusts."""
+
+    def __init__(self, address: str, ca: bytes | None, options: list[tuple[str, Any]]):
+        self.ca = ca
+        self.channel = runtime.secure_channel(address, grpc.ssl_channel_credentials(ca), options)
+        self._stubs: dict[str, Any] = {}
+
+    def connect(self) -> None:
+        """A failure here shows that a call was never sent, which gRPC's own errors tell only in their text."""
+        if runtime.is_connected(self.channel):
+            return
+        check: Any = self.channel.unary_unary(_HEALTH_CHECK)
+        try:
+            check(b"")
+        except grpc.RpcError as failure:
+            # Any answer will do, even that of a proxy with no route for the check.
+            if from_rpc(failure).code in ("UNAVAILABLE", "CANCELLED") and not runtime.is_connected(self.channel):
+                raise
+
+    def stub(self, name: str, reply: type[Message]) -> Any:
+        if name not in self._stubs:
+            method = _METHODS[name]
+            sides = ("stream" if side else "unary" for side in (method.client_streaming, method.server_streaming))
+            path = f"/{method.containing_service.full_name}/{name}"
+            self._stubs[name] = getattr(self.channel, "_".join(sides))(path, _serialize, reply.FromString)
+        return self._stubs[name]
+
+
 class Connection:
     """Connects at the first call, and again at the first one after `close`."""
 
     def __init__(self, address: str, ca_file: _settings.LocalPath | None, server_name: str | None, retry_for: float):
-        self._address, self._ca_file, self._retry_for = address, ca_file, retry_for
+        self.retry_for = retry_for
+        self._address = address
+        self._ca_file = ca_file
+        self._server_name = server_name
         self._options = [*_OPTIONS, *([("grpc.ssl_target_name_override", server_name)] if server_name else [])]
         self._ca = self._read_ca()
-        self._channel: runtime.Channel | None = None
-        self._stubs: dict[str, Any] = {}
+        self._link: _Link | None = None
         self._lock = threading.Lock()
 
     def call(
         self,
         token: _settings.Token,
         method: str,
-        request: Message | Iterator[Message],
+        request: Message | Iterable[Message],
         reply: type[Reply],
-        is_repeatable: bool,
-        retries: bool,
+        attempts: Attempts,
+        on_notices: OnNotices | None,
     ) -> Reply:
-        backoff = None
+        answer: Reply
         while True:
-            ca, stub = self._ca, self._stubs.get(method) or self._stub(method, reply)
+            metadata = _settings.authorization(token)
+            stub = (self._connect(attempts)).stub(method, reply)
+            body = request if isinstance(request, Message) else iter(request)
             try:
-                answer: Reply = stub(request, metadata=_settings.authorization(token))
+                if on_notices is None:
+                    answer = stub(body, metadata=metadata)
+                else:
+                    answer, headers = runtime.call_with_headers(stub, body, metadata)
+                    on_notices(_notices(headers))
                 return answer
-            except grpc.RpcError as error:
-                patience, has_effect = self._retry_for if retries else 0, not is_repeatable or method in _COMMANDS
-                backoff = backoff or Backoff(patience, is_repeatable=is_repeatable, has_effect=has_effect)
-                self._recover(error, backoff, ca)
+            except grpc.RpcError as failure:
+                error = from_rpc(failure)
+            _pause_or_raise(error, attempts)
 
     def stream(
-        self, token: _settings.Token, method: str, request: Message, reply: type[Reply], restarts: bool
+        self,
+        token: _settings.Token,
+        method: str,
+        request: Message,
+        reply: type[Reply],
+        attempts: Attempts,
+        on_notices: OnNotices | None,
     ) -> Generator[Reply, None, None]:
-        """With `restarts`, a stream that breaks begins again, and the caller skips what it has seen."""
-        backoff, has_begun = None, False
         while True:
-            ca = self._ca
-            call = self._stub(method, reply)(request, metadata=_settings.authorization(token))
+            metadata = _settings.authorization(token)
+            stub = (self._connect(attempts)).stub(method, reply)
+            call = stub(request, metadata=metadata)
             try:
                 for message in call:
-                    backoff, has_begun = None, True
+                    attempts.replied()
                     yield message
+                if on_notices is not None:
+                    on_notices(_notices(call.initial_metadata()))
                 return
-            except grpc.RpcError as error:
-                patience, has_effect = self._retry_for if restarts or not has_begun else 0, method in _COMMANDS
-                backoff = backoff or Backoff(patience, is_repeatable=True, has_effect=has_effect, has_arrived=has_begun)
-                self._recover(error, backoff, ca)
+            except grpc.RpcError as failure:
+                error = from_rpc(failure)
             finally:
                 call.cancel()
+            _pause_or_raise(error, attempts)
 
     def close(self) -> None:
-        if channel := self._detach():
-            channel.close()
-
-    def _recover(self, failure: grpc.RpcError, backoff: Backoff, tried_ca: bytes | None) -> None:
-        """Returns when it is time for another attempt, or raises."""
-        error = from_rpc(failure)
-        if is_untrusted(error):
-            if (ca := self._read_ca()) == tried_ca:
-                raise backoff.explain(error) from None
-            self._trust(ca)
-        if (pause := backoff.pause_after(error)) is None:
-            raise backoff.explain(error) from None
-        runtime.sleep(pause)
-
-    def _trust(self, ca: bytes | None) -> None:
         with self._lock:
-            if ca != self._ca:
-                # Calls read the CA and then a stub without the lock, so the old stubs must go first.
-                self._channel, self._stubs = None, {}
-                self._ca = ca
+            link = self._link
+            self._link = None
+        if link:
+            link.channel.close()
 
-    def _stub(self, name: str, reply: type[Message]) -> Any:
-        with self._lock:
-            if self._channel is None:
-                credentials = grpc.ssl_channel_credentials(self._ca)
-                self._channel = runtime.secure_channel(self._address, credentials, self._options)
-            if name not in self._stubs:
-                method = _METHODS[name]
-                sides = ("stream" if side else "unary" for side in (method.client_streaming, method.server_streaming))
-                path = f"/{method.containing_service.full_name}/{name}"
-                self._stubs[name] = getattr(self._channel, "_".join(sides))(path, _serialize, reply.FromString)
-            return self._stubs[name]
+    def _connect(self, attempts: Attempts) -> _Link:
+        """Returns when the next attempt can be sent."""
+        while True:
+            link = self._current_link()
+            try:
+                link.connect()
+                attempts.sending()
+                return link
+            except grpc.RpcError as failure:
+                error = from_rpc(failure)
+            self._reload_ca()
+            # Waiting does not mend a certificate, unless the CA has just been replaced.
+            is_same_ca = link.ca == self._ca
+            if is_same_ca and runtime.blocking(_tls.distrusts, self._address, self._server_name, link.ca):
+                raise attempts.explain(error)
+            _pause_or_raise(error, attempts)
 
-    def _detach(self) -> runtime.Channel | None:
+    def _current_link(self) -> _Link:
         with self._lock:
-            channel, self._channel, self._stubs = self._channel, None, {}
-            return channel
+            if self._link is None or self._link.ca != self._ca:
+                self._link = _Link(self._address, self._ca, self._options)
+            return self._link
+
+    def _reload_ca(self) -> None:
+        # A file that is being replaced may be missing for a moment.
+        with suppress(ConfigurationError):
+            self._ca = self._read_ca()
 
     def _read_ca(self) -> bytes | None:
         return _settings.read(self._ca_file).encode() if self._ca_file else None
+
+
+def _pause_or_raise(error: ThimbleError, attempts: Attempts) -> None:
+    pause = attempts.pause_after(error)
+    if pause is None:
+        raise attempts.explain(error)
+    runtime.sleep(pause)
+
+
+def _notices(headers: Any) -> list[str]:
+    return [value.decode(errors="replace") for name, value in headers or () if name == _NOTICE_HEADER]
 
 
 def _serialize(message: Message) -> bytes:

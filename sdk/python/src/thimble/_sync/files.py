@@ -21,13 +21,13 @@ from .target import Target
 
 
 class Files:
-    """A relative path is under /workspace. The policy's file rules apply to every call."""
+    """A relative path is under /workspace, and `~` is /home/sandbox. The policy's file rules apply to every call."""
 
     def __init__(self, target: Target):
         self._target = target
 
     def stat(self, path: str, *, follow: bool = True, hash: bool = False) -> pb.StatResponse:
-        return self._ask("Stat", pb.StatRequest(path=path, no_follow=not follow, hash=hash), pb.StatResponse)
+        return self._target.call("Stat", pb.StatRequest(path=path, no_follow=not follow, hash=hash), pb.StatResponse)
 
     def read(self, path: str) -> bytes:
         """The whole file, of any size."""
@@ -40,10 +40,12 @@ class Files:
 
     def read_bytes(self, path: str, offset: int = 0, limit: int = 0) -> pb.ReadResponse:
         """Part of a file: at most `limit` bytes, or 3 MiB."""
-        return self._ask("Read", pb.ReadRequest(path=path, offset=offset, max_bytes=limit), pb.ReadResponse)
+        return self._target.call("Read", pb.ReadRequest(path=path, offset=offset, max_bytes=limit), pb.ReadResponse)
 
     def read_lines(self, path: str, offset: int = 0, limit: int = 2000) -> pb.ReadResponse:
-        return self._ask("Read", pb.ReadRequest(path=path, line_offset=offset, line_limit=limit), pb.ReadResponse)
+        return self._target.call(
+            "Read", pb.ReadRequest(path=path, line_offset=offset, line_limit=limit), pb.ReadResponse
+        )
 
     def write(
         self,
@@ -63,8 +65,7 @@ class Files:
             sent = self._target.upload("Upload", first, io.BytesIO(data), pb.UploadResponse)
             return pb.WriteResponse(size=sent.size, sha256=sent.sha256, created=sent.created)
         request = pb.WriteRequest(path=path, content=data, **how)
-        is_plain = not (append or expected_sha256 or create_only)
-        return self._target.call("Write", request, pb.WriteResponse, repeatable=is_plain)
+        return self._target.call("Write", request, pb.WriteResponse)
 
     def edit(
         self, path: str, old: str | bytes, new: str | bytes, *, replace_all: bool = False, expected_sha256: str = ""
@@ -104,7 +105,7 @@ class Files:
             skip_ignored=skip_ignored,
             max_matches=max_matches,
         )
-        return self._ask("Glob", request, pb.GlobResponse)
+        return self._target.call("Glob", request, pb.GlobResponse)
 
     def grep(
         self,
@@ -128,13 +129,13 @@ class Files:
             skip_ignored=skip_ignored,
             max_matches=max_matches,
         )
-        return self._ask("Grep", request, pb.GrepResponse)
+        return self._target.call("Grep", request, pb.GrepResponse)
 
     def mkdir(self, path: str, *, mode: int | None = None) -> None:
-        self._ask("MakeDirectory", pb.MakeDirectoryRequest(path=path, mode=mode), pb.MakeDirectoryResponse)
+        self._target.call("MakeDirectory", pb.MakeDirectoryRequest(path=path, mode=mode), pb.MakeDirectoryResponse)
 
     def chmod(self, path: str, mode: int) -> None:
-        self._ask("Chmod", pb.ChmodRequest(path=path, mode=mode), pb.ChmodResponse)
+        self._target.call("Chmod", pb.ChmodRequest(path=path, mode=mode), pb.ChmodResponse)
 
     def move(self, source: str, destination: str, *, overwrite: bool = False) -> None:
         request = pb.MoveRequest(source=source, destination=destination, overwrite=overwrite)
@@ -191,14 +192,11 @@ class Files:
         """All the entries of one directory, sorted by name."""
         request, entries = pb.ListRequest(path=path), list[pb.FileInfo]()
         while True:
-            page = self._ask("List", request, pb.ListResponse)
+            page = self._target.call("List", request, pb.ListResponse)
             entries += page.entries
             if not (page.truncated and page.entries):
                 return entries
             request.start_after = entries[-1].path
-
-    def _ask(self, method: str, request: Any, reply: type[Reply]) -> Reply:
-        return self._target.call(method, request, reply, repeatable=True)
 
     def _receive(self, method: str, request: Any, reply: type[Reply], sink: IO[bytes]) -> Reply:
         """Returns the last message, which describes what was sent."""

@@ -25,7 +25,7 @@ class Process:
 
     def wait(self, *, max_output_bytes: int = 0) -> Result:
         request = exec_pb2.WaitProcessRequest(process_id=self.id, max_output_bytes=max_output_bytes)
-        return Result.of(self._target.call("WaitProcess", request, exec_pb2.ExecResponse, repeatable=True))
+        return Result.of(self._target.call("WaitProcess", request, exec_pb2.ExecResponse))
 
     def output(self, *, stdout_offset: int = 0, stderr_offset: int = 0) -> Generator[Output | Result, None, None]:
         """Its output from these byte offsets, and last its result. Leaving early does not end the process."""

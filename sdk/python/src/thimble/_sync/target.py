@@ -2,48 +2,67 @@
 # ruff: noqa: SIM117, UP028, RUF100
 """Aims calls at one thread's sandbox."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import IO, Any
 
 from thimble._archives import Upload, pieces
 from thimble.errors import IncarnationChanged
+from thimble.v1 import exec_pb2, files_pb2
 
 from .client import Client
-from .connection import Reply
+from .connection import OnNotices, Reply
 
 
 class Target:
     """Fills in each request's tenant, thread and options."""
 
     def __init__(self, client: Client, thread: str, incarnation: str | None, approval_wait: int):
-        self.client, self.thread, self.approval_wait = client, thread, approval_wait
+        self.client = client
+        self.thread = thread
+        self.approval_wait = approval_wait
         # Empty until it is learned. None is never learned, and checks nothing.
         self.incarnation = incarnation
+        self.notices: list[str] = []
 
-    def call(self, method: str, request: Any, reply: type[Reply], *, repeatable: bool = False) -> Reply:
+    def call(self, method: str, request: Any, reply: type[Reply]) -> Reply:
         with self._aimed(request):
-            return self.client.call(method, request, reply, repeatable=repeatable)
+            answer = self.client.call(method, request, reply, on_notices=self._notice_listener(request))
+        if isinstance(answer, exec_pb2.ExecResponse):
+            self._keep_notices(answer.notices)
+        return answer
 
     def upload(self, method: str, first: Upload, source: IO[bytes], reply: type[Reply]) -> Reply:
         with self._aimed(first):
-            return self.client.call(method, pieces(first, source), reply)
+            return self.client.call(method, pieces(first, source), reply, on_notices=self._keep_notices)
 
     def stream(
         self, method: str, request: Any, reply: type[Reply], *, restarts: bool = False
     ) -> Generator[Reply, None, None]:
         with self._aimed(request):
-            with closing(self.client.stream(method, request, reply, restarts=restarts)) as messages:
+            listener = self._notice_listener(request)
+            replies = self.client.stream(method, request, reply, restarts=restarts, on_notices=listener)
+            with closing(replies) as messages:
                 for message in messages:
+                    if isinstance(message, exec_pb2.ProcessEvent) and message.HasField("result"):
+                        self._keep_notices(message.result.notices)
                     yield message
 
     def learn(self, incarnation: str) -> None:
         if self.incarnation is not None:
             self.incarnation = incarnation
 
+    def _notice_listener(self, request: Any) -> OnNotices | None:
+        """Only file calls have their notices in headers."""
+        return self._keep_notices if request.DESCRIPTOR.file.name == files_pb2.DESCRIPTOR.name else None
+
+    def _keep_notices(self, notices: Iterable[str]) -> None:
+        self.notices = list(notices)
+
     @contextmanager
     def _aimed(self, request: Any) -> Iterator[None]:
-        request.tenant, request.thread = self.client.tenant, self.thread
+        request.tenant = self.client.tenant
+        request.thread = self.thread
         if (options := getattr(request, "options", None)) is not None:
             options.incarnation = self.incarnation or ""
             options.approval_wait_seconds = options.approval_wait_seconds or self.approval_wait
