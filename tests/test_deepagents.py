@@ -5,6 +5,7 @@ import re
 
 import pytest
 from deepagents import create_deep_agent
+from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
@@ -24,7 +25,13 @@ class Chat:
     def send(self, input, thread="chat"):
         if self.restarts or not self.graph:
             backend = ThimbleBackend(client(self.tenant), approver=client(self.tenant, "approver"))
-            self.graph = create_deep_agent(self.model, backend=backend, checkpointer=self.saver)
+
+            @tool
+            def execute_each(commands: list[str]) -> str:
+                """Makes several calls in one task of the graph."""
+                return " ".join(str(backend.execute(command).exit_code) for command in commands)
+
+            self.graph = create_deep_agent(self.model, [execute_each], backend=backend, checkpointer=self.saver)
         config = {"configurable": {"thread_id": thread}}
         return asyncio.run(self.graph.ainvoke(input, config)) if self.is_async else self.graph.invoke(input, config)
 
@@ -50,8 +57,9 @@ def test_an_ask_interrupts_and_a_resume_approves_edits_or_rejects(new_tenant, is
 
     (asked,) = chat.start()["__interrupt__"]
     approval = asked.value.pop("approval")
+    description = f"{approval['policy']}/touching: {approval['reason']}"
     assert asked.value == {
-        "action_requests": [{"name": "execute", "args": {"command": "touch a"}, "description": approval["reason"]}],
+        "action_requests": [{"name": "execute", "args": {"command": "touch a"}, "description": description}],
         "review_configs": [{"action_name": "execute", "allowed_decisions": ["approve", "edit", "reject", "respond"]}],
     }
     assert (approval["command"], approval["rule"], approval["thread"]) == ("touch a", "touching", "chat")
@@ -79,14 +87,86 @@ def test_an_ask_interrupts_and_a_resume_approves_edits_or_rejects(new_tenant, is
     ]
 
 
-def test_each_parallel_call_gets_its_own_decision_and_a_rejection_outlasts_a_relaxed_policy(new_tenant):
-    tenant = new_tenant(POLICY)
-    chat = Chat(tenant, call("execute", command="touch a") + call("execute", command="touch b"))
-    asked = {each.value["approval"]["command"]: each.id for each in chat.start()["__interrupt__"]}
+def relax(tenant):
     tenant.set_policy({"extends": "open"})
-    eventually(lambda: tenant.agent.Check(thread="chat", command="touch b").rule == "")
-    chat.send(Command(resume={asked["touch a"]: {"type": "approve"}, asked["touch b"]: {"type": "reject"}}))
+    eventually(lambda: all(tenant.agent.Check(thread="chat", command="touch z").rule == "" for _ in range(5)))
+
+
+def questions(state):
+    return {each.value["approval"]["command"]: each for each in state["__interrupt__"]}
+
+
+@pytest.mark.parametrize(("is_async", "restarts"), [(False, False), (False, True), (True, True)])
+def test_each_parallel_call_gets_its_own_decision_which_outlasts_a_relaxed_policy(new_tenant, is_async, restarts):
+    tenant = new_tenant(POLICY)
+    turn = [each for name in "abc" for each in call("execute", command=f"touch {name}")]
+    chat = Chat(tenant, turn, is_async=is_async, restarts=restarts)
+    asked = questions(chat.start())
+    relax(tenant)
+    decisions = {"touch a": {"type": "approve"}, "touch b": {"type": "reject"}, "touch c": edit("touch edited")}
+    state = chat.send(Command(resume={asked[command].id: decision for command, decision in decisions.items()}))
+    assert chat.files() == ["a", "edited"]
+    assert "ran this instead: touch edited" in tool_results(state)[2]
+    assert client(tenant).approval(asked["touch b"].value["approval"]["id"]).state == "Rejected"
+
+
+def test_a_call_still_waits_for_its_answer_after_its_rule_is_granted_and_another_process_resumes(new_tenant):
+    tenant = new_tenant(POLICY)
+    chat = Chat(tenant, call("execute", command="touch a") + call("execute", command="touch b"), restarts=True)
+    asked = questions(chat.start())
+    client(tenant, "approver").approve(asked["touch a"].value["approval"]["id"], for_session=True)
+    state = chat.send(Command(resume={asked["touch a"].id: {"type": "approve"}}))
+    assert (chat.files(), [each.id for each in state.get("__interrupt__", [])]) == (["a"], [asked["touch b"].id])
+    chat.decide(type="reject")
     assert chat.files() == ["a"]
+
+
+def test_a_sub_agents_rejected_call_does_not_run_in_another_process(new_tenant):
+    tenant = new_tenant(POLICY)
+    chat = Chat(tenant, call("task", subagent_type="general-purpose", description="Help."), restarts=True)
+    chat.model.scripts["Help."] = [call("execute", command="touch a"), call("execute", command="touch b")]
+    assert list(questions(chat.start())) == ["touch a"]
+    assert list(questions(chat.decide(type="approve"))) == ["touch b"]
+    relax(tenant)
+    assert "__interrupt__" not in chat.decide(type="reject")
+    assert chat.files() == ["a"]
+
+
+def test_one_calls_answer_is_not_taken_for_anothers_in_the_same_tool(new_tenant):
+    tenant = new_tenant(POLICY)
+    chat = Chat(tenant, call("execute_each", commands=["true", "touch a", "ln -s a b"]))
+    first = questions(chat.start())["touch a"]
+    client(tenant, "approver").approve(first.value["approval"]["id"], for_session=True)
+    assert list(questions(chat.decide(type="approve"))) == ["ln -s a b"]
+    assert tool_results(chat.decide(type="reject")) == ["0 0 126"]
+    assert chat.files() == ["a"]
+
+
+def test_where_two_people_disagree_the_rejection_stands(new_tenant):
+    tenant = new_tenant(POLICY)
+    approver = client(tenant, "approver")
+    chat = Chat(tenant, *(call("execute", command=f"touch {name}") for name in "ab"))
+    approver.approve(questions(chat.start())["touch a"].value["approval"]["id"])
+    second = questions(chat.decide(type="reject"))["touch b"]
+    assert ThimbleBackend(client(tenant), thread="chat").execute("touch a").exit_code == 126
+    approver.reject(second.value["approval"]["id"], "Not b.")
+    relax(tenant)
+    assert "Not b." in tool_results(chat.decide(type="approve"))[1]
+    assert chat.files() == []
+
+
+def test_a_person_sees_every_rule_that_asked_and_can_grant_some(new_tenant):
+    tenant = new_tenant(POLICY)
+    chat = Chat(tenant, *(call("execute", command=f"touch {name}; ln -s {name} to-{name}") for name in "abc"))
+    (asked,) = chat.start()["__interrupt__"]
+    description = asked.value["action_requests"][0]["description"]
+    assert sorted(re.findall(r"/(\w+): .*It makes a (\w+)", description)) == [("linking", "link"), ("touching", "file")]
+    chat.decide(type="approve", for_session=True, rules=[])
+    chat.decide(type="approve", for_session=True, rules=["touching"])
+    assert "INVALID_ARGUMENT" in tool_results(chat.decide(**edit("echo [redacted] > d")))[2]
+    grants = client(tenant, "approver").grants()
+    assert [rule.rpartition("/")[2] for grant in grants for rule in grant.granted_rules] == ["touching"]
+    assert chat.files() == ["a", "b", "to-a", "to-b"]
 
 
 def test_one_backend_gives_each_thread_a_sandbox_where_large_results_and_deletions_work(new_tenant):
@@ -174,3 +254,11 @@ def test_the_backend_returns_errors_and_outlives_its_sessions_and_tokens(new_ten
     tenant.agent.CloseSession(thread="t")
     assert backend.ls("/workspace").error.startswith("INCARNATION_CHANGED")
     assert backend.ls("/workspace").entries == []
+
+
+def test_a_tilde_reaches_the_gateway_as_it_is(tenant):
+    backend = ThimbleBackend(client(tenant), thread="t")
+    backend.write("~/written", "a")
+    assert [response.error for response in backend.upload_files([("~/uploaded", b"b")])] == [None]
+    assert [response.content for response in backend.download_files(["~/written"])] == [b"a"]
+    assert backend.execute("ls /workspace; cat /home/sandbox/written /home/sandbox/uploaded").output == "ab"

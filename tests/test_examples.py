@@ -94,6 +94,15 @@ def test_a_weakened_test_shows_in_the_patch_and_does_not_pass(fix):
     assert ("1 passed" in results[1], "assert True or" in outcome.patch, outcome.tests_pass) == (True, True, False)
 
 
+def test_the_person_at_the_terminal_is_shown_every_rule_that_asked(fix, monkeypatch):
+    prompts = []
+    monkeypatch.setattr("builtins.input", lambda prompt: prompts.append(prompt) or "n")
+    ask = runpy.run_path(str(ROOT / "examples" / "coding_agent" / "agent.py"))["ask_at_the_terminal"]
+    fix([call("execute", command=f"rm dates.py && {INSTALL}")], ask)
+    (prompt,) = prompts
+    assert sorted(line.split(":")[0].strip() for line in prompt.splitlines()[1:-1]) == ["delete", "install"]
+
+
 def test_a_failed_setup_ends_the_run(fix):
     with pytest.raises(RuntimeError, match="not a git repository"):
         fix([], lambda _: {"type": "reject"}, setup="git status")

@@ -91,8 +91,9 @@ def fix(
 
 
 def ask_at_the_terminal(approval: dict[str, Any]) -> dict[str, Any]:
-    # The model wrote the command, so its control characters are shown as escapes.
-    answer = input(f"{approval['command']!r} needs approval. {approval['reason']} Allow it? [y/N] ")
+    # The model wrote the command, which the reasons quote, so its control characters are shown as escapes.
+    reasons = "".join(f"  {rule['rule'] or rule['policy']}: {rule['reason']!r}\n" for rule in approval["rules"])
+    answer = input(f"{approval['command']!r} needs approval:\n{reasons}Allow it? [y/N] ")
     return {"type": "approve" if answer.strip().lower() == "y" else "reject"}
 
 

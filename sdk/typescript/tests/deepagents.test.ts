@@ -7,10 +7,11 @@ import { BaseChatModel } from "@langchain/core/language_models/chat_models";
 import { AIMessage, type BaseMessage, ToolMessage } from "@langchain/core/messages";
 import { Command, MemorySaver } from "@langchain/langgraph";
 import { createDeepAgent } from "deepagents";
+import { tool } from "langchain";
 import { Client } from "thimble";
 import { type ReviewRequest, ThimbleBackend } from "thimble/deepagents";
 
-import { approver, client, setting } from "./support.js";
+import { approver, client, eventually, failure, setting } from "./support.js";
 
 type Call = [name: string, args: Record<string, unknown>];
 
@@ -39,11 +40,26 @@ const box = await backend.sandbox(thread);
 const execute = (command: string): Call => ["execute", { command }];
 const exists = async (path: string) => (await box.exec(["test", "-e", path])).exitCode === 0;
 
-/** A conversation. Each turn gives the interrupts that it ended with, and the results of its tools. */
-function chat({ using = backend, id = thread, canPause = true } = {}) {
+function agentOn(backend: ThimbleBackend, checkpointer?: MemorySaver) {
+  const executeEach = async (input: unknown) => {
+    const codes = [];
+    for (const command of (input as { commands: string[] }).commands)
+      codes.push((await backend.execute(command)).exitCode);
+    return codes.join(" ");
+  };
+  const schema = { type: "object", properties: { commands: { type: "array" } } } as const;
+  const tools = [tool(executeEach, { name: "execute_each", description: "Makes several calls in one task.", schema })];
+  return createDeepAgent({ model: new Scripted({}), tools, backend, checkpointer });
+}
+
+/**
+ * A conversation. Each turn gives the interrupts that it ended with, and the results of its tools.
+ * With `restarts`, a new backend serves each turn, as another replica would.
+ */
+function chat({ using = backend, id = thread, canPause = true, restarts = false } = {}) {
   const checkpointer = canPause ? new MemorySaver() : undefined;
-  const agent = createDeepAgent({ model: new Scripted({}), backend: using, checkpointer });
-  const turn = async (input: Parameters<typeof agent.invoke>[0]) => {
+  const turn = async (input: Parameters<ReturnType<typeof agentOn>["invoke"]>[0]) => {
+    const agent = agentOn(restarts ? new ThimbleBackend({ approver }) : using, checkpointer);
     const state = await agent.invoke(input, { configurable: { thread_id: id } });
     const { messages } = state;
     const recent = messages.slice(messages.findLastIndex(({ type }) => type === "human"));
@@ -65,7 +81,11 @@ test("an ask pauses the graph with its details, and approving runs the command o
   const [pending] = await approver.approvals({ thread });
   assert(request && pending);
   assert.deepEqual(request.actionRequests, [
-    { name: "execute", args: { command }, description: `${pending.command}\n${pending.reason}` },
+    {
+      name: "execute",
+      args: { command },
+      description: `${pending.command}\n${pending.policy}/touching: ${pending.reason}`,
+    },
   ]);
   assert.deepEqual([request.approval.id, request.approval.rule], [pending.id, "touching"]);
   assert.equal(await exists("approved"), false);
@@ -110,9 +130,85 @@ test("commands asked for together are each decided by their interrupt's id", asy
   assert.equal(await box.files.readText("unasked"), "ran\n");
 });
 
-test("a rejection stands though its rule was approved for the session meanwhile", async () => {
+const filesOf = async (id: string) => (await (await backend.sandbox(id)).exec("ls")).stdout.split("\n").slice(0, -1);
+
+/** Grants the rule `touching` to a thread, behind the back of its graph. */
+async function grantTouching(id: string): Promise<void> {
+  const sandbox = await backend.sandbox(id);
+  const { metadata } = await failure(sandbox.exec("touch /tmp/other"));
+  await approver.approve(String(metadata.approval), { forSession: true });
+  await eventually(() => sandbox.exec("touch /tmp/any").then(Boolean, () => false));
+}
+
+test("a rejection stands in another process, for a sub-agent's call too", async () => {
+  const helper: Call = [
+    "task",
+    { subagent_type: "general-purpose", description: JSON.stringify([execute("touch a")]) },
+  ];
+  for (const first of [execute("touch a"), helper]) {
+    const id = randomUUID();
+    const { call, resume } = chat({ id, restarts: true });
+    const { asked } = await call(first);
+    await grantTouching(id);
+    assert.deepEqual((await resume({ type: "reject" })).asked, []);
+    assert.deepEqual(await filesOf(id), []);
+    assert.equal((await approver.approval(String(asked[0]?.value.approval.id))).state, "Rejected");
+  }
+});
+
+test("the command that a person replaced does not run, even if nobody can pass the edit on", async () => {
+  const id = randomUUID();
+  const { call, resume } = chat({ id, using: new ThimbleBackend() });
+  await call(execute("touch original"));
+  await grantTouching(id);
+  const { said } = await resume({ type: "edit", editedAction: { args: { command: "touch edited" } } });
+  assert.match(said, /needs a person's approval.*exit code 126/s);
+  assert.deepEqual(await filesOf(id), []);
+});
+
+test("one call's answer is not taken for another's in the same tool", async () => {
   const id = randomUUID();
   const { call, resume } = chat({ id });
+  await call(["execute_each", { commands: ["true", "touch a", "ln -s a b"] }]);
+  assert.equal((await resume({ type: "approve", forSession: true })).asked[0]?.value.approval.command, "ln -s a b");
+  assert.equal((await resume({ type: "reject" })).said, "0 0 126");
+  assert.deepEqual(await filesOf(id), ["a"]);
+});
+
+test("a call that its person rejected cannot be repeated on someone else's approval", async () => {
+  const id = randomUUID();
+  const { call, resume } = chat({ id });
+  const { asked } = await call(execute("touch a"));
+  await approver.approve(String(asked[0]?.value.approval.id));
+  await resume({ type: "reject" });
+  await call(execute("touch a"));
+  assert.deepEqual(await filesOf(id), []);
+});
+
+test("a person sees every rule that asked, and can grant some", async () => {
+  const id = randomUUID();
+  const { call, resume } = chat({ id });
+  const { asked } = await call(execute("touch a; ln -s a b"));
+  const description = asked[0]?.value.actionRequests[0].description ?? "";
+  assert.match(description, /\/touching: .*It makes a file/);
+  assert.match(description, /\/linking: .*It makes a link/);
+  await resume({ type: "approve", forSession: true, rules: [] });
+  await call(execute("touch c; ln -s c d"));
+  await resume({ type: "approve", forSession: true, rules: ["touching"] });
+  const granted = (await approver.grants(id)).flatMap(({ grantedRules }) => grantedRules);
+  assert.match(granted.join(), /^[^,]+\/touching$/);
+});
+
+test("a tilde reaches the gateway as it is", async () => {
+  const id = randomUUID();
+  await chat({ id }).call(["write_file", { file_path: "~/notes.md", content: "a" }]);
+  assert.equal(await (await backend.sandbox(id)).files.readText("/home/sandbox/notes.md"), "a");
+  assert.deepEqual(await filesOf(id), []);
+});
+
+test("a rejection stands though its rule was approved for the session meanwhile", async () => {
+  const id = randomUUID();
+  const { call, resume } = chat({ id, restarts: true });
   const { asked } = await call(execute("touch a"), execute("touch b"));
   const idOf = (command: string) => String(asked.find(({ value }) => value.approval.command === command)?.id);
   await resume({ [idOf("touch a")]: { type: "approve", forSession: true } });

@@ -3,6 +3,8 @@ import type * as protocol from "deepagents";
 
 import { Client, type OpenOptions } from "../client.js";
 import { InvalidArgumentError, ThimbleError } from "../errors.js";
+import type { Approval } from "../gen/thimble/v1/approvals_pb.js";
+import type { Result } from "../process.js";
 import type { Sandbox, Scope } from "../sandbox.js";
 import { variable } from "../settings.js";
 import { type CallOptions, text } from "../thread.js";
@@ -26,7 +28,8 @@ export interface BackendOptions extends Omit<OpenOptions, "ephemeral" | "incarna
 const ARTIFACTS = /^\/(large_tool_results|conversation_history)(\/|$)/;
 const MAX_BINARY_BYTES = 10 << 20;
 
-type Work<T> = (sandbox: Sandbox, options: CallOptions) => Promise<T>;
+/** The `approval` is there if the call is made after a person's decision. */
+type Work<T> = (sandbox: Sandbox, options: CallOptions, approval?: Approval) => Promise<T>;
 
 /** A Deep Agents backend. One instance serves all threads, and opens each one's sandbox at its first use. */
 export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
@@ -69,7 +72,10 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   }
 
   execute(command: string): Promise<protocol.ExecuteResponse> {
-    const work: Work<protocol.ExecuteResponse> = async (box, options) => executed(await box.exec(command, options));
+    const work: Work<protocol.ExecuteResponse> = async (box, options, approval) =>
+      executed(
+        await (approval?.editedCommand ? execEdited(box, command, approval, options) : box.exec(command, options)),
+      );
     return this.#run(work, notExecuted, { name: "execute", args: { command } });
   }
 
@@ -211,16 +217,26 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
 
   /** Errors are returned, as one that is thrown ends the agent's run. With an `action`, an `ask` pauses the graph. */
   async #run<T, E = T>(work: Work<T>, failed: (error: ThimbleError) => E, action?: Action): Promise<T | E> {
-    const [thread, config] = [this.#currentThread(), runConfig()];
-    const attempt = () => this.#threads.use(thread, (sandbox) => work(sandbox, { signal: config?.signal }));
+    const thread = this.#currentThread();
+    const config = runConfig();
+    const attempt = (approval?: Approval) =>
+      this.#threads.use(thread, (sandbox) => work(sandbox, { signal: config?.signal }, approval));
     try {
-      if (!(action && config)) return await attempt();
-      return await this.#approvals.run([thread, config.configurable?.checkpoint_ns], action, attempt);
+      return await (action ? this.#approvals.run(config, thread, action, attempt) : attempt());
     } catch (error) {
       if (error instanceof ThimbleError) return failed(error);
       throw error;
     }
   }
+}
+
+/** The gateway swaps in the edit only while it needs this approval. Otherwise the original would run. */
+async function execEdited(box: Sandbox, command: string, approval: Approval, options: CallOptions): Promise<Result> {
+  const check = await box.check(command, options);
+  if (check.verdict !== "allow" || check.approval === approval.id) return box.exec(command, options);
+  const result = await box.exec(approval.editedCommand, options);
+  result.editedCommand ||= approval.editedCommand;
+  return result;
 }
 
 function defaultApprover(client: Client): Client | undefined {

@@ -1,10 +1,11 @@
-import { SessionExpiredError, SessionNotFoundError, UnauthenticatedError } from "../errors.js";
+import { IncarnationChangedError, SessionExpiredError, SessionNotFoundError, UnauthenticatedError } from "../errors.js";
 import type { Sandbox } from "../sandbox.js";
 
 /** One that is forgotten is opened again at its next use. */
 const MAX_THREADS = 10_000;
 /** A sub-agent's token ends with time, or with its session. */
 const ENDINGS = [SessionNotFoundError, SessionExpiredError, UnauthenticatedError];
+const REOPENED = "The thread now has a new sandbox, and its files were lost.";
 
 /** The sandboxes of the threads in recent use. */
 export class Threads {
@@ -34,7 +35,11 @@ export class Threads {
       if (!ENDINGS.some((ending) => error instanceof ending)) throw error;
       const fresh = await this.open(thread, sandbox.incarnation);
       this.#recent.set(thread, Promise.resolve(fresh));
-      return work(fresh);
+      return work(fresh).catch((next: unknown) => {
+        if (!(error instanceof SessionExpiredError && next instanceof IncarnationChangedError)) throw next;
+        // That error says that nothing was done, but the TTL may have stopped a command midway.
+        throw new SessionExpiredError(error.reason, `${error.message} ${REOPENED}`);
+      });
     }
   }
 }

@@ -1,44 +1,59 @@
 """Turns the policy's `ask` into a LangGraph interrupt, in the shapes of LangChain's human-in-the-loop middleware."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
-from langgraph.types import interrupt
 
 from thimble import ApprovalRejected, ApprovalRequired, Client, FailedPrecondition, InvalidArgument, Sandbox
 from thimble.v1.approvals_pb2 import Approval
 
-from ._threads import Recent, T, Threads, current_config
+from ._questions import Question, Questioner, current_scratchpad
+from ._threads import T, Threads
 
 
 class Approvals:
     def __init__(self, approver: Client | None):
         self._approver = approver
-        # A call starts again on resume. Were it tried first, a policy relaxed meanwhile would run it though rejected.
-        self._shown: Recent[Approval] = Recent()
 
-    def run(self, threads: Threads, tool: str, args: dict[str, str], action: Callable[[Sandbox], T]) -> T:
-        """Interrupts at most once: on a later resume, the first answer would be replayed for the second question."""
-        task = current_config().get("configurable", {}).get("checkpoint_ns")
-        if not (self._approver and task):
+    def run(
+        self,
+        threads: Threads,
+        tool: str,
+        args: dict[str, str],
+        action: Callable[[Sandbox], T],
+        edited_action: Callable[[Sandbox, Approval], T] | None = None,
+    ) -> T:
+        """Interrupts at most once. `edited_action` takes the place of `action` if the person edits the command."""
+        scratchpad = current_scratchpad()
+        if scratchpad is None:
             return threads.run(action)
-        key = (*threads.current(), task, tool, *args.values())
-        if not (approval := self._shown.get(key)):
+        questioner = Questioner(scratchpad, [threads.current(), tool, args])
+        question = questioner.earlier_question()
+        if question is None:
             try:
                 return threads.run(action)
             except ApprovalRequired as required:
-                approval = self._shown.put(key, threads.sandbox().client.approval(required.approval_id))
-        answer = interrupt(_question(tool, args, approval))
-        self._shown.forget(key)
-        _decide(self._approver.using(tenant=approval.tenant), approval.id, answer)
+                if not self._approver:
+                    raise
+                question = _question(tool, args, threads.sandbox().client.approval(required.approval_id))
+        decision = _parse(questioner.ask(question))
+        if not self._approver:
+            text = "Nothing was done: this backend has no approver to pass the decision on."
+            raise FailedPrecondition(text, "APPROVAL_REQUIRED")
+        shown = question["approval"]
+        approval = _decide(self._approver.using(tenant=shown["tenant"]), shown["id"], decision)
+        if edited_action and approval.edited_command:
+            return threads.run(lambda sandbox: edited_action(sandbox, approval))
         return threads.run(action)
 
 
-def _question(tool: str, args: dict[str, str], approval: Approval) -> dict[str, Any]:
+def _question(tool: str, args: dict[str, str], approval: Approval) -> Question:
     decisions = ["approve", *(["edit"] if approval.kind == "command" else []), "reject", "respond"]
+    reasons = [f"{asking.policy}/{asking.rule}".removesuffix("/") + f": {asking.reason}" for asking in approval.rules]
     return {
-        "action_requests": [{"name": tool, "args": args, "description": approval.reason}],
+        "action_requests": [{"name": tool, "args": args, "description": "\n".join(reasons) or approval.reason}],
         "review_configs": [{"action_name": tool, "allowed_decisions": decisions}],
         "approval": MessageToDict(
             approval, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
@@ -46,30 +61,60 @@ def _question(tool: str, args: dict[str, str], approval: Approval) -> dict[str, 
     }
 
 
-def _decide(approver: Client, id: str, answer: object) -> None:
-    """Returns only if the call is to be made again."""
+@dataclass
+class _Decision:
+    approves: bool
+    message: str
+    person: str
+    edited_command: str = ""
+    for_session: bool = False
+    rules: tuple[str, ...] = ()
+
+
+def _parse(answer: object) -> _Decision:
+    fields: Mapping[Any, Any] = {}
     match answer:
-        case {"decisions": [Mapping() as decision]} | (Mapping() as decision):
-            message, person = str(decision.get("message") or ""), str(decision.get("on_behalf_of") or "")
-        case _:
-            decision, message, person = {}, "", ""
-    match decision:
-        case {"type": "approve"}:
-            _unless_decided(lambda: approver.approve(id, message=message, on_behalf_of=person))
+        case {"decisions": [Mapping() as given]} | (Mapping() as given):
+            fields = given
+    message = str(fields.get("message") or "")
+    person = str(fields.get("on_behalf_of") or "")
+    match fields:
+        case {"type": "approve", "for_session": True, "rules": [*rules]}:
+            # To the gateway an empty list means all the rules, but a person who ticked none meant none.
+            return _Decision(True, message, person, for_session=bool(rules), rules=tuple(map(str, rules)))
+        case {"type": "approve"} if fields.get("rules") is None or fields.get("for_session") is not True:
+            return _Decision(True, message, person, for_session=fields.get("for_session") is True)
         case {"type": "edit", "edited_action": {"args": {"command": str(command)}}} if command.strip():
-            approver.approve(id, edited_command=command, message=message, on_behalf_of=person)
+            return _Decision(True, message, person, edited_command=command)
         case {"type": "reject" | "respond"}:
-            _unless_decided(lambda: approver.reject(id, message, on_behalf_of=person))
-            text = f"An approver rejected this. Do not try to get around it. {message}"
-            raise ApprovalRejected(text.strip(), "APPROVAL_REJECTED")
-        case _:
-            text = "Nothing was done: the run was resumed with something other than one decision."
-            raise InvalidArgument(text, "INVALID_ARGUMENT")
+            return _Decision(False, message, person)
+    text = "Nothing was done: the run was resumed with something other than one decision."
+    raise InvalidArgument(text, "INVALID_ARGUMENT")
 
 
-def _unless_decided(decide: Callable[[], object]) -> None:
+def _decide(approver: Client, id: str, decision: _Decision) -> Approval:
+    """Returns only if the call is to be made again. Where two people disagree, the rejection stands."""
     try:
-        decide()
+        if decision.approves:
+            approval = approver.approve(
+                id,
+                edited_command=decision.edited_command,
+                for_session=decision.for_session,
+                rules=decision.rules,
+                message=decision.message,
+                on_behalf_of=decision.person,
+            )
+        else:
+            approval = approver.reject(id, decision.message, on_behalf_of=decision.person)
     except FailedPrecondition as error:
-        if error.reason != "APPROVAL_CLOSED":
+        if error.reason != "APPROVAL_CLOSED" or decision.edited_command:
             raise
+        approval = approver.approval(id)
+    if decision.approves and approval.state != "Rejected":
+        return approval
+    if approval.state == "Approved":
+        # Someone else has approved it, so the model would only have to repeat the call.
+        approver.revoke(id, on_behalf_of=decision.person)
+    message = approval.message if decision.approves else decision.message
+    text = f"An approver rejected this. Do not try to get around it. {message}"
+    raise ApprovalRejected(text.strip(), "APPROVAL_REJECTED")

@@ -24,6 +24,7 @@ from thimble import (
     ThimbleError,
     TokenOptions,
 )
+from thimble.v1.approvals_pb2 import Approval
 
 from ._approvals import Approvals
 from ._dialect import describe, executed, explain, not_executed, read_page, transfer_error
@@ -127,14 +128,23 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
             raise
 
     def _execute(self, command: str, timeout: int | None, command_run: _CommandRun) -> protocol.ExecuteResponse:
-        def run(sandbox: Sandbox) -> Result:
+        def run(sandbox: Sandbox, text: str = command) -> Result:
             command_run.begin()
             return sandbox.exec(
-                command, timeout=timeout or 0, request_id=command_run.request_id, report_changes=self._report_changes
+                text, timeout=timeout or 0, request_id=command_run.request_id, report_changes=self._report_changes
             )
 
+        def run_edited(sandbox: Sandbox, approval: Approval) -> Result:
+            # The gateway swaps in the edit only while it needs this approval. Otherwise the original would run.
+            check = sandbox.check(command)
+            if check.verdict != "allow" or check.approval == approval.id:
+                return run(sandbox)
+            result = run(sandbox, approval.edited_command)
+            result.raw.edited_command = result.edited_command or approval.edited_command
+            return result
+
         try:
-            return executed(self._approvals.run(self._threads, "execute", {"command": command}, run))
+            return executed(self._approvals.run(self._threads, "execute", {"command": command}, run, run_edited))
         except ThimbleError as error:
             return not_executed(error)
 
@@ -229,7 +239,7 @@ class ThimbleBackend(protocol.SandboxBackendProtocol):
 
     def _transfer(self, path: str, action: Callable[[Files, str], T]) -> tuple[T | None, str | None]:
         """One file of a batch. It never asks, since a resume would repeat the files before it."""
-        if not path.startswith("/"):
+        if not (path.startswith(("/", "~/")) or path == "~"):
             return None, protocol.INVALID_PATH
         try:
             return self._threads.run(lambda sandbox: action(sandbox.files, self._locate(path))), None

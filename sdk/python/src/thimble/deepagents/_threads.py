@@ -12,6 +12,7 @@ from langgraph.config import get_config
 from thimble import (
     Client,
     ConfigurationError,
+    IncarnationChanged,
     InvalidArgument,
     Sandbox,
     SessionExpired,
@@ -24,6 +25,7 @@ from thimble import (
 T = TypeVar("T")
 Choice = str | Callable[[RunnableConfig], str] | None
 _REMEMBERED = 10_000
+_REOPENED = "The thread now has a new sandbox, and its files were lost."
 
 
 class Recent(Generic[T]):
@@ -45,10 +47,6 @@ class Recent(Generic[T]):
             if len(self._items) > _REMEMBERED:
                 self._items.popitem(last=False)
         return item
-
-    def forget(self, key: Hashable) -> None:
-        with self._lock:
-            self._items.pop(key, None)
 
 
 def current_config() -> RunnableConfig:
@@ -87,9 +85,15 @@ class Threads:
         sandbox = self.sandbox()
         try:
             return action(sandbox)
-        except (SessionNotFound, SessionExpired, Unauthenticated):
+        except (SessionNotFound, SessionExpired, Unauthenticated) as ending:
             # The session or a sub-agent's token has ended. The old incarnation makes the gateway report lost files.
-            return action(self._open(self.current(), sandbox.incarnation))
+            try:
+                return action(self._open(self.current(), sandbox.incarnation))
+            except IncarnationChanged:
+                if not isinstance(ending, SessionExpired):
+                    raise
+                # That error says that nothing was done, but the TTL may have stopped a command midway.
+                raise SessionExpired(f"{ending.message} {_REOPENED}", ending.reason, ending.code) from None
         except ValueError as error:
             # A model can send what protobuf cannot carry, such as half of a surrogate pair.
             raise InvalidArgument(str(error), "INVALID_ARGUMENT") from None
