@@ -183,7 +183,7 @@ def test_every_long_call_outlasts_an_idle_timeout(tmp_path, sdk):
     program = """
         import { Client } from "thimble";
         const client = new Client({ retryFor: 1 });
-        const box = await client.using({ tenant: "first" }).open("slow");
+        const box = await client.open("slow");
         const drain = async (events) => { for await (const _ of events); };
         const job = box.process("p");
         const calls = [box.exec("a"), box.callTool("a"), box.start("a"), box.suspend(), job.wait()];
