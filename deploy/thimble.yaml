@@ -36,8 +36,6 @@ spec:
       app.kubernetes.io/component: operator
   policyTypes: [Ingress]
   ingress:
-    - from: [{"namespaceSelector":{"matchExpressions":[{"key":"kubernetes.io/metadata.name","operator":"NotIn","values":["thimble-sandboxes"]}]}}]
-      ports: [{port: 9090}]
 ---
 # Source: thimble/templates/network-policies.yaml
 apiVersion: networking.k8s.io/v1
@@ -56,8 +54,6 @@ spec:
       app.kubernetes.io/component: gateway
   policyTypes: [Ingress]
   ingress:
-    - from: [{"namespaceSelector":{"matchExpressions":[{"key":"kubernetes.io/metadata.name","operator":"NotIn","values":["thimble-sandboxes"]}]}}]
-      ports: [{port: 9090}]
     - from: [{podSelector: {matchLabels: {app.kubernetes.io/name: thimble}}}]
       ports: [{port: 8444}]
     - from:
@@ -81,8 +77,6 @@ spec:
       app.kubernetes.io/component: egress
   policyTypes: [Ingress]
   ingress:
-    - from: [{"namespaceSelector":{"matchExpressions":[{"key":"kubernetes.io/metadata.name","operator":"NotIn","values":["thimble-sandboxes"]}]}}]
-      ports: [{port: 9090}]
     - from: [{podSelector: {matchLabels: {app.kubernetes.io/name: thimble}}}]
       ports: [{port: 8444}]
     - from:
@@ -249,7 +243,7 @@ metadata:
     app.kubernetes.io/version: 0.1.0
   name: thimble-operator
 rules:
-  - {"apiGroups":["thimble.dev"],"resources":["sandboxtenants"],"verbs":["list","watch"]}
+  - {"apiGroups":["thimble.dev"],"resources":["sandboxtenants"],"verbs":["get","list","watch"]}
   - {"apiGroups":["thimble.dev"],"resources":["sandboxtenants/status"],"verbs":["patch"]}
   - {"apiGroups":["apiextensions.k8s.io"],"resourceNames":["commandpolicies.thimble.dev","sandboxapprovals.thimble.dev","sandboxsessions.thimble.dev","sandboxtemplates.thimble.dev","sandboxtenants.thimble.dev"],"resources":["customresourcedefinitions"],"verbs":["create","patch"]}
 ---
@@ -380,13 +374,13 @@ metadata:
   name: thimble-operator
   namespace: thimble-sandboxes
 rules:
-  - {"apiGroups":["thimble.dev"],"resources":["sandboxtemplates","commandpolicies"],"verbs":["list","watch"]}
+  - {"apiGroups":["thimble.dev"],"resources":["sandboxtemplates","commandpolicies"],"verbs":["get","list","watch"]}
   - {"apiGroups":["thimble.dev"],"resources":["sandboxsessions"],"verbs":["get","list","watch","patch","delete"]}
   - {"apiGroups":["thimble.dev"],"resources":["sandboxapprovals"],"verbs":["get","list","watch","delete"]}
   - {"apiGroups":["thimble.dev"],"resources":["sandboxsessions/status","sandboxtemplates/status","commandpolicies/status","sandboxapprovals/status"],"verbs":["patch"]}
   - {"apiGroups":[""],"resources":["pods"],"verbs":["get","list","watch","create","patch","delete"]}
   - {"apiGroups":["networking.k8s.io"],"resources":["networkpolicies"],"verbs":["get","list","watch","create","patch","delete"]}
-  - {"apiGroups":[""],"resources":["persistentvolumeclaims"],"verbs":["create","delete"]}
+  - {"apiGroups":[""],"resources":["persistentvolumeclaims"],"verbs":["get","create","delete"]}
   - {"apiGroups":[""],"resources":["secrets"],"verbs":["delete"]}
   - {"apiGroups":[""],"resourceNames":["thimble-trust"],"resources":["configmaps"],"verbs":["get","create","patch"]}
   - {"apiGroups":["events.k8s.io"],"resources":["events"],"verbs":["create","patch"]}
@@ -661,7 +655,7 @@ spec:
             - "--data-dir=/data"
             - "--oidc-issuers=[]"
             - "--spool-limit=512Mi"
-          env: [{"name":"THIMBLE_LOG","value":"info"},{"name":"GLIBC_TUNABLES","value":"glibc.cpu.x86_rep_movsb_threshold=0x7fffffff"}]
+          env: [{"name":"THIMBLE_LOG","value":"info"},{"name":"GLIBC_TUNABLES","value":"glibc.cpu.x86_rep_movsb_threshold=0x7fffffff"},{"name":"THIMBLE_MEMORY_LIMIT","valueFrom":{"resourceFieldRef":{"resource":"limits.memory"}}}]
           volumeMounts: [{"mountPath":"/data","name":"data"}]
           ports:
             - {name: metrics, containerPort: 9090}

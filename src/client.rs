@@ -13,15 +13,23 @@ use thimble_proto::v1::{
 };
 use tokio::net::TcpStream;
 use tonic::{
+    body::Body,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
 };
+use tower::util::MapResponse;
 
 #[derive(Clone)]
-pub struct Client(Transport);
+pub struct Client {
+    channel: Channel,
+    bearer: Bearer,
+    /// Sees the headers of every reply.
+    inspect: Inspector,
+}
 
-type Transport = InterceptedService<Channel, Bearer>;
+pub type Inspector = fn(http::Response<Body>) -> http::Response<Body>;
+type Transport = InterceptedService<MapResponse<Channel, Inspector>, Bearer>;
 
 #[derive(Clone)]
 pub struct Bearer(AsciiMetadataValue);
@@ -36,7 +44,7 @@ impl Interceptor for Bearer {
 macro_rules! services {
     ($($name:ident: $client:ident,)+) => {$(
         pub fn $name(&self) -> $client<Transport> {
-            $client::new(self.0.clone())
+            $client::new(InterceptedService::new(MapResponse::new(self.channel.clone(), self.inspect), self.bearer.clone()))
         }
     )+};
 }
@@ -68,10 +76,13 @@ impl Client {
         let mut header: AsciiMetadataValue =
             format!("Bearer {}", token.trim()).parse().context("the token has characters that no token has")?;
         header.set_sensitive(true);
-        Ok(Self(InterceptedService::new(
-            channel.with_context(|| format!("cannot connect to the gateway at {address}"))?,
-            Bearer(header),
-        )))
+        let channel = channel.with_context(|| format!("cannot connect to the gateway at {address}"))?;
+        Ok(Self { channel, bearer: Bearer(header), inspect: |response| response })
+    }
+
+    #[must_use]
+    pub fn inspecting(self, inspect: Inspector) -> Self {
+        Self { inspect, ..self }
     }
 
     services! {

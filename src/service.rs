@@ -15,6 +15,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use thimble_proto::transport;
 use tokio::{
     net::TcpListener,
+    runtime::{Handle, RuntimeFlavor},
     signal::unix::{SignalKind, signal},
 };
 use tokio_util::sync::CancellationToken;
@@ -87,4 +88,10 @@ impl Service {
 
 pub async fn listen(port: u16) -> anyhow::Result<TcpListener> {
     transport::listen(port).await.with_context(|| format!("cannot listen on port {port}"))
+}
+
+/// Does work that may take long, while the runtime's other tasks go on in another thread.
+pub fn without_stalling<T>(work: impl FnOnce() -> T) -> T {
+    let has_other_threads = Handle::try_current().is_ok_and(|it| it.runtime_flavor() == RuntimeFlavor::MultiThread);
+    if has_other_threads { tokio::task::block_in_place(work) } else { work() }
 }

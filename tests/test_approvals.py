@@ -86,6 +86,7 @@ def test_an_approval_shows_all_that_a_decision_needs(tenant, box):
     assert approval.expires_at.seconds - approval.created_at.seconds == pytest.approx(24 * 3600, abs=30)
     shown = {key: value for key, value in MessageToDict(approval).items() if not key.endswith("At")}
     assert "Changes are reviewed." in shown.pop("reason")
+    assert [rule["rule"] for rule in shown.pop("rules")] == ["change", "fetch"]
     assert shown == {
         "id": asked,
         "tenant": tenant.id,

@@ -6,38 +6,18 @@ import json
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from harness import eventually, get, install, kubectl
 from harness.asking import COUNTED, POLICY, ask
-from harness.node import http_server
 from harness.values import pick
+from harness.webhook import webhook
 
 
 @pytest.fixture
 def tenant(new_tenant):
     return new_tenant(POLICY)
-
-
-@contextmanager
-def webhook(tenant, failures):
-    """Yields the tenant's deliveries, of which the first few are answered with an error."""
-    deliveries = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
-            is_ours = json.loads(body)["approval"]["tenant"] == tenant.id
-            if is_ours:
-                deliveries.append((self.headers["thimble-signature"], body))
-            self.send_response(503 if is_ours and len(deliveries) <= failures else 204)
-            self.end_headers()
-
-    with http_server(Handler, install.WEBHOOK_PORT):
-        yield deliveries
 
 
 def test_a_watch_gives_what_is_pending_and_then_each_change(tenant, box):

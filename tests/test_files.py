@@ -287,3 +287,23 @@ def test_the_cli_has_every_file_operation(tenant, box):
     files("rm", "-r", "src")
     missing = tenant.cli("files", "read", box.thread, "src/final", check=False)
     assert (missing.returncode, missing.stdout, "does not exist" in missing.stderr) == (1, "", True)
+
+
+def test_a_leading_tilde_is_the_home_directory(box):
+    box.Write(path="~/notes.md", content=b"a\n")
+    upload(box, "~/sent", b"b\n")
+    box.Move(source="~/sent", destination="~/moved")
+    box.ApplyPatch(directory="~", patch=b"--- a/notes.md\n+++ b/notes.md\n@@ -1 +1 @@\n-a\n+c\n")
+    assert (names(box, "~"), read(box, "~/moved")) == (["moved", "notes.md"], b"b\n")
+    assert box.sh("pwd; cat notes.md; ls /workspace", cwd="~") == "/home/sandbox\nc\n"
+    for literal in ("./~/a", "~a"):
+        box.Write(path=literal)
+    assert names(box) == ["~", "~a"]
+
+
+def test_a_patch_that_starts_with_a_byte_order_mark_applies_whole(box):
+    box.sh("echo a > file; touch old")
+    rename = "diff --git a/old b/new\nrename from old\nrename to new\n"
+    edit = "diff --git a/file b/file\n--- a/file\n+++ b/file\n@@ -1 +1 @@\n-a\n+b\n"
+    box.ApplyPatch(patch=(rename + edit).encode("utf-8-sig"))
+    assert box.sh("ls; cat file") == "file\nnew\nb\n"

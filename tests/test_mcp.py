@@ -12,6 +12,7 @@ from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
 from harness import eventually
+from harness.faults import lose_pod
 from harness.sdk import POLICY
 
 pytestmark = pytest.mark.asyncio
@@ -152,3 +153,40 @@ async def test_a_call_without_a_good_token_is_unauthorized(headers):
     async with http(headers) as transport:
         response = await transport.post(url(thread="t"), json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"})
     assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
+
+
+async def test_what_is_not_mcp_or_grpc_or_comes_from_a_foreign_page_gets_an_http_error(tenant, box):
+    listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+    headers = {"Authorization": f"Bearer {tenant.keys['agent']}", "Accept": "application/json, text/event-stream"}
+
+    async def status(path, **more):
+        async with http(headers | more) as transport:
+            return (await transport.post(url(thread=box.thread).replace("/mcp", path), json=listing)).status_code
+
+    paths = ["/mcp", "/mcp/", "/sse", "/.well-known/oauth-protected-resource", "/thimble.v1.ExecService/Exec"]
+    assert [await status(path) for path in paths] == [200, 200, 404, 404, 404]
+    origins = ["https://app.example.com", "https://evil.example.com", "null"]
+    assert [await status("/mcp", Origin=origin) for origin in origins] == [200, 403, 403]
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_long_command_reports_progress(tenant, box, mode):
+    seen = []
+
+    async def note(progress, _total, _message):
+        seen.append(progress)
+        box.sh("touch seen")
+
+    async with connect(tenant.keys["agent"], mode, thread=box.thread) as client:
+        arguments = {"command": "until [ -e seen ]; do sleep 0.1; done; echo done", "timeout_seconds": 30}
+        result = await client.call_tool("run_command", arguments, progress_callback=note)
+    assert (result.content[0].text, seen[0] > 0) == ("done\n\n[exit code 0]", True)
+
+
+async def test_a_file_tool_tells_of_a_loss_and_knows_the_home_directory(tenant, box):
+    async with connect(tenant.keys["agent"], thread=box.thread) as client:
+        await use(client, "write_file", path="~/notes.md", content="a")
+        assert box.sh("ls /workspace ~").split() == ["/home/sandbox:", "notes.md", "/workspace:"]
+        lose_pod(tenant, box)
+        (content,) = (await client.call_tool("read_file", {"path": "~/notes.md"})).content
+    assert re.fullmatch(r"FILE_NOT_FOUND: .*\n\[The sandbox's pod was lost .*", content.text)

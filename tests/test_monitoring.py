@@ -142,7 +142,10 @@ def test_the_chart_ships_the_dashboard_and_the_alerts_when_asked():
         return {item["kind"]: item for item in yaml.safe_load_all(text)}
 
     assert render().keys() == {"Service"}
-    made = render(serviceMonitor=True, prometheusRule=True, dashboard=True, labels={"release": "watch"})
+    scraper = [{"podSelector": {}}]
+    made = render(
+        allowFrom=scraper, serviceMonitor=True, prometheusRule=True, dashboard=True, labels={"release": "watch"}
+    )
     service, monitor = made.pop("Service"), made["ServiceMonitor"]["spec"]
     assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     assert monitor["endpoints"] == [{"port": port["name"]} for port in service["spec"]["ports"]]

@@ -1,21 +1,13 @@
 """What survives when a sandbox's pod is evicted or lost."""
 
 import json
+from contextlib import contextmanager
 
-from harness import SANDBOXES, eventually, get, kubectl, refused
-from harness.faults import lose
-from harness.objects import status
+import pytest
 
-
-def lose_pod(tenant, box):
-    eventually(lambda: status(box)["phase"] == "Ready", every=0.5)
-    pod = tenant.pod_of(box.session.name)
-    lose(pod)
-    await_other_pod(box, pod["metadata"]["name"])
-
-
-def await_other_pod(box, old):
-    eventually(lambda: (now := status(box))["phase"] == "Ready" and now["podName"] != old, every=0.5)
+from harness import SANDBOXES, eventually, get, kubectl, outcome, refused
+from harness.faults import await_other_pod, lose_pod
+from harness.objects import await_phase, status
 
 
 def test_a_lost_pod_is_replaced_from_its_checkpoint_and_the_caller_learns_from_when(new_tenant):
@@ -93,3 +85,110 @@ def test_autoscalers_may_evict_a_warm_pod_but_not_a_claimed_one(new_tenant):
     tenant.await_warm()
     assert [advice(pod) for pod in tenant.pods()] == [["true", None]]
     assert advice(tenant.pod_of(tenant.open().session.name)) == ["false", "true"]
+
+
+VOLUME = {"volumeClaim": {"size": "1Gi"}}
+
+
+def test_a_sessions_files_stay_where_they_are_whatever_becomes_of_its_template(new_tenant):
+    tenant = new_tenant(template={"workspace": VOLUME})
+    on_volume = tenant.open()
+    tenant.set_template(workspace={})
+    in_pod = tenant.open()
+    for number, workspace in enumerate([{}, VOLUME, {}]):
+        for box in (on_volume, in_pod):
+            box.sh(f"touch {number}", options={"incarnation": box.session.incarnation})
+            box.UpdateSession(suspend=True)
+        tenant.set_template(workspace=workspace)
+        assert [len(box.sh("ls").split()) for box in (on_volume, in_pod)] == [number + 1] * 2
+    assert [status(box).get("durable") for box in (on_volume, in_pod)] == [True, None]
+
+
+def test_a_volume_claim_that_was_deleted_is_reported_as_a_loss(new_tenant):
+    box = new_tenant(template={"workspace": VOLUME}).open()
+    box.sh("touch gone")
+    box.UpdateSession(suspend=True)
+    kubectl("delete", "pvc", "session-" + get("sandboxsession", box.session.name)["metadata"]["uid"])
+    with refused("INCARNATION_CHANGED") as refusal:
+        box.Exec(command="ls", options={"incarnation": box.session.incarnation})
+    assert "volume claim was deleted" in refusal.message
+
+
+def test_a_loss_is_told_even_if_the_session_is_suspended_before_its_next_command(tenant, box):
+    box.sh("touch gone")
+    lose_pod(tenant, box)
+    box.UpdateSession(suspend=True)
+    # A file call has no field for it, so it does not count as having told.
+    assert "pod was lost" in tenant.cli("files", "stat", box.thread, "gone", check=False).stderr
+    box.UpdateSession(suspend=True)
+    lost, resumed = box.Exec(command="true").notices
+    assert ("pod was lost" in lost, "suspended and resumed" in resumed, "intact" in resumed) == (True, True, False)
+
+    eventually(lambda: tenant.cli("files", "stat", box.thread, ".").stderr == "", every=0.5)
+    box.UpdateSession(suspend=True)
+    (resumed,) = box.Exec(command="true").notices
+    assert "are intact" in resumed
+
+
+def test_a_checkpoint_and_a_suspension_keep_what_its_mode_shuts_out_with_that_mode(new_tenant):
+    tenant = new_tenant(template={"workspace": {"checkpointInterval": "2s"}})
+    box = tenant.open()
+    box.sh("mkdir -p d/e && echo a > f && echo b > d/e/g && chmod 000 f d/e/g d/e d")
+    first = eventually(lambda: status(box).get("saved"), every=0.5)
+    box.sh("true")
+    eventually(lambda: status(box)["saved"] != first, every=0.5)
+    tenant.set_template(workspace={"checkpointInterval": "1h"})
+    assert box.sh("stat -c %a f d") == "0\n0\n"
+    lose_pod(tenant, box)
+    box.UpdateSession(suspend=True)
+    open_all = "for name in f d d/e d/e/g; do stat -c %a $name; chmod 700 $name; done; cat f d/e/g"
+    assert box.sh(open_all).split() == ["0", "0", "0", "0", "a", "b"]
+
+
+def test_results_and_the_session_say_so_while_files_are_not_being_saved(new_tenant):
+    tenant = new_tenant(template={"workspace": {"checkpointInterval": "2s"}}, quota={"storage": "1Mi"})
+    box = tenant.open()
+
+    def warning():
+        return " ".join(box.Exec(command="true").notices)
+
+    box.sh("head -c 2000000 /dev/urandom > big")
+    assert "not being saved" in eventually(warning, every=0.5)
+    assert all("storage quota" in text for text in (warning(), box.GetSession().save_error))
+    assert "storage quota" in tenant.cli("sessions").stdout
+
+    box.sh("rm big; mkdir -p $(printf 'd/%.0s' $(seq 300))")
+    eventually(lambda: "/workspace/d/d/" in box.GetSession().save_error, every=0.5)
+    assert warning().startswith("Some of the sandbox's files are not being saved")
+    box.sh("rm -r d")
+    eventually(lambda: box.GetSession().save_error == "", every=0.5)
+    assert (warning(), box.GetSession().saved_at.seconds > 0) == ("", True)
+
+
+@contextmanager
+def held_by_finalizer(kind, name):
+    def set_finalizers(names):
+        patch = json.dumps({"metadata": {"finalizers": names}})
+        kubectl("patch", kind, name, "--type=merge", "-p", patch)
+
+    set_finalizers(["example.com/hold"])
+    try:
+        yield
+    finally:
+        set_finalizers(None)
+
+
+@pytest.mark.parametrize("kind", ["pod", "sandboxsession"])
+def test_someones_finalizer_holds_neither_a_session_nor_its_quota(new_tenant, kind):
+    tenant = new_tenant(quota={"sessions": 1})
+    box = tenant.open()
+    box.sh("echo kept > file")
+    name = tenant.pod_of(box.session.name)["metadata"]["name"] if kind == "pod" else box.session.name
+    with held_by_finalizer(kind, name):
+        if kind == "pod":
+            box.UpdateSession(suspend=True)
+            await_phase(box, "Suspended")
+            assert box.sh("cat file", deadline=40) == "kept\n"
+        box.CloseSession()
+        eventually(lambda: outcome(tenant.agent.OpenSession, thread="next") == "OK", within=40, every=0.5)
+        assert len(tenant.pods()) == 1

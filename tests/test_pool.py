@@ -1,12 +1,15 @@
 """A warm pool keeps its size, and is patient with pods that cannot start."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import BUSYBOX, eventually, get, kubectl, refused
-from harness.objects import condition
+from harness import BUSYBOX, HACK, PYTHON, eventually, get, kubectl, refused, run
+from harness.faults import paused
+from harness.objects import await_ready, await_reason, condition
+from harness.parts import Container, leader, parts
 from harness.watching import watch
 
 
@@ -56,3 +59,50 @@ def test_pods_that_cannot_start_are_reported_and_not_replaced(new_tenant, templa
         time.sleep(7)
     seen = {pod["metadata"]["uid"] for _, _, pod in events}
     assert (len(seen), len(unclaimed(list(events.moments())[-1]))) == (3, 2), "the pool, and one for the open"
+
+
+def test_a_warm_pod_that_has_crashed_is_not_handed_out_and_is_replaced(new_tenant):
+    tenant = new_tenant(template={"image": BUSYBOX, "warm": 1})
+    tenant.await_warm()
+    (crashed,) = (pod["metadata"]["name"] for pod in tenant.pods())
+    Container.find(get("pod", crashed)).signal(signal.SIGKILL)
+    eventually(lambda: any(each["restartCount"] for each in get("pod", crashed)["status"]["containerStatuses"]))
+    assert tenant.pod_of(tenant.open().session.name)["metadata"]["name"] != crashed
+    eventually(lambda: get("pod", crashed) is None, within=90, every=1)
+    tenant.await_warm()
+
+
+@pytest.mark.alone
+def test_a_pod_whose_daemon_image_was_missing_at_first_still_owns_its_workspace(tenant):
+    image = parts("operator")[0]["spec"]["containers"][0]["image"]
+    run(HACK, "ctr", "images", "tag", "--force", image, "thimble.local/aside:1")
+    run(HACK, "ctr", "images", "rm", image)
+    try:
+        name = tenant.apply_session()
+        await_reason(name, "ImageUnavailable")
+
+        def sandbox_was_tried():
+            statuses = tenant.pod_of(name)["status"]["containerStatuses"]
+            return any(each.get("containerID") for each in statuses if each["name"] == "sandbox")
+
+        eventually(sandbox_was_tried, every=0.5)
+    finally:
+        run(HACK, "ctr", "images", "tag", "thimble.local/aside:1", image)
+        run(HACK, "ctr", "images", "rm", "thimble.local/aside:1")
+    await_ready(name)
+    result = tenant.agent.Exec(thread=name, command="stat -c %U /workspace ~ /tmp")
+    assert (result.stdout.split(), list(result.notices)) == ([b"sandbox"] * 3, [])
+
+
+@pytest.mark.alone
+def test_a_session_gets_the_template_as_it_was_edited_though_the_operator_sees_the_edit_late(new_tenant):
+    tenant = new_tenant(template={"image": BUSYBOX})
+    operator = Container.find(leader())
+    for number in range(8):
+        image = (PYTHON, BUSYBOX)[number % 2]
+        # Both watches then have news at once, and nothing says which is read first.
+        with paused(operator):
+            tenant.set_template(image=image)
+            name = tenant.apply_session()
+        (pod,) = eventually(lambda name=name: get("pods", selector=f"thimble.dev/session={name}"))
+        assert pod["spec"]["containers"][1]["image"] == image

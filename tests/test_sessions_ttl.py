@@ -86,3 +86,12 @@ def test_a_ttl_that_passes_with_the_operator_down_is_enforced_and_then_cleaned_u
     log = map(json.loads, kubectl("logs", leader, namespace=SYSTEM).stdout.splitlines())
     led_from = next(seconds(line["timestamp"]) for line in log if line.get("message") == "leading")
     assert down_until < led_from < min(gone) <= max(gone) < led_from + 5
+
+
+def test_results_warn_of_the_ttl_and_a_command_that_it_stops_is_told_why(tenant):
+    box = tenant.open(ttl="24s")
+    (warning,) = eventually(lambda: box.Exec(command="true").notices, every=0.5)
+    assert warning.startswith("The session's TTL ends at")
+    with refused("SESSION_EXPIRED") as error:
+        box.Exec(command="sleep 600")
+    assert "TTL ended" in error.message

@@ -1,11 +1,17 @@
 """Snapshots, the storage quota, and purging a tenant."""
 
 import json
+import signal
+import threading
 
-from harness import eventually, get, refused
-from harness.files import INVENTORY
-from harness.objects import await_phase
-from harness.trail import records, stored
+import pytest
+
+from harness import Refused, eventually, get, kubectl, refused, run
+from harness.faults import lose_pod
+from harness.files import INVENTORY, tar, write_tree
+from harness.objects import await_phase, await_reason
+from harness.parts import Container, kill_gateway
+from harness.trail import folder_of, records, stored
 
 TREE = """
 mkdir -p src/empty && echo one > src/a && echo '#!/bin/sh' > run && chmod 750 run && chmod 400 src/a
@@ -138,3 +144,87 @@ def test_a_purge_removes_all_that_one_tenant_stored_and_nothing_else(new_tenant,
     assert records(tenant) == []
     assert ids(neighbour.agent) == [kept]
     assert records(neighbour) != []
+
+
+def stored_files(tenant, folder):
+    return [path.name for path in (folder_of(tenant) / folder).rglob("*") if path.is_file()]
+
+
+def test_a_fork_outlives_its_deleted_snapshot_which_goes_once_the_fork_has_saved(tenant, box):
+    box.sh("echo first > file")
+    snapshot = box.TakeSnapshot().id
+    fork = tenant.open(snapshot=snapshot)
+    tenant.agent.DeleteSnapshot(id=snapshot)
+    assert ids(tenant.agent) == []
+    with refused("SNAPSHOT_NOT_FOUND"):
+        tenant.open(snapshot=snapshot)
+    lose_pod(tenant, fork)
+    result = fork.Exec(command="cat file")
+    assert (result.stdout, snapshot in result.notices[0]) == (b"first\n", True)
+
+    fork.UpdateSession(suspend=True)
+    eventually(lambda: stored_files(tenant, "snapshots") == [], every=0.5)
+    assert fork.sh("cat file") == "first\n"
+
+
+def test_a_session_whose_files_cannot_be_restored_is_not_called_ready(tenant):
+    name = tenant.apply_session(snapshot="missing")
+    await_reason(name, "RestoreFailed")
+    eventually(lambda: tenant.agent.GetSession(thread=name).phase == "Failed", within=5)
+    assert "snapshot missing" in tenant.agent.GetSession(thread=name).message
+
+
+@pytest.mark.parametrize("method", ["Upload", "UploadDirectory"])
+def test_a_restore_ends_the_uploads_under_way_before_it_replaces_the_files(tenant, box, method):
+    box.sh("echo first > file")
+    snapshot = box.TakeSnapshot().id
+    data = tar({f"late/{number}": bytes(100_000) for number in range(20)})
+    restored = threading.Event()
+
+    def parts():
+        yield {"thread": box.thread, "path": "sent/here", "data": data[: len(data) // 2]}
+        restored.wait(60)
+        yield {"data": data[len(data) // 2 :], "done": True}
+
+    upload = getattr(box.api, method)(parts(), future=True)
+    daemon = Container.daemon(tenant, box)
+    eventually(lambda: any(path.startswith("/workspace/") for path in daemon.open_files()))
+    box.RestoreSnapshot(id=snapshot)
+    restored.set()
+    assert Refused.of(upload.exception(timeout=30)).reason == "INTERRUPTED"
+    assert box.sh("ls -A") == "file\n"
+
+
+def test_a_purge_returns_only_once_the_tenants_pods_are_gone(tenant, box):
+    # A daemon that does not answer cannot be asked to end, so its pod takes its whole grace period.
+    pod = tenant.pod_of(box.session.name)["metadata"]["name"]
+    Container.daemon(tenant, box).signal(signal.SIGSTOP)
+    kubectl("delete", "pod", pod, "--grace-period=10", "--wait=false")
+    eventually(lambda: "deletionTimestamp" in get("pod", pod)["metadata"])
+    tenant.admin.PurgeTenant()
+    assert get("pods", selector=f"thimble.dev/template={tenant.id}") == []
+    assert stored_files(tenant, ".") == []
+
+
+@pytest.mark.alone
+def test_a_save_that_is_killed_midway_leaves_nothing_behind(tenant, box):
+    def unfinished():
+        return [name for name in stored_files(tenant, ".") if "#" in name]
+
+    box.sh("head -c 1000000000 /dev/zero > big")
+    gateway = Container.gateway()
+    snapshot = box.TakeSnapshot(future=True)
+    eventually(unfinished, every=0.01)
+    kill_gateway(gateway)
+    assert snapshot.exception()
+    eventually(lambda: unfinished() == [], within=10)
+
+    # What a gateway that has stayed up cannot finish goes with its session, or with its tenant.
+    uid = get("sandboxsession", box.session.name)["metadata"]["uid"]
+    for folder in (f"sessions/{uid}/a", "snapshots/a"):
+        write_tree(folder_of(tenant) / folder, {"workspace.tar#1": b"private"})
+    run("chown", "-R", "65532", folder_of(tenant))
+    box.CloseSession()
+    eventually(lambda: stored_files(tenant, "sessions") == [], within=10)
+    tenant.admin.PurgeTenant()
+    assert not folder_of(tenant).exists()

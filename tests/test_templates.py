@@ -3,7 +3,7 @@
 import pytest
 
 from harness import BUSYBOX, SANDBOXES, eventually, get, kubectl, refused, unique
-from harness.objects import condition
+from harness.objects import await_ready, await_reason, condition
 from harness.tenant import resource
 
 NOWHERE = {"nodeSelector": {"example.com/pool": "none"}}
@@ -144,3 +144,21 @@ def test_root_comes_with_a_user_namespace_or_a_sandboxed_runtime(new_tenant, ten
             "capabilities": {"drop": ["ALL"], "add": ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]},
         }
         assert pod["spec"]["automountServiceAccountToken"] is False
+
+
+def test_what_names_a_missing_policy_or_template_is_not_ready_until_that_is_there(new_tenant):
+    policy, template = unique("policy"), unique("template")
+    tenant = new_tenant(policy)
+    tenant.set_spec(templates=[tenant.id, template])
+    session = tenant.apply_session()
+    assert policy in condition(await_reason(tenant.id, "PolicyUnusable", "sandboxtemplate"))["message"]
+    assert template in condition(await_reason(tenant.id, "TemplateNotFound", "sandboxtenant"))["message"]
+    assert condition(await_ready(session), "Accepted")["reason"] == "PolicyUnusable"
+
+    tenant.set_policy({"default": "allow"}, name=policy)
+    tenant.apply(resource("SandboxTemplate", template, tenant.template))
+    await_ready(tenant.id, "sandboxtemplate")
+    await_ready(tenant.id, "sandboxtenant")
+    kubectl("wait", f"sandboxsession/{session}", "--for=condition=Accepted")
+    kubectl("delete", "commandpolicy", policy)
+    await_reason(tenant.id, "PolicyUnusable", "sandboxtemplate")

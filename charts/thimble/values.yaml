@@ -92,6 +92,9 @@ tracing:
   otlpEndpoint: ""
 
 monitoring:
+  # Who may read the metrics, which name tenants. Each is a peer of a NetworkPolicy, such as
+  # {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}. Default: no pod.
+  allowFrom: []
   # These two need the Prometheus Operator.
   serviceMonitor: false
   prometheusRule: false
@@ -129,6 +132,8 @@ gateway:
   # Ranges outside the cluster that may call the API. Pods may, but for those in the sandbox namespaces.
   # Default: none with a ClusterIP, and every address but clusterCidrs with another type of Service.
   allowFrom: []
+  # A request that has an Origin header, as a web page's does, is refused unless it is one of these.
+  allowedOrigins: []
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 2Gi}

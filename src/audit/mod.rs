@@ -5,12 +5,14 @@
 
 mod chain;
 mod courier;
+mod follow;
 mod query;
 mod record;
-mod redact;
+pub mod redact;
 mod report;
 mod segment;
 mod spool;
+mod spool_files;
 mod trail;
 mod verify;
 

@@ -1,16 +1,12 @@
 //! Reads a tenant's records, oldest first.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    pin::pin,
-};
+use std::{collections::BTreeMap, pin::pin};
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use object_store::path::Path;
 use thimble_policy::Verdict;
 
-use super::{Record, Trail, chain::Link, segment::Segment, trail::day_of};
+use super::{Kind, Record, Trail, chain::Link, segment::Segment, trail::day_of};
 use crate::{
     names::short_hash,
     store::{self, Store},
@@ -25,6 +21,8 @@ pub struct Query {
     pub thread: Option<String>,
     pub agent: Option<String>,
     pub verdict: Option<Verdict>,
+    /// Empty means every kind.
+    pub kinds: Vec<Kind>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
 }
@@ -37,20 +35,12 @@ pub struct Entry {
 }
 
 impl Query {
-    /// Drops the segments that lie wholly before `since`, which will not be listed again.
-    pub fn forget_passed(&self, seen: &mut HashSet<Path>) {
-        seen.retain(|path| {
-            Segment::at(path.clone())
-                .zip(self.since)
-                .is_none_or(|(segment, since)| segment.last >= since.as_microsecond())
-        });
-    }
-
     fn matches(&self, record: &Record) -> bool {
         record.tenant == self.tenant
             && self.thread.as_ref().is_none_or(|thread| *thread == record.thread)
             && self.agent.as_ref().is_none_or(|agent| *agent == record.agent)
             && self.verdict.is_none_or(|verdict| Some(verdict) == record.verdict)
+            && (self.kinds.is_empty() || self.kinds.contains(&record.kind))
             && self.since.is_none_or(|since| record.timestamp() >= since)
             && self.until.is_none_or(|until| record.timestamp() < until)
     }
@@ -106,20 +96,8 @@ impl Trail {
         Ok(())
     }
 
-    /// The records of segments that are not among `seen`, which it adds them to. They come a segment at a time, so
-    /// they are not strictly in order.
-    pub async fn unseen<'a>(
-        &'a self,
-        query: &'a Query,
-        seen: &'a mut HashSet<Path>,
-    ) -> store::Result<impl Stream<Item = store::Result<Vec<Entry>>> + 'a> {
-        let segments =
-            self.segments(query).await?.try_filter(|segment| std::future::ready(seen.insert(segment.path.clone())));
-        Ok(segments.map_ok(|segment| self.read(segment, query)).try_buffered(8).map_ok(|(_, entries)| entries))
-    }
-
     /// By the time of their first record.
-    async fn segments<'a>(
+    pub(super) async fn segments<'a>(
         &'a self,
         query: &'a Query,
     ) -> store::Result<impl Stream<Item = store::Result<Segment>> + 'a> {
@@ -143,7 +121,7 @@ impl Trail {
         Ok(stream::iter(days).map(list).buffered(if query.thread.is_some() { 16 } else { 1 }).try_flatten())
     }
 
-    async fn read(&self, segment: Segment, query: &Query) -> store::Result<(i64, Vec<Entry>)> {
+    pub(super) async fn read(&self, segment: Segment, query: &Query) -> store::Result<(i64, Vec<Entry>)> {
         let text = self.store.read(&segment.path).await?.unwrap_or_default();
         let entry = |line: &str| {
             let record = serde_json::from_str(line).ok().filter(|record| query.matches(record))?;

@@ -5,15 +5,17 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use thimble_policy::Verdict;
 
-use super::redact::redact;
+use super::redact;
 use crate::{
-    resources::{SandboxApproval, SandboxSession},
+    resources::{AskingRule, SandboxApproval, SandboxSession},
     text::{clip, escape_json},
 };
 
 /// Holds what belongs to no tenant, such as a failed authentication. No tenant's id can be this.
 pub const NO_TENANT: &str = "_";
 const MAX_TEXT: usize = 16 << 10;
+/// How much of its command a result repeats.
+const MAX_REPEATED: usize = 200;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -84,6 +86,8 @@ record! {
     policy: String,
     policy_version: String,
     rule: String,
+    /// Every rule that asked, as POLICY/RULE.
+    asking_rules: Vec<String>,
     verdict: Option<Verdict>,
     /// The reason of the error with which the call was refused or failed.
     error: String,
@@ -92,6 +96,10 @@ record! {
     approver: String,
     on_behalf_of: String,
     edited_command: String,
+    /// The rules that an approval grants for its session, or that were taken back.
+    granted_rules: Vec<String>,
+    /// The approvals whose grants allowed the call.
+    grants: Vec<String>,
     exit_code: Option<i32>,
     signal: i32,
     /// timeout, cancelled, memory or disk.
@@ -105,6 +113,8 @@ record! {
     stderr_bytes: u64,
     stderr_sha256: String,
     changed_files: Vec<String>,
+    /// Whether `changed_files` names all that was changed.
+    changes_complete: bool,
     /// The measures in which the command was far above the usual for its rule.
     anomalies: Vec<String>,
     host: String,
@@ -142,6 +152,8 @@ impl Record {
             command: asked.command,
             policy: asked.policy,
             rule: asked.rule,
+            asking_rules: approval.rules().iter().map(AskingRule::full_name).collect(),
+            granted_rules: approval.granted_rules().into_iter().map(str::to_owned).collect(),
             approver: decision.decided_by,
             on_behalf_of: decision.on_behalf_of,
             edited_command: decision.edited_command,
@@ -156,23 +168,41 @@ impl Record {
 
     /// One line of JSON with no secret that we can recognize, and nothing that a terminal would act on.
     pub fn into_line(mut self) -> String {
+        let most = if self.kind == Kind::Result { MAX_REPEATED } else { MAX_TEXT };
         if self.command.len() > MAX_TEXT {
             self.command_sha256 = crate::names::sha256(self.command.as_bytes());
         }
-        for text in [&mut self.command, &mut self.edited_command, &mut self.intent, &mut self.message] {
-            if !text.is_empty() {
-                // Cut after redacting, or the cut could leave half a token that no longer looks like one.
-                *text = clip(&redact(&text[..text.floor_char_boundary(2 * MAX_TEXT)]), MAX_TEXT);
-            }
+        // Cut after redacting, or the cut could leave half a token that no longer looks like one.
+        for text in [&mut self.command, &mut self.edited_command].into_iter().filter(|text| !text.is_empty()) {
+            *text = clip(&redact::command(text), most);
+        }
+        for text in [&mut self.intent, &mut self.message].into_iter().filter(|text| !text.is_empty()) {
+            *text = clip(&redact::prose(text), MAX_TEXT);
         }
         escape_json(serde_json::to_string(&self).unwrap_or_default())
+    }
+
+    /// The approver, and the person whose decision it passed on.
+    pub fn decider(&self) -> String {
+        if self.on_behalf_of.is_empty() {
+            self.approver.clone()
+        } else {
+            format!("{} for {}", self.approver, self.on_behalf_of)
+        }
+    }
+
+    /// The rules that were granted or taken back, or else those that asked.
+    pub fn rules(&self) -> String {
+        let rules = if self.granted_rules.is_empty() { &self.asking_rules } else { &self.granted_rules };
+        if rules.is_empty() { String::new() } else { format!("({})", rules.join(", ")) }
     }
 
     /// For people.
     pub fn summary(&self) -> String {
         let exit = self.exit_code.map(|code| format!("exit {code}")).unwrap_or_default();
         let target = if self.port == 0 { self.host.clone() } else { format!("{}:{}", self.host, self.port) };
-        let parts = [&self.event, &exit, &self.stopped_by, &self.error, &self.approver, &target, &self.command];
+        let parts =
+            [&self.event, &exit, &self.stopped_by, &self.error, &self.decider(), &self.rules(), &target, &self.command];
         let parts: Vec<&str> = parts.into_iter().filter(|part| !part.is_empty()).map(String::as_str).collect();
         let message = if self.command.is_empty() { self.message.as_str() } else { "" };
         clip(format!("{} {message}", parts.join(" ")).trim(), 300)

@@ -29,6 +29,10 @@ pub struct Report {
     approvals: Vec<String>,
     blocked_hosts: BTreeSet<String>,
     files_changed: BTreeSet<String>,
+    /// How many commands, uploads of directories and restores may have changed files that are not listed.
+    unrecorded_changes: usize,
+    /// How many entries the lists above leave out for lack of room.
+    left_out: usize,
     /// The commands that await their result, by call.
     #[serde(skip)]
     running: HashMap<String, usize>,
@@ -44,6 +48,8 @@ struct Command {
     exit_code: Option<i32>,
     /// What kind of failure it was.
     failure: Option<String>,
+    #[serde(skip)]
+    has_all_changes: bool,
 }
 
 fn short(text: &str) -> String {
@@ -62,9 +68,12 @@ impl Report {
             Kind::Connection if record.verdict == Some(Verdict::Deny) => {
                 self.blocked_hosts.extend([short(&record.host)])
             }
-            Kind::Approval => self
-                .approvals
-                .push(format!("{} {}: {command}", record.event, short(&record.approver)).replace(" :", ":")),
+            Kind::Approval => {
+                let parts = [record.event.clone(), short(&record.decider()), short(&record.rules())];
+                let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
+                self.approvals.push(format!("{}: {command}", parts.join(" ")));
+            }
+            Kind::Lifecycle if record.event == "restore" => self.unrecorded_changes += 1,
             _ if record.verdict == Some(Verdict::Deny) => {
                 self.denials.push(format!(
                     "{command} ({})",
@@ -77,7 +86,15 @@ impl Report {
                 self.command_count += 1;
                 let (time, agent, intent) =
                     (format!("{:.0}", record.timestamp()), record.agent.clone(), short(&record.intent));
-                self.commands.push(Command { time, command, agent, intent, exit_code: None, failure: None });
+                self.commands.push(Command {
+                    time,
+                    command,
+                    agent,
+                    intent,
+                    exit_code: None,
+                    failure: None,
+                    has_all_changes: false,
+                });
             }
             Kind::Result => self.add_result(record),
             _ => {}
@@ -87,8 +104,10 @@ impl Report {
     fn add_result(&mut self, record: &Record) {
         self.files_changed.extend(record.changed_files.iter().map(|path| short(path)));
         let Some(command) = self.running.get(&record.call).and_then(|&index| self.commands.get_mut(index)) else {
+            self.unrecorded_changes += usize::from(record.event == "done" && !record.changes_complete);
             return;
         };
+        command.has_all_changes |= record.changes_complete;
         if command.exit_code.is_some() {
             return;
         }
@@ -108,16 +127,17 @@ impl Report {
     }
 
     pub fn finish(mut self) -> Self {
-        fn keep_latest<T>(list: &mut Vec<T>) {
-            list.drain(..list.len().saturating_sub(MAX_LISTED));
+        fn keep_latest<T>(list: &mut Vec<T>) -> usize {
+            list.drain(..list.len().saturating_sub(MAX_LISTED)).count()
         }
         for failure in self.commands.iter().filter_map(|command| command.failure.clone()) {
             *self.failures_by_kind.entry(failure).or_default() += 1;
         }
-        keep_latest(&mut self.commands);
-        keep_latest(&mut self.denials);
-        keep_latest(&mut self.approvals);
+        self.unrecorded_changes += self.commands.iter().filter(|command| !command.has_all_changes).count();
+        self.left_out =
+            keep_latest(&mut self.commands) + keep_latest(&mut self.denials) + keep_latest(&mut self.approvals);
         for set in [&mut self.still_failing, &mut self.blocked_hosts, &mut self.files_changed] {
+            self.left_out += set.len().saturating_sub(MAX_LISTED);
             *set = std::mem::take(set).into_iter().take(MAX_LISTED).collect();
         }
         self
@@ -154,6 +174,16 @@ impl Display for Report {
         section(f, "Denied", &self.denials)?;
         section(f, "Approvals", &self.approvals)?;
         section(f, "Blocked hosts", &self.blocked_hosts)?;
-        section(f, "Files changed", &self.files_changed)
+        let unrecorded = (self.unrecorded_changes > 0).then(|| {
+            format!(
+                "(not recorded in full for {} of the calls; a command's are only if it reports its changes)",
+                self.unrecorded_changes
+            )
+        });
+        section(f, "Files changed", self.files_changed.iter().chain(&unrecorded))?;
+        if self.left_out > 0 {
+            writeln!(f, "\n{} more entries are not listed. `thimble audit list` has them all.", self.left_out)?;
+        }
+        Ok(())
     }
 }

@@ -23,7 +23,7 @@ impl Fixture {
 
     async fn with_commands(count: usize) -> Self {
         let fixture = Self::new();
-        (1..=count).for_each(|number| fixture.spool.record(command("t", &number.to_string())).unwrap());
+        (1..=count).for_each(|number| fixture.spool.note(command("t", &number.to_string())));
         fixture.trail.ship(&fixture.spool).await.unwrap();
         fixture
     }
@@ -100,8 +100,8 @@ async fn names_each_record_that_was_tampered_with() {
 async fn a_crash_at_any_point_of_shipping_neither_loses_nor_repeats_a_record() {
     for head_was_written in [false, true] {
         let mut fixture = Fixture::new();
-        fixture.spool.record(command("t", "1")).unwrap();
-        let batch = fixture.spool.path_of(&fixture.spool.oldest().unwrap());
+        fixture.spool.record(command("t", "1")).await.unwrap();
+        let batch = fixture.spool.path_of(&fixture.spool.oldest().await.unwrap().unwrap().0);
         let content = fs::read_to_string(&batch).unwrap();
         fixture.trail.ship(&fixture.spool).await.unwrap();
         if !head_was_written {
@@ -109,7 +109,7 @@ async fn a_crash_at_any_point_of_shipping_neither_loses_nor_repeats_a_record() {
         }
         fs::write(&batch, content + r#"{"half a li"#).unwrap();
         fixture.spool = Spool::open(batch.parent().unwrap(), 1 << 20).unwrap();
-        fixture.spool.record(command("t", "2")).unwrap();
+        fixture.spool.record(command("t", "2")).await.unwrap();
         fixture.trail.ship(&fixture.spool).await.unwrap();
         assert_eq!(fixture.commands(&everything(), 10).await, ["1", "2"]);
         assert_eq!(fixture.trail.verify("demo").await.unwrap(), (2, vec![]));
@@ -123,21 +123,24 @@ async fn a_spool_that_is_handed_on_twice_neither_loses_nor_repeats_a_record() {
         let [second, third] =
             ["second", "third"].map(|name| Spool::open(&fixture.directory.path().join(name), 1).unwrap());
         // The first file reaches the store, but its spool never learns that.
-        fixture.spool.record(command("t", "1")).unwrap();
-        let tried = fixture.spool.parcel(&fixture.spool.oldest().unwrap(), true).unwrap();
+        fixture.spool.record(command("t", "1")).await.unwrap();
+        let tried = fixture.spool.parcel(&fixture.spool.oldest().await.unwrap().unwrap().0, true).await.unwrap();
         fixture.trail.ship(&fixture.spool).await.unwrap();
         if !head_was_written {
             fs::remove_file(&fixture.files("heads").await[0]).unwrap();
         }
-        fixture.spool.record(command("t", "2")).unwrap();
-        second.adopt(&tried).unwrap();
-        second.adopt(&fixture.spool.parcel(&fixture.spool.oldest().unwrap(), false).unwrap()).unwrap();
+        fixture.spool.record(command("t", "2")).await.unwrap();
+        second.adopt(tried.clone()).await.unwrap();
+        second
+            .adopt(fixture.spool.parcel(&fixture.spool.oldest().await.unwrap().unwrap().0, false).await.unwrap())
+            .await
+            .unwrap();
         second.note(command("t", "3"));
         second.close();
-        assert!(second.adopt(&tried).is_err());
-        while let Some(batch) = second.oldest() {
-            third.adopt(&second.parcel(&batch, false).unwrap()).unwrap();
-            second.remove(&batch).unwrap();
+        assert!(second.adopt(tried).await.is_err());
+        while let Some((batch, _)) = second.oldest().await.unwrap() {
+            third.adopt(second.parcel(&batch, false).await.unwrap()).await.unwrap();
+            second.remove(batch).await.unwrap();
         }
         fixture.trail.ship(&Spool::open(&fixture.directory.path().join("third"), 1).unwrap()).await.unwrap();
         assert_eq!(fixture.commands(&everything(), 10).await, ["1", "2", "3"]);
@@ -152,7 +155,7 @@ async fn the_records_of_two_writers_come_in_order_of_time() {
     for number in 0..6 {
         let time = chrono::Utc::now() + chrono::Duration::milliseconds(number);
         let spool = if number % 2 == 0 { &fixture.spool } else { &other };
-        spool.record(Record { time, ..command("t", &number.to_string()) }).unwrap();
+        spool.record(Record { time, ..command("t", &number.to_string()) }).await.unwrap();
     }
     fixture.trail.ship(&fixture.spool).await.unwrap();
     fixture.trail.ship(&other).await.unwrap();
@@ -169,7 +172,7 @@ async fn pages_give_every_record_once_and_in_order_whatever_their_size() {
         (0..200).map(|number| command(["a", "b", "c"][number % 3], &number.to_string())).collect();
     for record in &mut written {
         record.time -= Duration::from_hours(random.random_range(0..72));
-        fixture.spool.record(record.clone()).unwrap();
+        fixture.spool.record(record.clone()).await.unwrap();
         if random.random_bool(0.1) {
             fixture.trail.ship(&fixture.spool).await.unwrap();
         }
@@ -192,7 +195,7 @@ async fn the_end_of_retention_is_not_taken_for_tampering() {
     let mut old = command("t", "old");
     old.time -= Duration::from_hours(24 * 40);
     for record in [old, command("t", "new")] {
-        fixture.spool.record(record).unwrap();
+        fixture.spool.record(record).await.unwrap();
     }
     fixture.trail.ship(&fixture.spool).await.unwrap();
     fixture.trail.enforce_retention("demo").await.unwrap();
@@ -202,10 +205,13 @@ async fn the_end_of_retention_is_not_taken_for_tampering() {
 #[tokio::test]
 async fn a_full_spool_refuses_work_until_it_is_shipped() {
     let fixture = Fixture::new();
-    let refusal = (0..1000).find_map(|_| fixture.spool.record(command("t", &"x ".repeat(5000))).err());
+    let mut refusal = None;
+    for _ in 0..1000 {
+        refusal = refusal.or(fixture.spool.record(command("t", &"x ".repeat(5000))).await.err());
+    }
     assert_eq!(refusal.as_ref().and_then(Reason::of), Some(Reason::AuditUnavailable));
     fixture.trail.ship(&fixture.spool).await.unwrap();
-    assert!(fixture.spool.record(command("t", "again")).is_ok());
+    assert!(fixture.spool.record(command("t", "again")).await.is_ok());
 }
 
 #[test]
@@ -220,7 +226,7 @@ fn a_line_is_plain_text_that_reads_back_whole() {
 async fn merging_segments_changes_nothing_that_a_reader_sees() {
     let fixture = Fixture::new();
     for number in 0..6 {
-        fixture.spool.record(command(["a", "b"][number % 2], &number.to_string())).unwrap();
+        fixture.spool.record(command(["a", "b"][number % 2], &number.to_string())).await.unwrap();
         fixture.trail.ship(&fixture.spool).await.unwrap();
     }
     let later = jiff::Timestamp::now() + Duration::from_hours(3);
@@ -230,4 +236,32 @@ async fn merging_segments_changes_nothing_that_a_reader_sees() {
         assert_eq!(fixture.commands(&everything(), 4).await, ["0", "1", "2", "3", "4", "5"]);
         assert_eq!(fixture.trail.verify("demo").await.unwrap(), (6, vec![]));
     }
+}
+
+#[tokio::test]
+async fn records_from_before_a_purge_do_not_reach_the_store_after_it() {
+    let fixture = Fixture::new();
+    let late = command("t", "before");
+    let mut new = command("t", "after");
+    new.time += Duration::from_secs(1);
+    fixture.trail.refuse_until("demo", late.timestamp()).await.unwrap();
+    fixture.spool.note(late.clone());
+    fixture.trail.ship(&fixture.spool).await.unwrap();
+    assert!(fixture.files("heads").await.is_empty());
+    fixture.spool.note(new);
+    fixture.spool.note(late);
+    fixture.trail.ship(&fixture.spool).await.unwrap();
+    assert_eq!(fixture.commands(&everything(), 10).await, ["after"]);
+}
+
+#[test]
+fn a_report_says_none_changed_only_if_every_command_reported_its_changes() {
+    let files_changed = |changes_complete| {
+        let mut report = Report::new("t");
+        report.add(&command("t", "make"));
+        report.add(&Record { exit_code: Some(0), changes_complete, ..Record::new(Kind::Result, "demo") });
+        report.finish().to_string().split_once("Files changed:").unwrap().1.to_owned()
+    };
+    assert_eq!(files_changed(true), " none\n");
+    assert!(files_changed(false).starts_with("\n  (not recorded in full for 1 of the calls"));
 }

@@ -10,8 +10,9 @@ use jiff::Timestamp;
 use object_store::{ObjectStoreExt, path::Path};
 
 use super::{
-    Record, Spool,
+    NO_TENANT, Record, Spool,
     chain::{Head, Signer},
+    follow::Followed,
     segment::Segment,
 };
 use crate::{
@@ -25,6 +26,7 @@ pub struct Trail {
     pub(super) signer: Arc<Signer>,
     retention: Duration,
     shipping: Arc<tokio::sync::Mutex<()>>,
+    pub(super) followed: Arc<Followed>,
 }
 
 pub(super) fn day_of(time: Timestamp) -> String {
@@ -35,18 +37,25 @@ pub(super) fn folder_of(record: &Record) -> Path {
     Store::path(&record.tenant, &["audit", "days", &day_of(record.timestamp()), &short_hash([&record.thread])])
 }
 
+fn purge_mark(tenant: &str) -> Path {
+    Store::path(NO_TENANT, &["purges", tenant])
+}
+
 impl Trail {
     pub fn new(store: Store, seed: &[u8], retention: Duration) -> anyhow::Result<Self> {
-        Ok(Self { store, signer: Arc::new(Signer::new(seed)?), retention, shipping: Arc::default() })
+        Ok(Self {
+            store,
+            signer: Arc::new(Signer::new(seed)?),
+            retention,
+            shipping: Arc::default(),
+            followed: Arc::default(),
+        })
     }
 
     /// Moves what is now in the spool to the store. After a crash midway, it writes the same objects again.
     pub async fn ship(&self, spool: &Spool) -> anyhow::Result<()> {
         let _only_one = self.shipping.lock().await;
-        let mut is_last = false;
-        while !is_last {
-            is_last = !spool.has_backlog();
-            let Some(batch) = spool.oldest() else { break };
+        while let Some((batch, is_last)) = spool.oldest().await? {
             let text = tokio::fs::read(spool.path_of(&batch)).await?;
             let mut by_tenant = BTreeMap::<String, Vec<_>>::new();
             for line in String::from_utf8_lossy(&text).split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'))
@@ -60,7 +69,10 @@ impl Trail {
             let tenants =
                 stream::iter(by_tenant).map(|(tenant, records)| self.extend_chain(tenant, writer, name, records));
             tenants.buffer_unordered(16).try_collect::<()>().await?;
-            spool.remove(&batch)?;
+            spool.remove(batch).await?;
+            if is_last {
+                break;
+            }
         }
         Ok(())
     }
@@ -70,10 +82,15 @@ impl Trail {
         tenant: String,
         writer: &str,
         batch: &str,
-        records: Vec<(Record, String)>,
+        mut records: Vec<(Record, String)>,
     ) -> anyhow::Result<()> {
         let head_path = Store::path(&tenant, &["audit", "heads", &format!("{writer}.json")]);
-        let stored = self.store.read(&head_path).await?.and_then(|line| self.read_head(&line, &tenant));
+        let (stored, purged_until) = tokio::try_join!(self.store.read(&head_path), self.purged_until(&tenant))?;
+        records.retain(|(record, _)| purged_until.is_none_or(|until| record.timestamp() > until));
+        if records.is_empty() {
+            return Ok(());
+        }
+        let stored = stored.and_then(|line| self.read_head(&line, &tenant));
         let mut head = stored.filter(|head| head.writer == writer).unwrap_or(Head {
             tenant,
             writer: writer.to_owned(),
@@ -109,6 +126,16 @@ impl Trail {
         writes.buffer_unordered(16).try_collect::<()>().await?;
         self.store.0.put(&head_path, self.signer.sign(&serde_json::to_string(&head)?).into()).await?;
         Ok(())
+    }
+
+    /// Keeps out of the store the tenant's records up to this time, which other parts and replicas may still hold.
+    pub async fn refuse_until(&self, tenant: &str, until: Timestamp) -> store::Result<()> {
+        self.store.0.put(&purge_mark(tenant), until.to_string().into()).await.map(drop)
+    }
+
+    async fn purged_until(&self, tenant: &str) -> store::Result<Option<Timestamp>> {
+        let mark = self.store.read(&purge_mark(tenant)).await?;
+        Ok(mark.and_then(|text| String::from_utf8_lossy(&text).parse().ok()))
     }
 
     pub(super) fn read_head(&self, line: &[u8], tenant: &str) -> Option<Head> {

@@ -21,6 +21,9 @@ pub enum Verb {
         agent: Option<String>,
         #[arg(long, value_parser = ["allow", "ask", "deny"])]
         verdict: Option<String>,
+        /// Only these kinds, such as command,result or approval
+        #[arg(long = "kind", value_name = "KIND", value_delimiter = ',')]
+        kinds: Vec<String>,
         /// A time such as 2027-01-02T15:00:00Z, or how long ago, such as 90m
         #[arg(long, value_parser = moment)]
         since: Option<prost_types::Timestamp>,
@@ -63,10 +66,10 @@ fn print(record: v1::AuditRecord, format: Output) -> std::io::Result<()> {
 pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<u8> {
     let (mut api, format) = (remote.client.audit(), remote.output);
     match verb {
-        Verb::List { thread, agent, verdict, since, until, follow } => {
+        Verb::List { thread, agent, verdict, kinds, since, until, follow } => {
             let [thread, agent, verdict] = [thread, agent, verdict].map(Option::unwrap_or_default);
             let mut request =
-                request!(remote, ListRecordsRequest { thread, agent, verdict, since, until, page_size: 1000 });
+                request!(remote, ListRecordsRequest { thread, agent, verdict, kinds, since, until, page_size: 1000 });
             if follow {
                 let mut records = api.follow_records(request).await?.into_inner();
                 while let Some(record) = records.message().await? {

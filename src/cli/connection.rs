@@ -118,7 +118,7 @@ impl Settings {
                 .await
                 .context("THIMBLE_ADDR is not set, and the kubeconfig leads to no gateway")?
         };
-        Ok(Remote { client, tenant: self.tenant.clone(), output })
+        Ok(Remote { client: client.inspecting(super::output::remark_notices), tenant: self.tenant.clone(), output })
     }
 
     /// Any flag wins over any variable, which is why clap does not read these variables.

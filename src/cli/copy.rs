@@ -143,7 +143,8 @@ impl Copy {
         );
         let options =
             PackOptions { skip_secrets: !self.include_secrets, skip_ignored: self.skip_ignored, ..Default::default() };
-        let (parts, produced) = pieces(move |out| Ok(thimble_files::pack(Path::new(&self.source), out, options)?));
+        let (parts, produced) =
+            pieces(move |out| Ok(thimble_files::pack(Path::new(&self.source), out, options)?.transfer));
         let parts = futures::stream::iter([first]).chain(parts.map(|(data, done)| v1::UploadDirectoryRequest {
             data,
             done,

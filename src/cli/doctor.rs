@@ -20,7 +20,10 @@ use tokio::io::AsyncReadExt;
 use super::{Output, connection};
 use crate::operator::{ISOLATION, MANAGED};
 use crate::{
-    cluster::sandbox::{CONTAINER, annotation, label},
+    cluster::{
+        Lenient,
+        sandbox::{CONTAINER, annotation, label},
+    },
     resources::{CommandPolicy, SandboxTemplate, SandboxTenant},
     terms::ranges,
     text::{visible, with_causes},
@@ -134,54 +137,25 @@ impl Doctor {
     }
 
     async fn resources(&self) -> Problems {
-        async fn list<K: Resource<DynamicType = ()>>(client: &Client) -> kube::Result<Vec<(String, DynamicObject)>> {
-            let all = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::erase::<K>(&()))
-                .list(&ListParams::default())
-                .await?;
-            Ok(all.into_iter().map(|object| (K::kind(&()).into_owned(), object)).collect())
+        async fn check<K: Resource<DynamicType = ()>>(client: &Client) -> kube::Result<Vec<String>> {
+            let api = Api::<Lenient<DynamicObject>>::all_with(client.clone(), &ApiResource::erase::<K>(&()));
+            let problem = |object: Lenient<DynamicObject>| {
+                let name = object.name_any();
+                let why = object.into_result().map_or_else(Some, |object| {
+                    let ready = &object.data["status"]["conditions"][0];
+                    let no_status = "it has no status. Is it in one of the chart's sandbox namespaces?";
+                    (ready["status"] != "True").then(|| ready["message"].as_str().unwrap_or(no_status).to_owned())
+                })?;
+                Some(format!("{} {name}: {why}", K::kind(&())))
+            };
+            Ok(api.list(&ListParams::default()).await?.into_iter().filter_map(problem).collect())
         }
         let (tenants, templates, policies) = tokio::try_join!(
-            list::<SandboxTenant>(&self.client),
-            list::<SandboxTemplate>(&self.client),
-            list::<CommandPolicy>(&self.client)
+            check::<SandboxTenant>(&self.client),
+            check::<SandboxTemplate>(&self.client),
+            check::<CommandPolicy>(&self.client)
         )?;
-        let has = |all: &[(String, DynamicObject)], namespace: Option<&str>, name: &serde_json::Value| {
-            all.iter().any(|(_, object)| *name == object.name_any() && object.namespace().as_deref() == namespace)
-        };
-        let mut problems = Vec::new();
-        for (kind, object) in tenants.iter().chain(&templates).chain(&policies) {
-            let (ready, name) = (&object.data["status"]["conditions"][0], object.name_any());
-            if ready["status"] != "True" {
-                problems.push(format!(
-                    "{kind} {name}: {}",
-                    ready["message"]
-                        .as_str()
-                        .unwrap_or("it has no status. Is it in one of the chart's sandbox namespaces?")
-                ));
-            }
-        }
-        for (_, template) in templates
-            .iter()
-            .filter(|(_, template)| !has(&policies, template.namespace().as_deref(), &template.data["spec"]["policy"]))
-        {
-            problems.push(format!(
-                "SandboxTemplate {}: its policy {} does not exist, so every command is denied.",
-                template.name_any(),
-                template.data["spec"]["policy"]
-            ));
-        }
-        for (_, tenant) in &tenants {
-            let namespace = tenant.data["spec"]["namespace"].as_str().or(self.list_of("--sandbox-namespaces").next());
-            let missing = tenant.data["spec"]["templates"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter(|name| !has(&templates, namespace, name));
-            problems.extend(
-                missing.map(|name| format!("SandboxTenant {}: its template {name} does not exist.", tenant.name_any())),
-            );
-        }
-        Ok(problems)
+        Ok([tenants, templates, policies].concat())
     }
 
     /// Policies only add up, so any other that selects a sandbox widens it.

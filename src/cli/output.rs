@@ -1,12 +1,16 @@
 //! Prints for people or for programs. Text that others wrote is never given to a terminal as it is.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Write},
     sync::LazyLock,
 };
 
+use bytes::Bytes;
+use parking_lot::Mutex;
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use serde::Serialize;
+use tonic::metadata::MetadataMap;
 
 use crate::text::{escape_json, visible};
 
@@ -29,6 +33,18 @@ pub fn json_line(value: &impl Serialize) -> String {
 
 pub fn remark(text: &str) {
     eprintln!("thimble: {}", visible(text));
+}
+
+/// Prints the notices of a file call, each once, though a copy makes several calls.
+pub fn remark_notices(response: http::Response<tonic::body::Body>) -> http::Response<tonic::body::Body> {
+    static SHOWN: Mutex<BTreeSet<Bytes>> = Mutex::new(BTreeSet::new());
+    let headers = MetadataMap::from_headers(response.headers().clone());
+    for notice in headers.get_all_bin(thimble_proto::NOTICE_HEADER).iter().filter_map(|value| value.to_bytes().ok()) {
+        if SHOWN.lock().insert(notice.clone()) {
+            remark(&String::from_utf8_lossy(&notice));
+        }
+    }
+    response
 }
 
 impl Output {

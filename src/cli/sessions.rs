@@ -53,6 +53,15 @@ pub enum Verb {
         #[arg(long)]
         tool: Vec<String>,
     },
+    /// End the tokens that a sub-agent has been given so far
+    RevokeTokens {
+        thread: String,
+        #[arg(long, required_unless_present = "all", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        agent: Option<String>,
+        /// Those of every sub-agent
+        #[arg(long, conflicts_with = "agent")]
+        all: bool,
+    },
     /// Fill a credential slot with what is on stdin
     Credential { thread: String, slot: String },
     /// List the hosts that a sandbox was recently refused
@@ -114,6 +123,13 @@ fn operation(text: &str) -> Result<Operation, &'static str> {
     Operation::from_str_name(&format!("OPERATION_{}", text.to_uppercase().replace('-', "_"))).ok_or("no such operation")
 }
 
+fn note(session: &v1::Session) -> String {
+    if session.save_error.is_empty() {
+        return session.message.clone();
+    }
+    format!("{} Files are not being saved: {}", session.message, session.save_error).trim_start().to_owned()
+}
+
 fn show(sessions: &[v1::Session]) -> String {
     let row = |session: &v1::Session| {
         [
@@ -121,7 +137,7 @@ fn show(sessions: &[v1::Session]) -> String {
             session.phase.clone(),
             session.template.clone(),
             time(session.expires_at),
-            session.message.clone(),
+            note(session),
         ]
     };
     table(["THREAD", "PHASE", "TEMPLATE", "EXPIRES", "NOTE"], sessions.iter().map(row))
@@ -173,6 +189,10 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
                 ))
                 .await?;
             return output.message(issued.get_ref(), |issued| issued.token.clone());
+        }
+        Verb::RevokeTokens { thread, agent, .. } => {
+            let request = request!(remote, RevokeTokensRequest { thread, agent: agent.unwrap_or_default() });
+            return output.message(api.revoke_tokens(request).await?.get_ref(), |_| "Revoked.".into());
         }
         Verb::Credential { thread, slot } => {
             let value = std::io::read_to_string(std::io::stdin())?;

@@ -6,16 +6,19 @@ use k8s_openapi::{
     api::{core::v1::Secret, discovery::v1::EndpointSlice},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use kube::{ResourceExt, core::DeserializeGuard};
+use kube::ResourceExt;
 use thimble_policy::Policy;
 
-use super::{Cached, Change};
+use super::{Cache, Cached, Change, Key, Topic};
 use crate::resources::{
-    Access, CommandPolicy, CommandPolicyStatus, SandboxApproval, SandboxSession, SandboxTemplate, SandboxTenant,
+    Access, CommandPolicy, CommandPolicyStatus, SandboxApproval, SandboxApprovalSpec, SandboxSession, SandboxTemplate,
+    SandboxTenant,
 };
 
-fn unguard<K>(source: DeserializeGuard<K>) -> Result<K, String> {
-    source.0.map_err(|invalid| invalid.error)
+/// A change of status, as of a template's count of warm pods, concerns nobody.
+fn settings_topics<T>(change: &Change<'_, T>, metadata: fn(&T) -> &ObjectMeta) -> Vec<Topic> {
+    let [old, new] = [change.old, change.new].map(|object| object.map(metadata).map(|it| (&it.uid, it.generation)));
+    if old == new { Vec::new() } else { vec![Topic::Settings] }
 }
 
 impl SandboxSession {
@@ -45,11 +48,20 @@ impl<'a> Change<'a, SandboxSession> {
 }
 
 impl Cached for SandboxSession {
-    type Source = DeserializeGuard<Self>;
+    type Source = Self;
     const OUTLIVES_BAD_EDIT: bool = true;
 
     fn read(source: Self::Source) -> Result<Self, String> {
-        unguard(source)
+        Ok(source)
+    }
+
+    /// A deletion cannot be taken back, so the session is closed from its start.
+    fn is_gone(metadata: &ObjectMeta) -> bool {
+        metadata.deletion_timestamp.is_some()
+    }
+
+    fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
+        change.both().map(|session| Topic::Session(session.id().to_owned())).collect()
     }
 
     fn index(&self) -> Vec<String> {
@@ -58,10 +70,14 @@ impl Cached for SandboxSession {
 }
 
 impl Cached for SandboxTemplate {
-    type Source = DeserializeGuard<Self>;
+    type Source = Self;
 
     fn read(source: Self::Source) -> Result<Self, String> {
-        unguard(source)
+        Ok(source)
+    }
+
+    fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
+        settings_topics(change, |template| &template.metadata)
     }
 }
 
@@ -95,10 +111,14 @@ impl Access {
 }
 
 impl Cached for SandboxTenant {
-    type Source = DeserializeGuard<Self>;
+    type Source = Self;
 
     fn read(source: Self::Source) -> Result<Self, String> {
-        unguard(source)
+        Ok(source)
+    }
+
+    fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
+        settings_topics(change, |tenant| &tenant.metadata)
     }
 
     fn index(&self) -> Vec<String> {
@@ -121,10 +141,22 @@ impl SandboxApproval {
 }
 
 impl Cached for SandboxApproval {
-    type Source = DeserializeGuard<Self>;
+    type Source = Self;
 
     fn read(source: Self::Source) -> Result<Self, String> {
-        unguard(source)
+        Ok(source)
+    }
+
+    /// Deleting an approval takes back what it grants.
+    fn is_gone(metadata: &ObjectMeta) -> bool {
+        metadata.deletion_timestamp.is_some()
+    }
+
+    fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
+        let of = |spec: &SandboxApprovalSpec| {
+            [Topic::Session(spec.session_uid.clone()), Topic::Approvals(spec.tenant.clone())]
+        };
+        change.both().flat_map(|approval| of(&approval.spec)).collect()
     }
 
     fn index(&self) -> Vec<String> {
@@ -140,13 +172,28 @@ pub struct CompiledPolicy {
 }
 
 impl Cached for CompiledPolicy {
-    type Source = DeserializeGuard<CommandPolicy>;
+    type Source = CommandPolicy;
 
     fn read(source: Self::Source) -> Result<Self, String> {
-        let source = unguard(source)?;
         let policy =
             Policy::compile(&source.name_any(), &source.spec.0).map(Arc::new).map_err(|error| error.to_string());
         Ok(Self { metadata: source.metadata, status: source.status.unwrap_or_default(), policy })
+    }
+
+    fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
+        settings_topics(change, |policy| &policy.metadata)
+    }
+}
+
+impl Cache<CompiledPolicy> {
+    /// The policy, or why it denies everything.
+    pub fn usable(&self, namespace: &str, name: &str) -> Result<Arc<Policy>, String> {
+        let key = Key::new(namespace, name);
+        let found = self.get(&key).map(|found| found.policy.clone()).or_else(|| self.unreadable(&key).map(Err));
+        match found {
+            Some(policy) => policy.map_err(|error| format!("it is invalid: {error}")),
+            None => Err(format!("there is no CommandPolicy {name} in {namespace}")),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use thimble_proto::Reason;
 use tokio::{sync::watch, time::Instant};
 use tower::util::MapRequestLayer;
 
+use super::changes::{Subscribers, Subscription, Topic};
 use crate::{metrics, text::with_causes};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,7 +73,7 @@ impl From<ApiError> for tonic::Status {
 #[derive(Clone)]
 pub struct Kubernetes {
     client: Client,
-    changed: Arc<watch::Sender<()>>,
+    pub(super) subscribers: Arc<Subscribers>,
     /// When the lease runs out. A leader that was paused must not write when it wakes.
     deadline: Option<watch::Receiver<Instant>>,
 }
@@ -88,7 +89,7 @@ impl Kubernetes {
         });
         let config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;
         let client = ClientBuilder::try_from(config)?.with_layer(&count_writes).build();
-        Ok(Self { client, changed: Arc::default(), deadline: None })
+        Ok(Self { client, subscribers: Arc::default(), deadline: None })
     }
 
     pub fn until_deadline(&self, deadline: watch::Receiver<Instant>) -> Self {
@@ -110,24 +111,8 @@ impl Kubernetes {
         Ok(tokio::time::timeout(TIMEOUT, call).await.map_err(|_| ApiError::Unanswered("timed out".into()))??)
     }
 
-    pub(super) fn note_change(&self) {
-        self.changed.send_replace(());
-    }
-
-    /// Wakes after any change to any cache.
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changed.subscribe()
-    }
-
-    /// Waits until the caches make `check` true.
-    pub async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
-        let mut changes = self.changes();
-        loop {
-            if let Some(found) = check() {
-                return found;
-            }
-            let _ = changes.changed().await;
-        }
+    pub fn subscribe(&self, topics: impl Into<Vec<Topic>>) -> Subscription {
+        self.subscribers.subscribe(topics.into())
     }
 }
 

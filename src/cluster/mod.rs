@@ -1,8 +1,10 @@
 //! What every part knows of the cluster, from watches.
 
 mod cache;
+mod changes;
 mod kinds;
 mod kubernetes;
+mod lenient;
 pub mod sandbox;
 
 use std::{net::IpAddr, sync::Arc};
@@ -15,8 +17,10 @@ use tokio::task::JoinSet;
 
 pub use self::{
     cache::{Cache, Cached, Change, Key},
+    changes::{Subscription, Topic},
     kinds::{CompiledPolicy, ReadyPods, SecretData},
     kubernetes::{ApiError, Kubernetes},
+    lenient::Lenient,
     sandbox::Sandbox,
 };
 use crate::{
@@ -97,6 +101,11 @@ impl Cluster {
         watch(Cache::new(&self.kubernetes, std::slice::from_ref(&self.install.namespace), config), tasks).await
     }
 
+    /// Wakes when the session, one of its pods or one of its approvals changes, or the settings that it is under.
+    pub fn changes_to(&self, session_uid: &str) -> Subscription {
+        self.kubernetes.subscribe([Topic::Session(session_uid.to_owned()), Topic::Settings])
+    }
+
     /// An exact id beats the longest pattern.
     pub fn tenant(&self, id: &str) -> Result<Arc<SandboxTenant>, Problem> {
         let patterns = (0..=id.len()).rev().filter_map(|length| Some(format!("{}*", id.get(..length)?)));
@@ -140,21 +149,39 @@ impl Cluster {
             );
         }
         let offered = &tenant.spec.templates;
-        let name = session.spec.template.as_deref().or(session.state().template.as_deref());
-        let name = name.or(offered.first().map(String::as_str)).unwrap_or_default();
+        let name = template_name(session, &tenant);
         if !offered.iter().any(|offer| offer == name) {
             let message =
                 format!("template: {name} is not one of the templates of tenant {id}: {}.", offered.join(", "));
             return Err(Cause::TemplateNotFound.because(message));
         }
+        let template = self.template(namespace, name)?;
+        Ok((tenant, template))
+    }
+
+    pub fn template(&self, namespace: &str, name: &str) -> Result<Arc<SandboxTemplate>, Problem> {
         let key = Key::new(namespace, name);
-        let template = self.templates.get(&key).ok_or_else(|| match self.templates.unreadable(&key) {
+        self.templates.get(&key).ok_or_else(|| match self.templates.unreadable(&key) {
             Some(error) => Cause::TemplateInvalid.because(format!("Template {name} cannot be read: {error}.")),
             None => {
                 Cause::TemplateNotFound.because(format!("template: there is no SandboxTemplate {name} in {namespace}."))
             }
-        })?;
-        Ok((tenant, template))
+        })
+    }
+
+    /// Reads a session's tenant and template afresh. Each kind has a watch of its own, so a session can be seen before
+    /// an edit that was made before it.
+    pub async fn refresh_settings(&self, session: &SandboxSession) -> Result<(), ApiError> {
+        let keys = || {
+            let tenant = self.tenant(&session.spec.tenant).ok()?;
+            Some((Key::of(&tenant.metadata), Key::new(session.home(), template_name(session, &tenant))))
+        };
+        let Some((tenant, template)) = keys() else { return Ok(()) };
+        tokio::try_join!(self.tenants.catch_up(&tenant), self.templates.catch_up(&template))?;
+        match keys() {
+            Some((_, now)) if now != template => self.templates.catch_up(&now).await,
+            _ => Ok(()),
+        }
     }
 
     pub fn expiry(&self, session: &SandboxSession) -> Timestamp {
@@ -162,7 +189,7 @@ impl Cluster {
     }
 
     pub fn is_live(&self, session: &SandboxSession) -> bool {
-        session.metadata.deletion_timestamp.is_none() && Timestamp::now() < self.expiry(session)
+        Timestamp::now() < self.expiry(session)
     }
 
     pub fn session(&self, uid: &str) -> Option<Arc<SandboxSession>> {
@@ -204,6 +231,11 @@ impl Cluster {
             .filter(|pod| pod.namespace == session.home());
         pods.min_by_key(|pod| (pod.inspection.is_none(), pod.is_leaving(), pod.created_at))
     }
+}
+
+fn template_name<'a>(session: &'a SandboxSession, tenant: &'a SandboxTenant) -> &'a str {
+    let own = session.spec.template.as_deref().or(session.state().template.as_deref());
+    own.or(tenant.spec.templates.first().map(String::as_str)).unwrap_or_default()
 }
 
 async fn egress_address(kubernetes: &Kubernetes, namespace: &str) -> IpAddr {

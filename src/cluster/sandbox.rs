@@ -12,7 +12,7 @@ use k8s_openapi::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Cached, Key};
+use super::{Cached, Change, Key, Topic};
 use crate::{
     resources::{Cause, Problem},
     terms::Size,
@@ -58,6 +58,18 @@ pub struct Claim {
     pub loss: Option<String>,
     /// What else the first result tells the agent.
     pub notice: Option<String>,
+    /// What the session's earlier pods had to tell, and no result did.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub untold: Vec<String>,
+}
+
+impl Claim {
+    /// What the agent must learn of how the session came to this pod, oldest first.
+    pub fn notices(&self) -> Vec<String> {
+        let mut notices: Vec<_> = self.untold.iter().chain(&self.loss).chain(&self.notice).cloned().collect();
+        notices.dedup();
+        notices
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,6 +88,9 @@ pub struct Inspection {
     pub certificate: String,
     /// False after another pod of its node was seen not to be isolated.
     pub valid: bool,
+    /// An earlier daemon of the pod served the session, so processes may have been lost.
+    #[serde(default)]
+    pub interrupted: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -121,6 +136,11 @@ impl Sandbox {
 
     pub fn is_usable(&self) -> bool {
         !self.is_leaving() && self.daemon().is_some_and(|seen| seen.valid)
+    }
+
+    /// For a warm pod: it has crashed or cannot start, so a new pod is the better bet for a session.
+    pub fn is_faulty(&self) -> bool {
+        self.restarts > 0 || self.trouble.as_ref().is_some_and(|problem| problem.cause != Cause::Unschedulable)
     }
 
     pub fn describe_restart(&self) -> String {
@@ -197,13 +217,29 @@ impl Cached for Sandbox {
                     .clone()
             }),
             fate: status.message.clone().or_else(|| condition("DisruptionTarget")?.message.clone()),
-            trouble: containers.iter().find_map(trouble).or_else(|| {
-                Some(
-                    Cause::Unschedulable
-                        .because(format!("No node has room for the pod: {}", unscheduled?.message.as_ref()?)),
-                )
-            }),
+            // Without the daemon's image the sandbox fails too, but the image is the cause.
+            trouble: containers
+                .iter()
+                .filter_map(trouble)
+                .min_by_key(|it| it.cause != Cause::ImageUnavailable)
+                .or_else(|| {
+                    Some(
+                        Cause::Unschedulable
+                            .because(format!("No node has room for the pod: {}", unscheduled?.message.as_ref()?)),
+                    )
+                }),
         })
+    }
+
+    /// The kubelet ends the grace period once the containers have stopped, as a forced deletion does at once.
+    fn is_gone(metadata: &ObjectMeta) -> bool {
+        metadata.deletion_grace_period_seconds == Some(0)
+    }
+
+    fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
+        let claims = change.both().filter_map(|pod| pod.claim.as_ref());
+        let sessions = claims.map(|claim| Topic::Session(claim.session_uid.clone()));
+        sessions.chain(change.both().filter_map(|pod| pod.address).map(Topic::Address)).collect()
     }
 
     fn index(&self) -> Vec<String> {

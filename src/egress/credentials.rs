@@ -44,7 +44,7 @@ impl Visitor {
                 .map(|value| value.trim_ascii().to_vec())
                 .filter(|value| !value.is_empty())
         };
-        let value = tokio::time::timeout(CATCH_UP, egress.cluster.kubernetes.until(find)).await.map_err(|_| missing)?;
+        let value = tokio::time::timeout(CATCH_UP, egress.secrets.changes().until(find)).await.map_err(|_| missing)?;
         let (header, text) = match credential.scheme {
             Scheme::Bearer => (Ok(AUTHORIZATION), [b"Bearer ", &value[..]].concat()),
             Scheme::Basic => {

@@ -23,7 +23,7 @@ use super::{
     upstream,
     visitor::{Refusal, Target, Visitor},
 };
-use crate::{audit::Record, metrics, terms::ranges};
+use crate::{audit::Record, cluster::Topic, metrics, terms::ranges};
 
 /// The rules are checked again at most this often, and at least this often, which is what notices a TTL.
 const RECHECK: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(5));
@@ -112,10 +112,11 @@ impl Flow {
     pub async fn carry(&self, work: impl Future) {
         let (egress, target) = (&self.visitor.egress, &self.target);
         let revoked = async {
-            let mut changes = egress.cluster.kubernetes.changes();
+            let session = Topic::Session(self.visitor.session.id().to_owned());
+            let changes =
+                egress.cluster.kubernetes.subscribe([session, Topic::Address(self.visitor.address), Topic::Settings]);
             loop {
                 tokio::time::sleep(RECHECK.0).await;
-                changes.mark_unchanged();
                 let now = Target { grants: self.visitor.grants_for(&target.host, target.port), ..target.clone() };
                 if !target.is_covered_by(&now) {
                     break;

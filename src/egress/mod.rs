@@ -94,7 +94,7 @@ impl Egress {
         let kubernetes = Kubernetes::connect().await?;
         let identity = cluster::watch(Cache::named(&kubernetes, &args.install.namespace, secret::EGRESS), tasks).await;
         tracing::info!("waiting for the operator's keys");
-        kubernetes.until(|| identity.only()).await;
+        identity.first().await;
         let gateway = Dialer(identity.clone()).part(Part::Gateway, crate::gateway::internal_host(&args.install));
         let cluster = Cluster::watch(kubernetes, args.install, tasks).await;
         let egress = Arc::new(Self {

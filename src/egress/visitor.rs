@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::Egress;
 use crate::{
     audit::{Kind, Record},
-    cluster::Sandbox,
+    cluster::{Sandbox, Topic},
     metrics,
     names::Host,
     resources::SandboxSession,
@@ -66,7 +66,16 @@ impl Egress {
     }
 
     pub async fn visitor(self: &Arc<Self>, address: IpAddr) -> Option<Visitor> {
-        timeout(CATCH_UP, self.cluster.kubernetes.until(|| self.visitor_now(address))).await.ok()
+        if let Some(known) = self.visitor_now(address) {
+            return Some(known);
+        }
+        let arrival = async {
+            let kubernetes = &self.cluster.kubernetes;
+            let session_uid = || Some(self.pod_at(address)?.claim.as_ref()?.session_uid.clone());
+            let session_uid = kubernetes.subscribe([Topic::Address(address)]).until(session_uid).await;
+            self.cluster.changes_to(&session_uid).until(|| self.visitor_now(address)).await
+        };
+        timeout(CATCH_UP, arrival).await.ok()
     }
 }
 

@@ -22,10 +22,13 @@ use crate::{
 };
 
 pub const MANIFEST: &str = "manifest.json";
+/// What a deleted snapshot's manifest is called while sessions that were opened from it still need its files.
+pub const DELETED_MANIFEST: &str = "deleted.json";
 const FORMAT: u32 = 1;
 /// A snapshot has the first two.
 const ROOTS: [(Root, &str); 3] =
     [(Root::Workspace, "workspace.tar"), (Root::Home, "home.tar"), (Root::Kept, "thimble.tar")];
+const MAX_LEFT_OUT: usize = 3;
 const SILENCE: Duration = Duration::from_mins(2);
 /// S3 allows 10,000 parts, so this bounds a tar at 80 GiB.
 const PART: usize = 8 << 20;
@@ -42,6 +45,9 @@ pub struct Manifest {
     pub image: String,
     /// The size of each tar.
     pub bytes: Vec<u64>,
+    /// The first few paths that could not be read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
 }
 
 pub fn snapshots(tenant: &str) -> Path {
@@ -63,14 +69,14 @@ fn daemon_failed(status: &tonic::Status) -> tonic::Status {
 }
 
 impl Gateway {
-    /// `how` applies to each root.
+    /// With `must_be_whole` it fails rather than leave out what cannot be read.
     pub(super) async fn save_archive(
         &self,
         daemon: &Daemon,
         claim: &Claim,
         to: &Path,
         (thread, description): (&str, &str),
-        how: ArchiveRequest,
+        must_be_whole: bool,
     ) -> tonic::Result<Manifest> {
         let mut unfinished = Unfinished(Some((self.store.clone(), to.clone())));
         // Boxed, as the callers' futures would otherwise be as large.
@@ -82,6 +88,7 @@ impl Gateway {
                 created_at: Timestamp::now(),
                 image: claim.image.clone(),
                 bytes: Vec::new(),
+                left_out: Vec::new(),
             };
             // A session's new archive replaces its old one.
             let replaced = of_session(&claim.tenant, &claim.session_uid);
@@ -90,9 +97,9 @@ impl Gateway {
             let _turn = self.transfers.turn(&claim.tenant).await;
             let mut room = self.storage_room(&claim.tenant, ignored, 0).await?;
             for &(root, name) in roots {
-                let bytes = self
-                    .save_root(daemon, ArchiveRequest { root: root.into(), ..how }, &to.clone().join(name), room)
-                    .await?;
+                let request = ArchiveRequest { root: root.into(), complete: true, must_be_whole, list_left_out: true };
+                let (bytes, left_out) = self.save_root(daemon, request, &to.clone().join(name), room).await?;
+                manifest.left_out.extend(left_out);
                 manifest.bytes.push(bytes);
                 room -= bytes;
             }
@@ -113,9 +120,16 @@ impl Gateway {
         outcome
     }
 
-    async fn save_root(&self, daemon: &Daemon, request: ArchiveRequest, to: &Path, room: u64) -> tonic::Result<u64> {
+    /// Returns the size of the tar, and what it leaves out.
+    async fn save_root(
+        &self,
+        daemon: &Daemon,
+        request: ArchiveRequest,
+        to: &Path,
+        room: u64,
+    ) -> tonic::Result<(u64, Vec<String>)> {
         let mut writer =
-            WriteMultipart::new_with_chunk_size(self.store.0.put_multipart(to).await.map_err(unavailable)?, PART);
+            WriteMultipart::new_with_chunk_size(self.store.start_upload(to).await.map_err(unavailable)?, PART);
         let copy = async {
             let (mut bytes, mut chunks) = (
                 0,
@@ -131,6 +145,10 @@ impl Gateway {
             while let Some(chunk) =
                 timeout(SILENCE, chunks.message()).await.map_err(silent)?.map_err(|status| daemon_failed(&status))?
             {
+                if !chunk.left_out.is_empty() {
+                    let paths = chunk.left_out.iter().take(MAX_LEFT_OUT).map(|path| visible(&clip(path, 100)));
+                    return Ok((bytes, paths.collect()));
+                }
                 bytes += chunk.data.len() as u64;
                 // No daemon of ours sends an empty chunk, and a stream of them would never end.
                 if bytes > room || chunk.data.is_empty() {
@@ -143,10 +161,10 @@ impl Gateway {
                 writer.wait_for_capacity(2).await.map_err(unavailable)?;
                 writer.put(chunk.data);
             }
-            Ok(bytes)
+            Ok((bytes, Vec::new()))
         };
         match copy.await {
-            Ok(bytes) => writer.finish().await.map(|_| bytes).map_err(unavailable),
+            Ok(saved) => writer.finish().await.map(|_| saved).map_err(unavailable),
             Err(status) => {
                 let _ = writer.abort().await;
                 Err(status)
@@ -156,7 +174,11 @@ impl Gateway {
 
     /// `None` if there is no such archive, and `Some(None)` if its manifest cannot be read.
     pub(super) async fn read_manifest(&self, archive: &Path) -> tonic::Result<Option<Option<Manifest>>> {
-        let json = self.store.read(&archive.clone().join(MANIFEST)).await.map_err(unavailable)?;
+        self.read_manifest_at(&archive.clone().join(MANIFEST)).await
+    }
+
+    async fn read_manifest_at(&self, path: &Path) -> tonic::Result<Option<Option<Manifest>>> {
+        let json = self.store.read(path).await.map_err(unavailable)?;
         let is_known = |manifest: &Manifest| manifest.format == FORMAT && manifest.bytes.len() >= 2;
         Ok(json.map(|json| serde_json::from_slice(&json).ok().filter(is_known)))
     }
@@ -180,18 +202,22 @@ impl Gateway {
             Err(_) => return Err(Reason::SessionNotReady.because("The sandbox does not answer.")),
             Ok(_) => {}
         }
-        let (path, manifest) = match origin {
-            Origin::Snapshot(id) => self.snapshot_manifest(&claim.tenant, id).await?,
+        let (path, what) = match origin {
+            Origin::Snapshot(id) => (snapshots(&claim.tenant).join(id.as_str()), format!("snapshot {id}")),
             Origin::Archive(id) => {
-                let path = of_session(&claim.tenant, &claim.session_uid).join(id.as_str());
-                let gone = || {
-                    Reason::SessionFailed
-                        .because("The session's saved files are not in the store. Close the session to begin afresh.")
-                };
-                let manifest = self.read_manifest(&path).await?.ok_or_else(gone)?.ok_or_else(damaged)?;
-                (path, manifest)
+                (of_session(&claim.tenant, &claim.session_uid).join(id.as_str()), "its last save".to_owned())
             }
         };
+        let mut manifest = self.read_manifest(&path).await?;
+        if manifest.is_none() {
+            manifest = self.read_manifest_at(&path.clone().join(DELETED_MANIFEST)).await?;
+        }
+        let gone = || {
+            let reason =
+                if matches!(origin, Origin::Snapshot(_)) { Reason::SnapshotNotFound } else { Reason::SessionFailed };
+            reason.because(format!("The session's files, from {what}, are not in the store. Close it to begin afresh."))
+        };
+        let manifest = manifest.ok_or_else(gone)?.ok_or_else(damaged)?;
         self.restore_archive(daemon, &claim.tenant, &path, &manifest, true).await
     }
 

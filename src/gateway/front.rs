@@ -3,11 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    body::{Body, to_bytes},
+    body::to_bytes,
     extract::{Request, State},
     middleware::{self, Next},
-    response::Response,
+    response::{IntoResponse, Response},
 };
+use futures::TryStreamExt;
 use http::{HeaderValue, StatusCode, header};
 use thimble_proto::{
     internal::storage_service_server::StorageServiceServer,
@@ -25,7 +26,13 @@ use tokio::{
 };
 use tonic::{server::NamedService, service::Routes};
 
-use super::{Args, Gateway, PORT, api::Api, mcp, traces::Traces};
+use super::{
+    Args, Gateway, PORT,
+    api::Api,
+    buffers::{Closable, Connection, meter_request, meter_response},
+    mcp,
+    traces::Traces,
+};
 use crate::{
     cluster::{self, Cache},
     link,
@@ -35,6 +42,7 @@ use crate::{
 
 /// Above the limit of every field, so that an oversized one is refused by its name.
 pub const MAX_REQUEST: usize = 16 << 20;
+const MCP_PATHS: [&str; 2] = ["/mcp", "/mcp/"];
 
 /// Starts both servers. The handle is the public one's, which ends once it has drained.
 pub async fn serve(
@@ -49,21 +57,23 @@ pub async fn serve(
     let certificate: Arc<Cache<ServingCertificate>> =
         cluster::watch(Cache::named(kubernetes, &args.install.namespace, &args.serving_secret), tasks).await;
     tracing::info!(secret = args.serving_secret, "waiting for a certificate");
-    kubernetes.until(|| certificate.only()).await;
+    certificate.first().await;
     let clients = transport::accept_tls(listen(PORT).await?, move |tcp| {
         link::unpace_if_near(tcp);
         Some(certificate.only()?.0.clone())
     });
+    let clients = clients.map_ok(Closable::new);
     let public = transport::server()
         .accept_http1(true)
         // Keeps load balancers from taking a silent command for an idle connection.
         .http2_keepalive_interval(Some(Duration::from_secs(25)))
-        .add_routes(routes(&api, Traces::new(args.otlp_endpoint.as_deref())?)?)
+        .add_routes(routes(&api, args)?)
         .serve_with_incoming_shutdown(clients, gateway.draining.clone().cancelled_owned());
     Ok(tokio::spawn(public))
 }
 
-fn routes(api: &Api, traces: Traces) -> anyhow::Result<Routes> {
+fn routes(api: &Api, args: &Args) -> anyhow::Result<Routes> {
+    let traces = Traces::new(args.otlp_endpoint.as_deref())?;
     let (mut guarded, mut names) = (Routes::builder(), Vec::new());
     macro_rules! add {
         ($($server:ident),+) => {$(
@@ -80,7 +90,10 @@ fn routes(api: &Api, traces: Traces) -> anyhow::Result<Routes> {
         SnapshotServiceServer,
         TenantServiceServer
     );
-    let guarded = guarded.routes().into_axum_router().route_service("/mcp", mcp::service(api.clone()));
+    let mcp = mcp::service(api.clone());
+    let guarded = MCP_PATHS
+        .iter()
+        .fold(guarded.routes().into_axum_router(), |router, path| router.route_service(path, mcp.clone()));
     let guarded = guarded.route_layer(middleware::from_fn_with_state((api.0.clone(), traces), authenticate));
 
     let reflection = || {
@@ -94,10 +107,38 @@ fn routes(api: &Api, traces: Traces) -> anyhow::Result<Routes> {
             .fold(descriptors, |builder, name| builder.with_service_name(*name))
     };
     let (_, health) = tonic_health::server::health_reporter();
-    Ok(Routes::from(guarded)
+    let all = Routes::from(guarded)
         .add_service(health)
         .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?))
+        .add_service(reflection().build_v1alpha()?);
+    let origins: Arc<[String]> =
+        args.allowed_origins.iter().map(|origin| origin.trim_end_matches('/').into()).collect();
+    Ok(all.into_axum_router().layer(middleware::from_fn_with_state(origins, screen)).into())
+}
+
+fn is_grpc(request: &Request) -> bool {
+    request.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+/// Refuses web pages, and what is neither gRPC nor MCP. gRPC reports errors with HTTP 200, which other clients would
+/// take for success.
+async fn screen(State(origins): State<Arc<[String]>>, request: Request, next: Next) -> Response {
+    let is_allowed =
+        |origin: &HeaderValue| origins.iter().any(|it| it.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
+    if !request.headers().get_all(header::ORIGIN).iter().all(is_allowed) {
+        let message = "This Origin may not call the gateway. The chart's gateway.allowedOrigins lists those that may.";
+        return refuse(request, StatusCode::FORBIDDEN, message).await;
+    }
+    if !is_grpc(&request) && !MCP_PATHS.contains(&request.uri().path()) {
+        return refuse(request, StatusCode::NOT_FOUND, "Not found. The gateway serves gRPC, and MCP at /mcp.").await;
+    }
+    next.run(request).await
+}
+
+async fn refuse(request: Request, status: StatusCode, message: &str) -> Response {
+    // Some HTTP/2 clients lose an answer that comes before they have sent their request.
+    let _ = timeout(Duration::from_secs(1), to_bytes(request.into_body(), 64 << 10)).await;
+    (status, message.to_owned()).into_response()
 }
 
 async fn authenticate(
@@ -106,24 +147,25 @@ async fn authenticate(
     next: Next,
 ) -> Response {
     let span = traces.start(request.uri().path(), request.headers());
-    let response =
-        match gateway.authenticate(request.headers().get(header::AUTHORIZATION).cloned(), span.trace_id()).await {
-            Ok(caller) => {
-                request.extensions_mut().insert(caller);
-                next.run(request).await
-            }
-            Err(status) if request.uri().path() != "/mcp" => status.into_http(),
-            Err(status) => {
-                // Some HTTP/2 clients lose an answer that comes before they have sent their request.
-                let _ = timeout(Duration::from_secs(1), to_bytes(request.into_body(), 64 << 10)).await;
-                let mut response = Response::new(Body::from(status.message().to_owned()));
-                let is_refused = status.code() == tonic::Code::Unauthenticated;
-                *response.status_mut() =
-                    if is_refused { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE };
-                response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-                response
-            }
-        };
+    let is_mcp = MCP_PATHS.contains(&request.uri().path());
+    let buffers = gateway.buffers.open_call(request.extensions().get::<Connection>().cloned().unwrap_or_default());
+    let credential = request.headers().get(header::AUTHORIZATION).cloned();
+    let response = match gateway.authenticate(credential, span.trace_id(), buffers.clone()).await {
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            let (head, body) = request.into_parts();
+            let (body, held) = meter_request(body, buffers.clone(), !is_mcp);
+            next.run(Request::from_parts(head, body)).await.map(|body| meter_response(body, buffers, held))
+        }
+        Err(status) if !is_mcp => status.into_http(),
+        Err(status) => {
+            let is_refused = status.code() == tonic::Code::Unauthenticated;
+            let code = if is_refused { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE };
+            let mut response = refuse(request, code, status.message()).await;
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            response
+        }
+    };
     span.end(response.headers());
     response
 }

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use object_store::path::Path;
+use object_store::{ObjectStoreExt, path::Path};
 use thimble_policy::Span;
 
 use super::{Gateway, archives};
@@ -20,15 +20,52 @@ fn archive_of(session: &SandboxSession) -> Option<&str> {
     session.state().saved.as_ref().map(|saved| saved.archive.as_str()).filter(|archive| !archive.is_empty())
 }
 
-/// Frees a tenant's storage as soon as an archive is replaced, or its session ends.
+/// Frees a tenant's storage as soon as an archive is replaced, a session ends, or a fork has files of its own.
 pub fn note_change(gateway: &Arc<Gateway>, old: &SandboxSession, new: Option<&SandboxSession>) {
-    let kept = new.filter(|new| new.state().phase != Phase::Expired);
-    // A status that merely lost the field must not cost the files.
-    let is_replaced = |archive: &&str| kept.is_none_or(|new| archive_of(new).is_some_and(|newer| newer != *archive));
-    if let Some(archive) = archive_of(old).filter(is_replaced) {
-        let (gateway, path) = (gateway.clone(), archives::of_session(&old.spec.tenant, old.id()).join(archive));
-        tokio::spawn(async move { gateway.store.delete_all(&path).await });
+    if old.state().phase == Phase::Expired {
+        return;
     }
+    let kept = new.filter(|new| new.state().phase != Phase::Expired);
+    let folder = archives::of_session(&old.spec.tenant, old.id());
+    let unwanted = match kept {
+        // All of it, since a save that was killed midway is not in the status.
+        None => Some(folder),
+        // A status that merely lost the field must not cost the files.
+        Some(new) => {
+            archive_of(old).zip(archive_of(new)).filter(|(old, new)| old != new).map(|(old, _)| folder.join(old))
+        }
+    };
+    if let Some(path) = unwanted {
+        let store = gateway.store.clone();
+        tokio::spawn(async move { store.delete_all(&path).await });
+    }
+    if let Some(id) = old.needed_snapshot().filter(|_| kept.is_none_or(|new| new.needed_snapshot().is_none())) {
+        let gateway = gateway.clone();
+        let tenant = old.spec.tenant.clone();
+        let snapshot = archives::snapshots(&tenant).join(id);
+        tokio::spawn(async move {
+            let is_deleted = gateway.store.read(&snapshot.clone().join(archives::DELETED_MANIFEST)).await?.is_some();
+            if is_deleted { delete_snapshot(&gateway, &tenant, &snapshot).await } else { Ok(()) }
+        });
+    }
+}
+
+/// The snapshot is gone for its tenant at once. Its files stay while a session would need them if its pod were lost.
+pub async fn delete_snapshot(gateway: &Gateway, tenant: &str, snapshot: &Path) -> store::Result<()> {
+    let store = &gateway.store;
+    let manifest = snapshot.clone().join(archives::MANIFEST);
+    if let Some(content) = store.read(&manifest).await? {
+        store.0.put(&snapshot.clone().join(archives::DELETED_MANIFEST), content.into()).await?;
+        store.0.delete(&manifest).await?;
+    }
+    let sessions = gateway.cluster.sessions.find(&SandboxSession::of_tenant(tenant));
+    let needs_it = |session: &Arc<SandboxSession>| {
+        session.needed_snapshot() == snapshot.filename() && gateway.cluster.is_live(session)
+    };
+    if !sessions.iter().any(needs_it) {
+        store.delete_all(snapshot).await?;
+    }
+    Ok(())
 }
 
 pub async fn run(gateway: Arc<Gateway>, snapshot_retention: Option<Span>) {
@@ -66,7 +103,7 @@ async fn sweep(
     }
     for (path, found) in survey(&gateway.store, &archives::snapshots(tenant)).await? {
         if found.age > if found.is_whole { snapshot_retention.map_or(Duration::MAX, Span::get) } else { GRACE } {
-            gateway.store.delete_all(&path).await?;
+            delete_snapshot(gateway, tenant, &path).await?;
         }
     }
     Ok(())

@@ -2,13 +2,19 @@
 //!
 //! The thread comes from a sub-agent's token, the URL or a header: never from an argument, which the model chooses.
 
-use std::{fmt::Write, sync::Arc};
+use std::{
+    convert::Infallible,
+    fmt::Write,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
         CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, JsonObject,
-        ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool, ToolAnnotations,
+        ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig, Tool,
+        ToolAnnotations,
     },
     service::RequestContext,
     transport::streamable_http_server::{
@@ -27,6 +33,7 @@ use super::{api::Api, auth::Caller, front::MAX_REQUEST};
 /// What a model can usefully read at once.
 const MAX_OUTPUT: u32 = 48 << 10;
 const MAX_ENTRIES: u32 = 500;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Run a bash command in the sandbox. The policy may deny it, or ask a person first.
 #[derive(Deserialize, JsonSchema)]
@@ -195,15 +202,34 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let target = Target::of(&context)?;
-        let outcome = context
-            .ct
-            .run_until_cancelled(Box::pin(self.call(&target, &request.name, request.arguments.unwrap_or_default())))
-            .await;
-        Ok(match outcome.unwrap_or_else(|| Err(Reason::Interrupted.because("The call was cancelled."))) {
-            Ok(text) => CallToolResult::success(vec![ContentBlock::text(text)]),
-            Err(status) => CallToolResult::error(vec![ContentBlock::text(explain(&status))]),
+        let call = Box::pin(self.call(&target, &request.name, request.arguments.unwrap_or_default()));
+        let outcome = tokio::select! {
+            outcome = call => outcome,
+            () = context.ct.cancelled() => Err(Reason::Interrupted.because("The call was cancelled.")),
+            never = report_progress(&context) => match never {},
+        };
+        let mut text = outcome.as_ref().map_or_else(explain, Clone::clone);
+        // A command's result has its own notices.
+        if BUILT_IN.iter().any(|(name, operation, _)| *name == request.name && *operation != Operation::Exec) {
+            for notice in self.0.take_notices(target.caller, &target.tenant, &target.thread) {
+                let _ = write!(text, "\n[{notice}]");
+            }
         }
-        .into())
+        let content = vec![ContentBlock::text(text)];
+        Ok(if outcome.is_ok() { CallToolResult::success(content) } else { CallToolResult::error(content) }.into())
+    }
+}
+
+/// Tells a client that asked for progress that its call is still running, or it would give up after a minute.
+async fn report_progress(context: &RequestContext<RoleServer>) -> Infallible {
+    let Some(token) = context.meta.get_progress_token() else { return std::future::pending().await };
+    let began = Instant::now();
+    loop {
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+        let seconds = began.elapsed().as_secs_f64().round();
+        let progress =
+            ProgressNotificationParam::new(token.clone(), seconds).with_message(format!("Running for {seconds} s."));
+        let _ = context.peer.notify_progress(progress).await;
     }
 }
 

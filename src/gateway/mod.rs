@@ -6,15 +6,21 @@ mod api;
 mod archives;
 mod auth;
 mod brakes;
+mod buffers;
+mod disclosure;
 mod front;
 mod janitor;
 mod mcp;
 mod pipeline;
+mod sealing;
 mod shipping;
 mod traces;
 mod transfers;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Context;
 use kube::runtime::watcher::Config;
@@ -22,7 +28,7 @@ use thimble_policy::Span;
 use tokio::{task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::{api::Proxies, auth::Authenticator, brakes::Brakes, pipeline::Links};
+use self::{api::Proxies, auth::Authenticator, brakes::Brakes, buffers::Buffers, pipeline::Links, sealing::Sealer};
 use crate::{
     audit::{Spool, Trail},
     cluster::{self, Cache, Cluster, CompiledPolicy, Install, Kubernetes, SecretData},
@@ -58,6 +64,12 @@ pub struct Args {
     /// While the store is away, work is refused once the spool has this size
     #[arg(long, default_value = "512Mi")]
     spool_limit: Quantity,
+    /// The container's limit, of which calls may hold a third
+    #[arg(long, env = "THIMBLE_MEMORY_LIMIT", default_value = "2Gi")]
+    memory_limit: Quantity,
+    /// The web origins from which a browser may call
+    #[arg(long, value_delimiter = ',')]
+    allowed_origins: Vec<String>,
     /// Where to send traces, by OTLP over gRPC
     #[arg(long)]
     otlp_endpoint: Option<String>,
@@ -72,7 +84,9 @@ pub struct Gateway {
     approvals: Arc<Cache<SandboxApproval>>,
     proxies: Proxies,
     authenticator: Authenticator,
+    sealer: Sealer,
     brakes: Brakes,
+    buffers: Buffers,
     links: Links,
     spool: Spool,
     trail: Trail,
@@ -87,6 +101,7 @@ pub fn internal_host(install: &Install) -> String {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
+    let started_at = SystemTime::now();
     let service = Service::start().await?;
     let mut tasks = JoinSet::new();
     let Some(gateway) = service.stopping.run_until_cancelled(Gateway::start(&args, &mut tasks)).await.transpose()?
@@ -98,6 +113,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     tasks.spawn(janitor::run(gateway.clone(), args.snapshot_retention));
     tasks.spawn(pipeline::close_idle_links(gateway.clone()));
     tasks.spawn(brakes::keep_saved(gateway.clone()));
+    let bounded = gateway.clone();
+    tasks.spawn(async move { bounded.buffers.keep_bounded().await });
+    let store = gateway.store.clone();
+    std::thread::spawn(move || store.remove_uploads_from_before(started_at));
     let shipper = shipping::start(&gateway, &mut tasks);
     service.set_ready();
 
@@ -122,7 +141,8 @@ impl Gateway {
             cluster::watch(Cache::named(&kubernetes, namespace, secret::KEYS), tasks).await;
         let dialer = Dialer(cluster::watch(Cache::named(&kubernetes, namespace, secret::GATEWAY), tasks).await);
         tracing::info!("waiting for the operator's keys");
-        let keys = kubernetes.until(|| dialer.0.only().and(keys.only())).await;
+        dialer.0.first().await;
+        let keys = keys.first().await;
         let key = |name| keys.require(name).map_err(anyhow::Error::msg);
         let (store, cluster) =
             (Store::open(&args.store)?, Cluster::watch(kubernetes.clone(), args.install.clone(), tasks).await);
@@ -131,7 +151,9 @@ impl Gateway {
             approvals: cluster.watch_too(Config::default(), tasks).await,
             proxies: Proxies::new(cluster.watch_proxies(tasks).await),
             authenticator: Authenticator::new(kubernetes, key(key::TOKENS)?, &args.oidc_issuers)?,
+            sealer: Sealer::new(key(key::TOKENS)?)?,
             brakes: Brakes::default(),
+            buffers: Buffers::new(args.memory_limit.whole()),
             links: Links::new(dialer),
             spool: Spool::open(&args.store.data_dir.join("spool"), args.spool_limit.whole())
                 .context("cannot open the spool")?,

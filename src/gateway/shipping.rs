@@ -61,9 +61,10 @@ impl Gateway {
             StorageServiceClient::new(self.links.dialer.part(Part::Gateway, internal_host(&self.cluster.install)));
         // Shipping goes in order, so it has got no further than the oldest file.
         let mut was_tried = true;
-        while let Some(batch) = self.spool.oldest() {
-            timeout(ATTEMPT, other.adopt(self.spool.parcel(&batch, std::mem::take(&mut was_tried))?)).await??;
-            self.spool.remove(&batch)?;
+        while let Some((batch, _)) = self.spool.oldest().await? {
+            let parcel = self.spool.parcel(&batch, std::mem::take(&mut was_tried)).await?;
+            timeout(ATTEMPT, other.adopt(parcel)).await??;
+            self.spool.remove(batch).await?;
         }
         Ok(())
     }

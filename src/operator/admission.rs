@@ -9,6 +9,7 @@ use std::{
 
 use parking_lot::Mutex;
 
+use super::manifests::session_pod_name;
 use crate::{
     cluster::{Cluster, Key, Sandbox, sandbox::Claim},
     resources::{Cause, Problem, Quantity, Quota, SandboxSession, SandboxTenant},
@@ -27,8 +28,9 @@ pub struct Ledger {
 #[derive(Clone)]
 pub struct Reservation {
     pub claim: Claim,
-    /// The pod to claim. Without one, a pod is to be made.
+    /// The pod to claim. Without one, a pod named `pod_name` is to be made.
     pub warm: Option<Arc<Sandbox>>,
+    pub pod_name: String,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -99,9 +101,10 @@ impl Ledger {
         let pool = cluster.pods.find(&Sandbox::in_pool(&Key::of(&terms.template.metadata))).into_iter();
         // One that is still starting is further along than a new one would be.
         let warm = pool
-            .filter(|pod| pod.revision == revision && !pod.is_leaving() && !is_promised(pod))
+            .filter(|pod| pod.revision == revision && !pod.is_leaving() && !pod.is_faulty() && !is_promised(pod))
             .min_by_key(|pod| (!pod.is_usable(), pod.trouble.is_some(), pod.created_at));
-        let reservation = Reservation { claim, warm };
+        let is_free = |name: &str| !cluster.pods.is_held(&Key::new(session.home(), name));
+        let reservation = Reservation { claim, warm, pod_name: session_pod_name(session, is_free) };
         reservations.insert(session.id().to_owned(), reservation.clone());
         Ok(reservation)
     }
@@ -184,7 +187,7 @@ fn check_lasting(
     }
     let volume = |session: &Arc<SandboxSession>| {
         let terms = cluster.terms(session).ok()?;
-        Some(terms.template.spec.workspace.volume_claim.as_ref()?.size.unwrap_or(terms.size.disk))
+        Some(terms.volume?.size.unwrap_or(terms.size.disk))
     };
     let claimed =
         || sessions.iter().filter(counts).filter_map(volume).fold(Quantity::default(), |sum, size| sum + size);

@@ -11,7 +11,7 @@ use super::{Operator, queue::Outcome, statuses::ignore_gone};
 use crate::{
     audit::Record,
     cluster::Key,
-    resources::{ApprovalState, SandboxApproval},
+    resources::{ApprovalState, SandboxApproval, SandboxApprovalSpec},
 };
 
 /// How long a finished approval can still be looked at. The audit trail keeps it for longer.
@@ -38,7 +38,7 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
     let mut status = json!({"state": state});
     match state {
         // It holds for as long as its session, which owns it.
-        _ if decision.for_session && decision.state != ApprovalState::Rejected => return Ok(None),
+        _ if !approval.granted_rules().is_empty() => return Ok(None),
         ApprovalState::Expired if decision.state != state => {}
         ApprovalState::Pending if approval.status.is_none() => {}
         ApprovalState::Pending if !decision.announced && announce(&operator, &approval).await? => {
@@ -46,7 +46,8 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
         }
         ApprovalState::Pending | ApprovalState::Approved => return Ok(until(approval.spec.expires_at)),
         ApprovalState::Used | ApprovalState::Rejected | ApprovalState::Expired => {
-            let Some(wait) = until(decision.delivered_at.unwrap_or(approval.spec.expires_at) + KEEP) else {
+            let ended_at = decision.delivered_at.unwrap_or(approval.spec.expires_at);
+            let Some(wait) = until(ended_at.max(decision.revoked_at.unwrap_or_default()) + KEEP) else {
                 operator.approvals.delete(&key, &approval.uid().unwrap_or_default(), None).await?;
                 return Ok(None);
             };
@@ -71,7 +72,8 @@ async fn announce(operator: &Operator, approval: &SandboxApproval) -> anyhow::Re
     else {
         return Ok(false);
     };
-    let body = json!({"event": "approval.pending", "id": approval.name_any(), "approval": approval.spec}).to_string();
+    let spec = SandboxApprovalSpec { sealed: String::new(), ..approval.spec.clone() };
+    let body = json!({"event": "approval.pending", "id": approval.name_any(), "approval": spec}).to_string();
     let time = Timestamp::now().as_second();
     let key = hmac::Key::new(hmac::HMAC_SHA256, tokio::fs::read(key).await?.trim_ascii());
     let signature = hex::encode(hmac::sign(&key, format!("{time}.{body}").as_bytes()));

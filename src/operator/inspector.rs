@@ -170,7 +170,9 @@ async fn greet(
 async fn inspect(operator: &Operator, pod: &Sandbox, address: IpAddr) -> Result<Inspection, Problem> {
     let attempt = async {
         let (mut daemon, certificate) = greet(operator, pod, address).await.context("its daemon does not answer")?;
-        let inspection = Inspection { address, restarts: pod.restarts, certificate, valid: true };
+        let earlier = pod.inspection.as_ref().filter(|_| pod.claim.is_some());
+        let interrupted = earlier.is_some_and(|earlier| earlier.interrupted || earlier.certificate != certificate);
+        let inspection = Inspection { address, restarts: pod.restarts, certificate, valid: true, interrupted };
         if operator.args.allow_unisolated_sandboxes {
             return anyhow::Ok((inspection, Finding::Isolated));
         }

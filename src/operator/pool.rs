@@ -5,20 +5,32 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{Operator, manifests::Blueprint, queue::Outcome, statuses};
+use super::{
+    Operator,
+    manifests::{Blueprint, Shape},
+    queue::Outcome,
+    statuses,
+};
 use crate::{
     cluster::{ApiError, Key, Sandbox},
     resources::{Cause, Condition, Problem, READY, SandboxTemplate, SandboxTemplateStatus},
-    terms::Size,
 };
 
-/// A pod that the kubelet rejects holds its place this long, so that a full node is not asked without pause.
+/// A pod that the kubelet rejects, or that crashes, holds its place this long, so that pods are not made without pause.
 const FAILURE_PAUSE: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(5);
 
 impl Operator {
-    pub(super) fn blueprint(&self, template: &SandboxTemplate, image: &str, size: Size) -> Result<Blueprint, Problem> {
-        Blueprint::new(template, image, size, &self.args.pods, &self.cluster.fences, self.cluster.egress_address)
+    pub(super) fn blueprint(&self, template: &SandboxTemplate, shape: Shape<'_>) -> Result<Blueprint, Problem> {
+        Blueprint::new(template, shape, &self.args.pods, &self.cluster.fences, self.cluster.egress_address)
+    }
+
+    /// Under a policy that is missing or invalid, every call is denied.
+    pub(super) fn check_policy(&self, namespace: &str, name: &str) -> Result<(), Problem> {
+        self.command_policies
+            .usable(namespace, name)
+            .map(drop)
+            .map_err(|why| Cause::PolicyUnusable.because(format!("The policy {name} denies every call: {why}.")))
     }
 }
 
@@ -27,12 +39,16 @@ pub fn rejection(error: &ApiError) -> Problem {
     cause.because(format!("Kubernetes refuses the pod: {error}"))
 }
 
+fn has_failed(pod: &Sandbox) -> bool {
+    pod.ended || pod.restarts > 0
+}
+
 /// The pods to delete. Pods that cannot start keep their places, so they cause no churn.
 fn surplus(mut pods: Vec<Arc<Sandbox>>, revision: Option<&str>, size: usize, now: Timestamp) -> Vec<Arc<Sandbox>> {
     pods.retain(|pod| pod.deleted_at.is_none());
     pods.sort_by_key(|pod| (!pod.is_usable(), pod.created_at));
     let (mut kept, mut surplus): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| {
-        Some(pod.revision.as_str()) == revision && !(pod.ended && now > pod.created_at + FAILURE_PAUSE)
+        Some(pod.revision.as_str()) == revision && !(has_failed(pod) && now > pod.created_at + FAILURE_PAUSE)
     });
     surplus.extend(kept.drain(size.min(kept.len())..));
     surplus
@@ -42,8 +58,7 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
     let (cluster, now) = (&operator.cluster, Timestamp::now());
     statuses::report_unreadable(&cluster.templates, &key).await?;
     let template = cluster.templates.get(&key).filter(|template| template.metadata.deletion_timestamp.is_none());
-    let blueprint =
-        template.as_ref().map(|template| operator.blueprint(template, &template.spec.image, Size::of(&template.spec)));
+    let blueprint = template.as_ref().map(|template| operator.blueprint(template, Shape::of(template)));
     let wanted = template.as_ref().zip(blueprint.as_ref().and_then(|blueprint| blueprint.as_ref().ok()));
     let size = wanted
         .filter(|(template, _)| template.spec.workspace.volume_claim.is_none())
@@ -76,16 +91,18 @@ pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
     let pods: Vec<_> = pool().into_iter().filter(|pod| pod.deleted_at.is_none()).collect();
     let problem =
         problem.or_else(|| pods.iter().find_map(|pod| pod.trouble.clone().or_else(|| operator.findings.problem(pod))));
+    let needs_retry = problem.is_some() || pods.iter().any(|pod| has_failed(pod));
+    let problem = problem.or_else(|| operator.check_policy(&key.0, &template.spec.policy).err());
     let (old, generation) = (template.status.clone().unwrap_or_default(), template.metadata.generation);
     let status = SandboxTemplateStatus {
-        warm: pods.iter().filter(|pod| pod.is_usable()).count().try_into().ok(),
+        warm: pods.iter().filter(|pod| pod.is_usable() && !pod.is_faulty()).count().try_into().ok(),
         observed_generation: generation,
         conditions: vec![Condition::new(READY, problem.as_ref(), generation, &old.conditions, now)],
     };
     if status != old {
         statuses::ignore_gone(cluster.templates.patch_status(&key, &json!({"status": status})).await)?;
     }
-    Ok((problem.is_some() || pods.iter().any(|pod| pod.ended)).then_some(RETRY))
+    Ok(needs_retry.then_some(RETRY))
 }
 
 #[cfg(test)]
@@ -106,13 +123,14 @@ mod tests {
             Sandbox { trouble: Some(Cause::Unschedulable.because("full")), ..pod("stuck", "new") },
             Sandbox { ended: true, ..pod("just rejected", "new") },
             Sandbox { ended: true, created_at: Timestamp::UNIX_EPOCH, ..pod("long dead", "new") },
+            Sandbox { restarts: 2, created_at: Timestamp::UNIX_EPOCH, ..pod("crashing", "new") },
             Sandbox { deleted_at: Some(now), ..pod("leaving", "new") },
         ];
         let outcome = |size| {
             let surplus = surplus(pods.iter().cloned().map(Arc::new).collect(), Some("new"), size, now);
             surplus.iter().map(|pod| pod.name.clone()).collect::<Vec<_>>().join(", ")
         };
-        assert_eq!(outcome(3), "long dead, outdated");
-        assert_eq!(outcome(1), "long dead, outdated, just rejected");
+        assert_eq!(outcome(3), "long dead, crashing, outdated");
+        assert_eq!(outcome(1), "long dead, crashing, outdated, just rejected");
     }
 }

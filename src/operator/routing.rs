@@ -6,7 +6,7 @@ use kube::ResourceExt;
 
 use super::{Operator, queue::Queue};
 use crate::{
-    cluster::{self, Cache, Key, Sandbox},
+    cluster::{self, Cache, CompiledPolicy, Key, Sandbox},
     resources::{self, SandboxSession},
 };
 
@@ -48,6 +48,12 @@ impl Operator {
                     session.state().template.as_ref().is_none_or(|name| *name == change.key.1)
                 });
             }
+            if change.old.is_none() || change.new.is_none() {
+                let tenants = operator.cluster.tenants.all();
+                for tenant in tenants.iter().filter(|tenant| tenant.spec.templates.contains(&change.key.1)) {
+                    operator.queues.tenants.now(Key::of(&tenant.metadata));
+                }
+            }
         });
         route(self, &self.cluster.tenants, |operator, change| {
             operator.queues.tenants.now(change.key.clone());
@@ -57,7 +63,7 @@ impl Operator {
                 }
             }
         });
-        route(self, &self.command_policies, |operator, change| operator.queues.policies.now(change.key.clone()));
+        route(self, &self.command_policies, Self::policy_changed);
         route(self, &self.approvals, |operator, change| operator.queues.approvals.now(change.key.clone()));
         route(self, &self.network_policies, |operator, change| {
             match change.both().find_map(|policy| policy.session.as_ref()) {
@@ -89,6 +95,24 @@ impl Operator {
                 self.queues.sessions.now(Key::of(&rival.metadata));
             }
         }
+    }
+
+    fn policy_changed(&self, change: &cluster::Change<'_, CompiledPolicy>) {
+        self.queues.policies.now(change.key.clone());
+        let [old, new] = [change.old, change.new].map(|found| found.map(|found| found.policy.as_ref().err()));
+        if old == new && old.is_some() {
+            return;
+        }
+        let Key(namespace, name) = change.key;
+        let mut templates = self.cluster.templates.all();
+        templates.retain(|template| template.spec.policy == *name && template.namespace().as_ref() == Some(namespace));
+        for template in &templates {
+            self.queues.pools.now(Key::of(&template.metadata));
+        }
+        self.revisit_sessions(|session| {
+            templates.iter().any(|template| template.metadata.name == session.state().template)
+                || session.spec.restrict.iter().any(|restriction| **restriction == **name)
+        });
     }
 
     fn pod_changed(&self, change: &cluster::Change<'_, Sandbox>) {

@@ -62,7 +62,9 @@ pub async fn reconcile_tenant(operator: Arc<Operator>, key: Key) -> Outcome {
     let namespace = cluster.namespace_of(&tenant);
     let problem = if cluster.watches(&tenant) {
         let shared = tenant.ids().into_iter().find(|id| cluster.tenants.find(&SandboxTenant::with_id(id)).len() > 1);
-        shared.map(|id| Cause::TenantAmbiguous.because(format!("Another SandboxTenant also has the id {id}.")))
+        shared
+            .map(|id| Cause::TenantAmbiguous.because(format!("Another SandboxTenant also has the id {id}.")))
+            .or_else(|| tenant.spec.templates.iter().find_map(|name| cluster.template(namespace, name).err()))
     } else {
         Some(Cause::Invalid.because(format!("namespace: {namespace} is not among the chart's sandboxes.namespaces.")))
     };
@@ -90,7 +92,8 @@ pub async fn keep_gauges(operator: Arc<Operator>) {
             let found = sessions.iter().filter(|session| session.state().phase == phase).count();
             metrics::SESSIONS.with_label_values(&[format!("{phase:?}")]).set(count(found));
         }
-        metrics::WARM_PODS.set(count(pods.iter().filter(|pod| pod.claim.is_none() && pod.is_usable()).count()));
+        metrics::WARM_PODS
+            .set(count(pods.iter().filter(|pod| pod.claim.is_none() && pod.is_usable() && !pod.is_faulty()).count()));
         metrics::UNISOLATED_PODS.set(count(operator.findings.unisolated()));
         let approvals = operator.approvals.all();
         metrics::APPROVALS_WAITING

@@ -20,7 +20,7 @@ use super::is_default;
     doc = "A request that the policy wants a person to decide. Decide it with `thimble approvals`.",
     printcolumn(name = "Tenant", type_ = "string", json_path = ".spec.tenant"),
     printcolumn(name = "State", type_ = "string", json_path = ".status.state"),
-    printcolumn(name = "Rule", type_ = "string", json_path = ".spec.rule"),
+    printcolumn(name = "Rules", type_ = "string", json_path = ".spec.ruleNames"),
     printcolumn(name = "Request", type_ = "string", json_path = ".spec.summary"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
@@ -34,15 +34,26 @@ pub struct SandboxApprovalSpec {
     pub fingerprint: String,
     /// command, tool, file or port.
     pub kind: String,
-    /// The whole command, or a description of the operation.
+    /// The whole command, or a description of the operation, without the secrets that can be recognized.
     pub command: String,
     /// Its start, made safe for a terminal.
     pub summary: String,
     pub cwd: String,
+    /// Only variables that choose which code runs, such as `PATH`, have their values here.
     #[serde(default, skip_serializing_if = "is_default")]
     pub env: BTreeMap<String, String>,
+    /// Only its size, unless it is code that the command runs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stdin: String,
+    /// The request as it is, encrypted for the gateway, which shows it to approvers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sealed: String,
+    /// Every rule that asked. `policy`, `rule` and `reason` repeat the first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rules: Vec<AskingRule>,
+    /// Their names, on one line.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rule_names: String,
     pub policy: String,
     pub rule: String,
     pub reason: String,
@@ -67,6 +78,25 @@ pub struct SandboxApprovalSpec {
     pub intent: String,
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub expires_at: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AskingRule {
+    pub policy: String,
+    /// Empty where the policy's default asks, or the request cannot be decided from its text.
+    pub rule: String,
+    pub reason: String,
+}
+
+impl AskingRule {
+    /// POLICY/RULE, as grants name it.
+    pub fn full_name(&self) -> String {
+        format!("{}/{}", self.policy, self.short_name())
+    }
+
+    pub fn short_name(&self) -> &str {
+        if self.rule.is_empty() { "(default)" } else { &self.rule }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -95,9 +125,21 @@ pub struct SandboxApprovalStatus {
     pub message: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub edited_command: String,
-    /// The asking rules are approved for the rest of the session.
+    /// The edit as it is, encrypted for the gateway, if `editedCommand` hides a secret.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sealed_edit: String,
+    /// Rules are approved for the rest of the session, unless the state is Rejected.
     #[serde(default, skip_serializing_if = "is_default")]
     pub for_session: bool,
+    /// Which of `spec.askingRules` those are. Omitted: all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>")]
+    pub granted_rules: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub revoked_by: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub revoked_at: Option<Timestamp>,
     /// When the agent used the approval, or learned of the rejection.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "String", extend("format" = "date-time"))]
@@ -113,6 +155,30 @@ pub struct SandboxApprovalStatus {
 impl SandboxApproval {
     pub fn decision(&self) -> SandboxApprovalStatus {
         self.status.clone().unwrap_or_default()
+    }
+
+    /// The rules that it allows for the rest of its session, each as POLICY/RULE.
+    pub fn granted_rules(&self) -> Vec<&str> {
+        let stands = |status: &&SandboxApprovalStatus| {
+            status.for_session && matches!(status.state, ApprovalState::Approved | ApprovalState::Used)
+        };
+        let Some(status) = self.status.as_ref().filter(stands) else { return Vec::new() };
+        let is_chosen = |rule: &&String| status.granted_rules.as_ref().is_none_or(|chosen| chosen.contains(rule));
+        self.spec.asking_rules.iter().filter(is_chosen).map(String::as_str).collect()
+    }
+
+    /// Every rule that asked. An object without `rules` has the names of the others in `askingRules`.
+    pub fn rules(&self) -> Vec<AskingRule> {
+        let spec = &self.spec;
+        if !spec.rules.is_empty() {
+            return spec.rules.clone();
+        }
+        let first = AskingRule { policy: spec.policy.clone(), rule: spec.rule.clone(), reason: spec.reason.clone() };
+        let others = spec.asking_rules.iter().filter_map(|name| name.split_once('/'));
+        let others = others.filter(|&(policy, rule)| policy != spec.policy || rule != spec.rule);
+        let others =
+            others.map(|(policy, rule)| AskingRule { policy: policy.into(), rule: rule.into(), reason: String::new() });
+        std::iter::once(first).chain(others).collect()
     }
 
     pub fn state(&self, now: Timestamp) -> ApprovalState {

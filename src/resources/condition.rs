@@ -25,6 +25,7 @@ pub enum Cause {
     TenantAmbiguous,
     TemplateNotFound,
     TemplateInvalid,
+    PolicyUnusable,
     NotGranted,
     ImageUnavailable,
     PodRejected,
@@ -32,6 +33,7 @@ pub enum Cause {
     NotIsolated,
     RestoreFailed,
     SaveFailed,
+    SaveIncomplete,
 }
 
 impl Cause {
@@ -55,9 +57,10 @@ impl Cause {
             Self::TenantNotFound => Reason::TenantNotFound,
             Self::TenantAmbiguous => Reason::TenantAmbiguous,
             Self::TemplateNotFound => Reason::TemplateNotFound,
+            Self::PolicyUnusable => Reason::PolicyDenied,
             Self::NotGranted => Reason::NotGranted,
             Self::NotIsolated => Reason::NotIsolated,
-            Self::SaveFailed | Self::RestoreFailed => Reason::StorageUnavailable,
+            Self::SaveFailed | Self::SaveIncomplete | Self::RestoreFailed => Reason::StorageUnavailable,
             Self::TemplateInvalid | Self::ImageUnavailable | Self::PodRejected | Self::PodFailed => {
                 Reason::SessionFailed
             }

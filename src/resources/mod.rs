@@ -17,7 +17,7 @@ use kube::CustomResourceExt;
 use schemars::{Schema, SchemaGenerator, json_schema};
 
 pub use self::{
-    approval::{ApprovalState, SandboxApproval, SandboxApprovalSpec, SandboxApprovalStatus},
+    approval::{ApprovalState, AskingRule, SandboxApproval, SandboxApprovalSpec, SandboxApprovalStatus},
     condition::{ACCEPTED, Cause, Condition, Problem, READY, SAVED},
     egress_rule::{Cidr, Credential, EgressRule, PodPeer, Scheme, TemplateRule},
     policy::{CommandPolicy, CommandPolicyStatus},

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use thimble_policy::Span;
 
-use super::{Cause, Condition, EgressRule, Env, Problem, READY, Resources, env_schema, is_default};
+use super::{Cause, Condition, EgressRule, Env, Problem, READY, Resources, SAVED, env_schema, is_default};
 use crate::names::{Id, ObjectName, Thread, short_hash};
 
 /// The sandbox of one tenant's thread.
@@ -102,8 +102,12 @@ pub struct SandboxSessionStatus {
     pub incarnation: Option<String>,
     /// Why files were last lost, and from when they were restored.
     pub loss: Option<String>,
-    /// Whether its files are on a volume claim.
+    /// What the first result in its last pod was to tell the agent.
+    pub notices: Option<Vec<String>>,
+    /// Whether its files are on a volume claim. It is settled when the session starts.
     pub durable: Option<bool>,
+    /// Set until its volume claim has been given the files of `spec.snapshot`.
+    pub filling: Option<bool>,
     /// Set from just before the sandbox is frozen to be saved.
     pub suspending: Option<bool>,
     /// The latest copy of the files.
@@ -125,6 +129,8 @@ pub struct Saved {
     pub pod_uid: String,
     pub cause: SaveCause,
     pub stopped_processes: i32,
+    /// What could not be read, and so is not in this copy.
+    pub left_out: Option<String>,
 }
 
 // After any but a checkpoint, the pod does no more work.
@@ -145,6 +151,11 @@ impl SandboxSession {
     pub const WAKE: &str = "thimble.dev/wake";
     /// What the session has used of its budgets, and its circuit breakers.
     pub const USAGE: &str = "thimble.dev/usage";
+
+    /// The gateway sets this to a pod's UID once the agent has been given that pod's notices.
+    pub const TOLD: &str = "thimble.dev/told";
+    /// How often the tokens of each sub-agent have been revoked.
+    pub const REVOCATIONS: &str = "thimble.dev/revocations";
 
     /// The API gives a thread's sessions one name, so the API server settles races between opens.
     pub fn name_for(tenant: &str, thread: &str) -> String {
@@ -194,6 +205,24 @@ impl SandboxSession {
     /// Whether this pod's files have been saved for the last time.
     pub fn has_spent(&self, pod_uid: &str) -> bool {
         self.final_save().is_some_and(|saved| saved.pod_uid == pod_uid)
+    }
+
+    /// Whether the agent has been given the notices of this pod.
+    pub fn was_told(&self, pod_uid: &str) -> bool {
+        self.annotations().get(Self::TOLD).is_some_and(|told| told == pod_uid)
+    }
+
+    /// Why its files are not being saved, or not all of them.
+    pub fn save_problem(&self) -> Option<Problem> {
+        Condition::problem(&self.state().conditions, SAVED)
+    }
+
+    /// The snapshot that it would need if its pod were lost now.
+    pub fn needed_snapshot(&self) -> Option<&str> {
+        let status = self.state();
+        let has_archive = status.saved.as_ref().is_some_and(|saved| !saved.archive.is_empty());
+        let is_on_volume = status.durable == Some(true) && status.filling.is_none();
+        self.spec.snapshot.as_deref().filter(|_| !has_archive && !is_on_volume)
     }
 
     /// Whether it is to stay without a pod, once it has none.

@@ -98,7 +98,8 @@ pub struct Requests {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Workspace {
-    /// Keep /workspace and the home directory on a volume, which outlives a pod but not its session.
+    /// Keep /workspace and the home directory on a volume, which outlives a pod but not its session. A session
+    /// that has started keeps its files where they are.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volume_claim: Option<VolumeClaim>,
     /// Without a volume, how often changed files are saved against the loss of the pod. Default: 5m.
@@ -106,7 +107,7 @@ pub struct Workspace {
     pub checkpoint_interval: Option<Span>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct VolumeClaim {
     #[serde(default, skip_serializing_if = "Option::is_none")]

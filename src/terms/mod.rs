@@ -18,9 +18,11 @@ pub use self::{
 };
 use crate::resources::{
     Cause, Phase, Problem, Quantity, Resources, SandboxSession, SandboxTemplate, SandboxTemplateSpec, SandboxTenant,
+    VolumeClaim,
 };
 
 const DAY: u64 = 24 * 60 * 60;
+pub const DEFAULT_CHECKPOINT_INTERVAL: Duration = Duration::from_mins(5);
 
 /// Resources with every default filled in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -96,6 +98,8 @@ pub struct Terms {
     pub idle_timeout: Duration,
     pub checkpoint_interval: Duration,
     pub size: Size,
+    /// Set if its files are on a volume claim.
+    pub volume: Option<VolumeClaim>,
     pub grants: Vec<Grant>,
     /// The first thing that the session asks for and does not get. It keeps a session from starting; one that has
     /// started goes on without.
@@ -132,14 +136,25 @@ impl Terms {
         };
         Self {
             idle_timeout: spec.idle_timeout.or(offer.idle_timeout).map_or(Duration::from_mins(15), Span::get),
-            checkpoint_interval: offer.workspace.checkpoint_interval.map_or(Duration::from_mins(5), Span::get),
+            checkpoint_interval: offer.workspace.checkpoint_interval.map_or(DEFAULT_CHECKPOINT_INTERVAL, Span::get),
             size,
+            volume: volume(session, offer),
             grants,
             refused,
             tenant,
             template,
         }
     }
+}
+
+/// The template decides where a new session's files go. They then stay there, whatever becomes of the template.
+fn volume(session: &SandboxSession, template: &SandboxTemplateSpec) -> Option<VolumeClaim> {
+    let offered = template.workspace.volume_claim.clone();
+    let status = session.state();
+    if status.incarnation.is_none() {
+        return offered;
+    }
+    (status.durable == Some(true)).then(|| offered.unwrap_or_default())
 }
 
 fn default_ttl(template: &SandboxTemplateSpec) -> Span {
@@ -183,8 +198,22 @@ pub mod tests {
     }
 
     pub fn terms(spec: &str, offer: &str) -> Terms {
+        terms_of(&session(spec, ""), offer)
+    }
+
+    pub fn terms_of(session: &SandboxSession, offer: &str) -> Terms {
         let tenant = from_yaml("{metadata: {name: t}, spec: {}}");
-        Terms::new(&session(spec, ""), Arc::new(tenant), Arc::new(template(offer)), &Fences::default())
+        Terms::new(session, Arc::new(tenant), Arc::new(template(offer)), &Fences::default())
+    }
+
+    #[test]
+    fn where_the_files_live_is_settled_when_the_session_starts() {
+        let on_volume = |status| {
+            ["", "workspace: {volumeClaim: {}}"].map(|offer| terms_of(&session("", status), offer).volume.is_some())
+        };
+        assert_eq!(on_volume(""), [false, true]);
+        assert_eq!(on_volume("incarnation: i"), [false, false]);
+        assert_eq!(on_volume("incarnation: i, durable: true"), [true, true]);
     }
 
     #[test]

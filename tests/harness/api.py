@@ -25,10 +25,11 @@ METHODS = {
 class Api:
     """A method takes its request's fields, or an iterable of dicts if it streams requests."""
 
-    def __init__(self, token, address=None, ca=None):
+    def __init__(self, token, address=None, ca=None, options=()):
         self.token = token
         credentials = grpc.ssl_channel_credentials(ca or Path(os.environ["THIMBLE_CA_FILE"]).read_bytes())
         options = [
+            *options,
             ("grpc.ssl_target_name_override", "localhost"),
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.initial_reconnect_backoff_ms", 100),

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from harness.cluster import HACK, SYSTEM, eventually, kubectl, run
 from harness.load import persist
+from harness.objects import status
 from harness.parts import Container, leader, parts
 
 
@@ -15,6 +16,18 @@ def lose(pod):
         with suppress(ProcessLookupError):
             daemon.signal(signal.SIGSTOP)
     kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--grace-period=0", "--ignore-not-found")
+
+
+def lose_pod(tenant, box):
+    """Returns once the session has another."""
+    eventually(lambda: status(box)["phase"] == "Ready", every=0.5)
+    pod = tenant.pod_of(box.session.name)
+    lose(pod)
+    await_other_pod(box, pod["metadata"]["name"])
+
+
+def await_other_pod(box, old):
+    eventually(lambda: (now := status(box))["phase"] == "Ready" and now["podName"] != old, every=0.5)
 
 
 def victim(choose):

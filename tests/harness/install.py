@@ -81,6 +81,10 @@ def prepare():
         "egress": {"extraCa": ca},
         "oidc": {"issuers": [{"name": "corp", "url": f"https://{NODE}:{ISSUER_PORT}", "ca": ca}]},
         "approvals": {"webhook": {"url": f"http://{NODE}:{WEBHOOK_PORT}/", "secretName": "test-webhook"}},
+        "monitoring": {
+            "allowFrom": [{"namespaceSelector": {}, "podSelector": {"matchLabels": {"app": "test-scraper"}}}]
+        },
+        "gateway": {"allowedOrigins": ["https://app.example.com"]},
         "tracing": {"otlpEndpoint": f"http://{NODE}:{OTLP_PORT}"},
     }
     values = current_values()

@@ -100,6 +100,10 @@ class Container:
         """Bytes of its own: not those of the program, or of the files that it reads."""
         return int(self._status()["RssAnon"][0]) << 10
 
+    def open_files(self):
+        """As its own container names them."""
+        return run("find", self.path / "fd", "-type", "l", "-printf", "%l\\n", check=False).stdout.splitlines()
+
     def signal(self, number):
         os.kill(self.pid, number)
 

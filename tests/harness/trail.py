@@ -26,5 +26,10 @@ def records(tenant, kind=None, at_least=0, **filters):
 
 def stored(tenant):
     """The folder of a tenant's records, on the node's volume."""
+    return folder_of(tenant) / "audit"
+
+
+def folder_of(tenant):
+    """All that is stored for a tenant, on the node's volume."""
     volume = get("persistentvolumeclaim", "thimble-data", namespace=SYSTEM)["spec"]["volumeName"]
-    return Path(get("persistentvolume", volume)["spec"]["local"]["path"]) / "store/v1/tenants" / tenant.id / "audit"
+    return Path(get("persistentvolume", volume)["spec"]["local"]["path"]) / "store/v1/tenants" / tenant.id

@@ -294,13 +294,17 @@ spec:
                   type: object
                 type: array
               durable:
-                description: Whether its files are on a volume claim.
+                description: Whether its files are on a volume claim. It is settled when the session starts.
                 nullable: true
                 type: boolean
               expiresAt:
                 format: date-time
                 nullable: true
                 type: string
+              filling:
+                description: Set until its volume claim has been given the files of `spec.snapshot`.
+                nullable: true
+                type: boolean
               image:
                 description: The image that the session began with, and keeps.
                 nullable: true
@@ -313,6 +317,12 @@ spec:
                 description: Why files were last lost, and from when they were restored.
                 nullable: true
                 type: string
+              notices:
+                description: What the first result in its last pod was to tell the agent.
+                items:
+                  type: string
+                nullable: true
+                type: array
               observedGeneration:
                 format: int64
                 nullable: true
@@ -349,6 +359,10 @@ spec:
                     - Idle
                     - Request
                     - Eviction
+                    type: string
+                  leftOut:
+                    description: What could not be read, and so is not in this copy.
+                    nullable: true
                     type: string
                   podUid:
                     type: string
@@ -897,9 +911,9 @@ spec:
                     pattern: ^(0+(ms|[smhd]))*0*[1-9][0-9]*(ms|[smhd])([0-9]+(ms|[smhd]))*$
                     type: string
                   volumeClaim:
-                    description: >-
-                      Keep /workspace and the home directory on a volume, which outlives a pod but
-                      not its session.
+                    description: |-
+                      Keep /workspace and the home directory on a volume, which outlives a pod but not its session. A session
+                      that has started keeps its files where they are.
                     nullable: true
                     properties:
                       size:
@@ -1837,8 +1851,8 @@ spec:
     - jsonPath: .status.state
       name: State
       type: string
-    - jsonPath: .spec.rule
-      name: Rule
+    - jsonPath: .spec.ruleNames
+      name: Rules
       type: string
     - jsonPath: .spec.summary
       name: Request
@@ -1870,13 +1884,18 @@ spec:
               caller:
                 type: string
               command:
-                description: The whole command, or a description of the operation.
+                description: >-
+                  The whole command, or a description of the operation, without the secrets that
+                  can be recognized.
                 type: string
               cwd:
                 type: string
               env:
                 additionalProperties:
                   type: string
+                description: >-
+                  Only variables that choose which code runs, such as `PATH`, have their values
+                  here.
                 type: object
               expiresAt:
                 format: date-time
@@ -1911,9 +1930,35 @@ spec:
                 type: string
               rule:
                 type: string
+              ruleNames:
+                description: Their names, on one line.
+                type: string
+              rules:
+                description: Every rule that asked. `policy`, `rule` and `reason` repeat the first.
+                items:
+                  properties:
+                    policy:
+                      type: string
+                    reason:
+                      type: string
+                    rule:
+                      description: >-
+                        Empty where the policy's default asks, or the request cannot be decided from
+                        its text.
+                      type: string
+                  required:
+                  - policy
+                  - reason
+                  - rule
+                  type: object
+                type: array
+              sealed:
+                description: The request as it is, encrypted for the gateway, which shows it to approvers.
+                type: string
               sessionUid:
                 type: string
               stdin:
+                description: Only its size, unless it is code that the command runs.
                 type: string
               summary:
                 description: Its start, made safe for a terminal.
@@ -1959,11 +2004,24 @@ spec:
               editedCommand:
                 type: string
               forSession:
-                description: The asking rules are approved for the rest of the session.
+                description: Rules are approved for the rest of the session, unless the state is Rejected.
                 type: boolean
+              grantedRules:
+                description: "Which of `spec.askingRules` those are. Omitted: all."
+                items:
+                  type: string
+                type: array
               message:
                 type: string
               onBehalfOf:
+                type: string
+              revokedAt:
+                format: date-time
+                type: string
+              revokedBy:
+                type: string
+              sealedEdit:
+                description: The edit as it is, encrypted for the gateway, if `editedCommand` hides a secret.
                 type: string
               state:
                 default: Pending

@@ -24,3 +24,6 @@
 {{- if and .Values.demoTenant.enabled (has "default" .Values.demoTenant.templates) (not .Values.defaultTemplate.enabled) }}
 {{- fail "demoTenant.enabled needs defaultTemplate.enabled." }}
 {{- end }}
+{{- if and .Values.monitoring.serviceMonitor (not .Values.monitoring.allowFrom) }}
+{{- fail "monitoring.serviceMonitor needs monitoring.allowFrom: the metrics are closed to every pod that it does not name." }}
+{{- end }}

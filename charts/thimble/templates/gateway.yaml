@@ -9,22 +9,22 @@
   "audit-retention" $storage.retention.audit
   "snapshot-retention" $storage.retention.snapshots
   "spool-limit" $storage.spoolLimit
+  "allowed-origins" .Values.gateway.allowedOrigins
   "otlp-endpoint" .Values.tracing.otlpEndpoint
   "handover" (and $s3.bucket "3s")
 ) }}
+{{- $env := list (dict "name" "THIMBLE_MEMORY_LIMIT" "valueFrom" (dict "resourceFieldRef" (dict "resource" "limits.memory"))) }}
 {{- if $s3.bucket }}
-{{- $env := list }}
 {{- range $name, $value := dict "AWS_REGION" $s3.region "AWS_ENDPOINT" $s3.endpoint "AWS_ALLOW_HTTP" (and (hasPrefix "http://" $s3.endpoint) "true") }}
 {{- if $value }}{{ $env = append $env (dict "name" $name "value" $value) }}{{ end }}
 {{- end }}
-{{- $_ := set $part "env" $env }}
 {{- $_ := set $part "envFrom" (and $s3.secretName (list (dict "secretRef" (dict "name" $s3.secretName)))) }}
 {{- $_ := set $part "volumes" (list (dict "name" "data" "emptyDir" dict)) }}
 {{- else }}
 {{- $_ := set $part "volumes" (list (dict "name" "data" "persistentVolumeClaim" (dict "claimName" ($storage.volume.existingClaim | default "thimble-data")))) }}
 {{- $_ := set $part "strategy" (dict "type" "Recreate") }}
 {{- end }}
-{{- include "thimble.part" $part }}
+{{- include "thimble.part" (set $part "env" $env) }}
 ---
 apiVersion: v1
 kind: Service

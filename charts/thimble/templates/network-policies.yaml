@@ -14,8 +14,11 @@ spec:
     matchLabels: {{- include "thimble.selector" $name | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - from: [{{ toJson $outside }}]
+    {{- /* Metrics name tenants. An empty `from` would mean everyone. */}}
+    {{- with $.Values.monitoring.allowFrom }}
+    - from: {{ toJson . }}
       ports: [{port: 9090}]
+    {{- end }}
     {{- if ne $name "operator" }}
     - from: [{podSelector: {matchLabels: {app.kubernetes.io/name: thimble}}}]
       ports: [{port: 8444}]

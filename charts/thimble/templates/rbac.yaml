@@ -1,7 +1,7 @@
 {{- define "thimble.rules" -}}
 operator:
   cluster:
-    - {apiGroups: [thimble.dev], resources: [sandboxtenants], verbs: [list, watch]}
+    - {apiGroups: [thimble.dev], resources: [sandboxtenants], verbs: [get, list, watch]}
     - {apiGroups: [thimble.dev], resources: [sandboxtenants/status], verbs: [patch]}
     - apiGroups: [apiextensions.k8s.io]
       resources: [customresourcedefinitions]
@@ -28,7 +28,7 @@ operator:
     # The uninstall hook stops the operator.
     - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [thimble-operator], verbs: [patch]}
   sandboxes:
-    - {apiGroups: [thimble.dev], resources: [sandboxtemplates, commandpolicies], verbs: [list, watch]}
+    - {apiGroups: [thimble.dev], resources: [sandboxtemplates, commandpolicies], verbs: [get, list, watch]}
     - {apiGroups: [thimble.dev], resources: [sandboxsessions], verbs: [get, list, watch, patch, delete]}
     - {apiGroups: [thimble.dev], resources: [sandboxapprovals], verbs: [get, list, watch, delete]}
     - apiGroups: [thimble.dev]
@@ -36,7 +36,7 @@ operator:
       verbs: [patch]
     - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
     - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch, delete]}
-    - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create, delete]}
+    - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create, delete]}
     - {apiGroups: [""], resources: [secrets], verbs: [delete]}
     - {apiGroups: [""], resources: [configmaps], resourceNames: [thimble-trust], verbs: [get, create, patch]}
     - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}

@@ -14,7 +14,7 @@ pub enum Work {
     Looking,
     /// Must also end before the files can be saved.
     Changing,
-    /// A restore, beside which nothing else may change files.
+    /// A restore, beside which nothing else may read or change files.
     Replacing,
 }
 
@@ -27,6 +27,8 @@ struct State {
     /// A restore has begun to replace the files, and has not finished.
     torn: bool,
     replacing: bool,
+    /// How many restores have begun.
+    restores: u64,
 }
 
 pub struct Activity {
@@ -37,12 +39,44 @@ pub struct Activity {
 }
 
 /// Work that is under way until this is dropped.
-pub struct Busy(Arc<Activity>, Work);
+pub struct Busy {
+    pub restores: RestoreWatch,
+    work: Work,
+}
+
+/// Tells whether a restore has begun since this was made.
+#[derive(Clone)]
+pub struct RestoreWatch {
+    activity: Arc<Activity>,
+    before: u64,
+}
+
+impl RestoreWatch {
+    /// What was read across a restore is a mix of two sets of files, and what was written is gone.
+    pub fn check_none(&self) -> tonic::Result<()> {
+        if self.activity.state.borrow().restores == self.before {
+            return Ok(());
+        }
+        Err(Reason::Interrupted.because("A snapshot was restored during the call, which replaced the files."))
+    }
+
+    pub async fn next(self) {
+        let _ = self.activity.state.subscribe().wait_for(|state| state.restores != self.before).await;
+    }
+}
 
 impl Activity {
     pub fn new(restarted: bool, torn: bool) -> Arc<Self> {
-        let state =
-            State { looking: 0, changing: 0, last: Instant::now(), changes: 0, frozen: false, torn, replacing: false };
+        let state = State {
+            looking: 0,
+            changing: 0,
+            last: Instant::now(),
+            changes: 0,
+            frozen: false,
+            torn,
+            replacing: false,
+            restores: 0,
+        };
         Arc::new(Self { state: watch::Sender::new(state), started: SystemTime::now(), restarted })
     }
 
@@ -53,11 +87,15 @@ impl Activity {
             if outcome.is_ok() {
                 *state.count(work) += 1;
                 state.replacing |= work == Work::Replacing;
-                state.torn |= state.replacing;
+                state.restores += u64::from(work == Work::Replacing);
             }
             outcome.is_ok()
         });
-        outcome.map(|()| Busy(self.clone(), work))
+        outcome.map(|()| Busy { restores: self.watch_restores(), work })
+    }
+
+    pub fn watch_restores(self: &Arc<Self>) -> RestoreWatch {
+        RestoreWatch { activity: self.clone(), before: self.state.borrow().restores }
     }
 
     pub fn check_open(&self, work: Work) -> tonic::Result<()> {
@@ -69,8 +107,8 @@ impl Activity {
         self.state.borrow().check_whole()
     }
 
-    pub fn note_whole(&self) {
-        self.state.send_modify(|state| state.torn = false);
+    pub fn set_torn(&self, torn: bool) {
+        self.state.send_modify(|state| state.torn = torn);
     }
 
     pub fn idle_for(&self) -> Duration {
@@ -95,6 +133,11 @@ impl Activity {
         let _ = self.state.subscribe().wait_for(|state| state.changing == 0).await;
     }
 
+    /// For a restore, which counts as a change itself.
+    pub async fn other_changes_ended(&self) {
+        let _ = self.state.subscribe().wait_for(|state| state.changing <= 1).await;
+    }
+
     /// A value that differs from earlier ones if files may have changed, as any living process can do unseen.
     pub fn revision(&self, has_children: bool) -> String {
         self.state.send_modify(|state| state.changes += u64::from(has_children || state.changing > 0));
@@ -113,7 +156,7 @@ impl State {
         if self.frozen {
             return Err(Reason::Suspending.because("The session is being suspended. Call again to resume it."));
         }
-        if work == Work::Changing { self.check_whole() } else { Ok(()) }
+        if work == Work::Changing || self.replacing { self.check_whole() } else { Ok(()) }
     }
 
     fn check_whole(&self) -> tonic::Result<()> {
@@ -142,11 +185,11 @@ impl State {
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        self.0.state.send_modify(|state| {
-            *state.count(self.1) -= 1;
+        self.restores.activity.state.send_modify(|state| {
+            *state.count(self.work) -= 1;
             state.last = Instant::now();
-            state.changes += u64::from(self.1 != Work::Looking);
-            state.replacing &= self.1 != Work::Replacing;
+            state.changes += u64::from(self.work != Work::Looking);
+            state.replacing &= self.work != Work::Replacing;
         });
     }
 }
@@ -172,14 +215,29 @@ mod tests {
         let activity = Activity::new(false, false);
         let refusal = |work| activity.begin(work).err().as_ref().and_then(Reason::of);
         let restore = activity.begin(Work::Replacing).unwrap();
-        assert_eq!(refusal(Work::Changing), Some(Reason::SessionNotReady));
+        assert_eq!([Work::Changing, Work::Looking].map(refusal), [Some(Reason::SessionNotReady); 2]);
+        activity.set_torn(true);
         drop(restore);
         assert_eq!(
             [Work::Changing, Work::Looking, Work::Replacing].map(refusal),
             [Some(Reason::Interrupted), None, None]
         );
-        activity.note_whole();
+        activity.set_torn(false);
         assert_eq!(refusal(Work::Changing), None);
+    }
+
+    #[test]
+    fn a_restore_waits_for_changes_under_way_which_learn_of_it() {
+        use futures::FutureExt;
+
+        let activity = Activity::new(false, false);
+        let upload = activity.begin(Work::Changing).unwrap();
+        assert!(upload.restores.check_none().is_ok() && upload.restores.clone().next().now_or_never().is_none());
+        let _restore = activity.begin(Work::Replacing).unwrap();
+        assert!(upload.restores.check_none().is_err() && upload.restores.clone().next().now_or_never().is_some());
+        assert!(activity.other_changes_ended().now_or_never().is_none());
+        drop(upload);
+        assert!(activity.other_changes_ended().now_or_never().is_some());
     }
 
     #[test]

@@ -5,7 +5,6 @@ use std::{
     io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
@@ -17,13 +16,17 @@ use thimble_proto::{
     pod::{KEPT_DIR, STATE_DIR},
     streams::{self, Upload},
 };
-use tokio::{runtime::Handle, time::timeout};
+use tokio::{
+    runtime::Handle,
+    time::{sleep, timeout},
+};
 use tonic::Streaming;
 
 use crate::{
     activity::Work,
+    notices,
     process::tree,
-    sandbox::{Sandbox, blocking, fault},
+    sandbox::{Call, Sandbox, blocking, fault},
     sys,
 };
 
@@ -35,8 +38,13 @@ fn marker() -> PathBuf {
     Path::new(STATE_DIR).join("restored")
 }
 
+/// On a volume claim, so that a later pod does not put the first files over the work that has been done since.
+fn volume_marker() -> PathBuf {
+    Path::new(KEPT_DIR).join("restored")
+}
+
 pub fn is_restored() -> bool {
-    marker().symlink_metadata().is_ok()
+    marker().symlink_metadata().is_ok() || volume_marker().is_dir()
 }
 
 /// It is there while a snapshot replaces the files, and stays if that fails. On a volume claim it outlives the pod.
@@ -69,35 +77,57 @@ pub async fn freeze(sandbox: &Sandbox, idle: Duration) -> tonic::Result<FreezeRe
         .await
         .map_err(|_| Reason::Interrupted.because("An upload is still under way."))?;
     sys::signal_all(libc::SIGSTOP);
+    sandbox.processes.notices.keep_for_next_pod();
     Ok(FreezeResponse { frozen: true, stopped_processes })
 }
 
 pub fn thaw(sandbox: &Sandbox) {
     if sandbox.activity.is_frozen() {
         sys::signal_all(libc::SIGCONT);
+        notices::forget_kept();
         sandbox.activity.thaw();
     }
 }
 
 pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> tonic::Result<Replies<Chunk>> {
-    let (root, activity) = (directory(request.root())?, sandbox.activity.clone());
-    activity.check_whole()?;
+    let root = directory(request.root())?;
+    sandbox.activity.check_whole()?;
+    let restores = sandbox.activity.watch_restores();
+    let options = PackOptions {
+        keep_hard_links: true,
+        must_be_whole: request.must_be_whole,
+        override_modes: request.complete,
+        ..PackOptions::default()
+    };
     Ok(streams::download(
-        |data| Chunk { data },
+        |data| Chunk { data, left_out: Vec::new() },
         move |out| {
-            if request.complete {
-                grant_owner(root, 0o400, 0o500).map_err(fault)?;
-            }
-            let options =
-                PackOptions { keep_hard_links: true, must_be_whole: request.must_be_whole, ..Default::default() };
-            thimble_files::pack(root, out, options)?;
-            // A restore may have begun meanwhile.
-            activity.check_whole().map(|()| None)
+            let packed = thimble_files::pack(root, out, options);
+            restores.check_none()?;
+            let left_out: Vec<_> = packed?.unreadable.iter().map(|path| format!("{}/{path}", root.display())).collect();
+            Ok((request.list_left_out && !left_out.is_empty()).then(|| Chunk { left_out, ..Chunk::default() }))
         },
     ))
 }
 
-pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreRequest>) -> tonic::Result<()> {
+/// Returns once nothing but a restore can change the files.
+async fn stop_writers(sandbox: &Sandbox) -> tonic::Result<()> {
+    sandbox.processes.cancel_all();
+    let stopped = async {
+        // A process that has been killed can still finish the write that it is in.
+        while tree::all().next().is_some() {
+            sys::signal_all(libc::SIGKILL);
+            sleep(Duration::from_millis(2)).await;
+        }
+        sandbox.activity.other_changes_ended().await;
+    };
+    timeout(TRANSFER_PATIENCE, stopped)
+        .await
+        .map_err(|_| Reason::Interrupted.because("No file was replaced, because an earlier write has not ended."))
+}
+
+pub async fn restore(call: Call, mut requests: Streaming<RestoreRequest>) -> tonic::Result<()> {
+    let sandbox = call.sandbox;
     let first = streams::first(&mut requests).await?;
     let only_one = sandbox.restoring.clone().lock_owned().await;
     if first.once && is_restored() {
@@ -105,12 +135,12 @@ pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreReque
     }
     // A pod's first files are no change: they are what the store already has. Nothing else is sent until they are there.
     let busy = sandbox.activity.begin(if first.once { Work::Looking } else { Work::Replacing })?;
-    sandbox.processes.cancel_all();
-    sys::signal_all(libc::SIGKILL);
+    stop_writers(&sandbox).await?;
     blocking(move || {
         let (_held, mut start) = ((only_one, busy), first);
         if !start.once {
             fs::create_dir_all(torn_marker()).map_err(fault)?;
+            sandbox.activity.set_torn(true);
         }
         loop {
             let root = directory(start.root())?;
@@ -123,17 +153,21 @@ pub async fn restore(sandbox: Arc<Sandbox>, mut requests: Streaming<RestoreReque
         }
         if start.root() == Root::Kept {
             sandbox.processes.reload().map_err(fault)?;
+            sandbox.processes.notices.take_over();
+        }
+        if call.context.durable {
+            fs::create_dir_all(volume_marker()).map_err(fault)?;
         }
         fs::create_dir_all(marker()).map_err(fault)?;
         let _ = fs::remove_dir_all(torn_marker());
-        sandbox.activity.note_whole();
+        sandbox.activity.set_torn(false);
         Ok(())
     })
     .await
 }
 
 fn empty(root: &Path) -> io::Result<()> {
-    grant_owner(root, 0, 0o700)?;
+    open_directories(root)?;
     for entry in fs::read_dir(root)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }?;
@@ -141,18 +175,16 @@ fn empty(root: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Adds permission bits to the files and directories that lack them.
-fn grant_owner(root: &Path, to_files: u32, to_directories: u32) -> io::Result<()> {
+/// Gives the owner every right to each directory, without which its entries could not be removed.
+fn open_directories(root: &Path) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
     while let Some(path) = pending.pop() {
-        let Ok(found) = path.symlink_metadata() else { continue };
-        let (mode, wanted) = (found.permissions().mode(), if found.is_dir() { to_directories } else { to_files });
-        if mode & wanted != wanted && (found.is_dir() || found.is_file()) {
-            fs::set_permissions(&path, Permissions::from_mode(mode | wanted))?;
+        let Some(found) = path.symlink_metadata().ok().filter(fs::Metadata::is_dir) else { continue };
+        let mode = found.permissions().mode();
+        if mode & 0o700 != 0o700 {
+            fs::set_permissions(&path, Permissions::from_mode(mode | 0o700))?;
         }
-        if found.is_dir() {
-            pending.extend(fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()));
-        }
+        pending.extend(fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()));
     }
     Ok(())
 }

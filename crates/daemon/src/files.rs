@@ -3,6 +3,7 @@
 use std::{io::Write, sync::Arc};
 
 use bytes::Bytes;
+use futures::StreamExt;
 use thimble_files::Files;
 use thimble_proto::{
     Replies,
@@ -13,7 +14,7 @@ use thimble_proto::{
 use tonic::{Request, Response, Result, Streaming};
 
 use crate::{
-    activity::Work,
+    activity::{Busy, Work},
     sandbox::{Call, Sandbox, blocking},
 };
 
@@ -26,12 +27,13 @@ impl FileApi {
         &self,
         request: Request<Q>,
         work: Work,
-        operate: impl FnOnce(&Files, &Call, Q) -> Outcome<R> + Send + 'static,
+        operate: impl FnOnce(&Call, &Busy, Q) -> Outcome<R> + Send + 'static,
     ) -> Result<Response<R>> {
         let (call, busy) = (self.0.enter(&request)?, self.0.activity.begin(work)?);
         let run = move || {
-            let _busy = busy;
-            operate(&call.sandbox.files, &call, request.into_inner()).map_err(Into::into)
+            let outcome = operate(&call, &busy, request.into_inner());
+            busy.restores.check_none()?;
+            Ok(outcome?)
         };
         blocking(run).await.map(Response::new)
     }
@@ -43,8 +45,10 @@ impl FileApi {
         operate: fn(&Files, &Call, &Q, Upload<'_, Q>) -> Outcome<R>,
     ) -> Result<Response<R>> {
         let first = streams::first(request.get_mut()).await?;
-        self.unary(request, Work::Changing, move |files, call, mut rest| {
-            operate(files, call, &first, Upload::new(&first, &mut rest, piece_of))
+        self.unary(request, Work::Changing, move |call, busy, rest| {
+            // A restore would otherwise wait for as long as the sender takes, only to delete what it sent.
+            let mut rest = rest.take_until(Box::pin(busy.restores.clone().next()));
+            operate(&call.sandbox.files, call, &first, Upload::new(&first, &mut rest, piece_of))
         })
         .await
     }
@@ -57,8 +61,9 @@ impl FileApi {
     ) -> Result<Response<Replies<R>>> {
         let (call, busy) = (self.0.enter(&request)?, self.0.activity.begin(Work::Looking)?);
         Ok(Response::new(streams::download(message, move |out| {
-            let _busy = busy;
-            operate(&call.sandbox.files, &call, request.get_ref(), out).map(Some).map_err(Into::into)
+            let outcome = operate(&call.sandbox.files, &call, request.get_ref(), out);
+            busy.restores.check_none()?;
+            Ok(Some(outcome?))
         })))
     }
 }
@@ -68,7 +73,7 @@ macro_rules! service {
         #[tonic::async_trait]
         impl FileService for FileApi {
             $(async fn $name(&self, request: Request<v1::$request>) -> Result<Response<v1::$response>> {
-                self.unary(request, Work::$work, |files, call, request| files.$method(call, &request)).await
+                self.unary(request, Work::$work, |call, _, request| call.sandbox.files.$method(call, &request)).await
             })+
             $($rest)*
         }

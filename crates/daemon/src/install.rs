@@ -3,7 +3,11 @@
 //! The pod's first container runs `hold`, with `install` as its postStart hook. The kubelet starts the sandbox only
 //! after the hook, which is a second sooner than after an init container.
 
-use std::{fs, io, os::unix::fs::PermissionsExt, path::Path};
+use std::{
+    fs, io,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::Path,
+};
 
 use thimble_proto::pod::{DATA_DIR, VOLUME_DIR};
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 pub fn install() -> io::Result<()> {
     let (data, volume) = (Path::new(DATA_DIR), Path::new(VOLUME_DIR));
     let files = if volume.is_dir() { volume } else { data };
-    for directory in [
+    let directories = [
         files.join("workspace"),
         files.join("home"),
         files.join("kept"),
@@ -20,7 +24,15 @@ pub fn install() -> io::Result<()> {
         data.join("state"),
         data.join("state/kept"),
         data.join("bin"),
-    ] {
+    ];
+    // If this container once failed to start, the kubelet went on to the sandbox and made its mounts as root. Those
+    // are empty, as nothing could run without the daemon, and only an empty directory can be removed.
+    for directory in directories.iter().rev() {
+        if directory.metadata().is_ok_and(|found| found.uid() != rustix::process::getuid().as_raw()) {
+            let _ = fs::remove_dir(directory);
+        }
+    }
+    for directory in directories {
         if !directory.is_dir() {
             fs::create_dir(&directory)?;
             // Without the set-group-ID bit that it inherits from the volume.

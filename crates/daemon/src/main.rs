@@ -8,6 +8,7 @@ mod files;
 mod forward;
 mod install;
 mod limits;
+mod notices;
 mod probe;
 mod process;
 mod sandbox;

@@ -48,13 +48,11 @@ pub struct Call {
 
 impl Sandbox {
     pub fn start() -> io::Result<Arc<Self>> {
+        let has_restarted = std::fs::create_dir(Path::new(STATE_DIR).join("started")).is_err();
         let sandbox = Arc::new(Self {
-            activity: Activity::new(
-                std::fs::create_dir(Path::new(STATE_DIR).join("started")).is_err(),
-                archive::is_torn(),
-            ),
+            activity: Activity::new(has_restarted, archive::is_torn()),
             children: Children::start()?,
-            processes: Table::open()?,
+            processes: Table::open(has_restarted)?,
             files: Files::new(WORKSPACE.into(), KEPT_DIR.into()),
             disk: Disk::default(),
             memory: Memory::find(),
@@ -99,7 +97,11 @@ impl Guard for Call {
         }
         match self.rules.verdict(access, real_path) {
             Verdict::Allow => true,
-            Verdict::Ask => self.context.approved || self.context.moving && access == Operation::Delete,
+            Verdict::Ask if self.context.moving && access == Operation::Delete => true,
+            // A link or a directory can lead to a path under a rule that the approver was not shown.
+            Verdict::Ask => {
+                self.rules.asking(access, real_path).iter().all(|rule| self.context.approved_rules.contains(rule))
+            }
             Verdict::Deny => false,
         }
     }

@@ -134,7 +134,7 @@ impl DaemonService for Daemon {
     }
 
     async fn restore(&self, request: Request<Streaming<RestoreRequest>>) -> Result<Response<Empty>> {
-        archive::restore(self.0.enter(&request)?.sandbox, request.into_inner()).await?;
+        archive::restore(self.0.enter(&request)?, request.into_inner()).await?;
         Ok(Empty {}.into())
     }
 }

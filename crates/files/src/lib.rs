@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 pub use thimble_policy::Operation;
 
 pub use crate::{
-    archive::{PackOptions, pack, restore, unpack},
+    archive::{PackOptions, Packed, pack, restore, unpack},
     error::{Error, Result},
     evidence::Observation,
     patch::patch_targets,

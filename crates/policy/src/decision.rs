@@ -79,7 +79,12 @@ pub struct Decision {
     pub rule: Option<String>,
     /// Tells a model why, and what to do instead.
     pub reason: String,
+    /// The reason without any of the request's text, in which variables and stdin stand expanded. It is for records.
+    #[serde(skip)]
+    pub summary: String,
     pub alternative: Option<String>,
+    /// If the verdict is `ask`, each rule that asks. The one that decided comes first.
+    pub asks: Vec<Ask>,
     /// Whether something that was not allowed could not be decided from the text.
     pub undecidable: bool,
     /// Deny rules that an undecidable or default verdict might be hiding.
@@ -94,8 +99,22 @@ pub struct Decision {
     pub normalized: String,
     /// `None` when denied, and for decisions about files and ports.
     pub run: Option<Run>,
+}
+
+/// One rule, default or doubt that makes a request need approval.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Ask {
+    pub policy: String,
+    /// `None` for a default or undecidable verdict.
+    pub rule: Option<String>,
+    /// Quotes the first part of the request that it asks about.
+    pub reason: String,
+    /// The reason without that part.
     #[serde(skip)]
-    pub(crate) asking: Option<Vec<String>>,
+    pub summary: String,
+    /// Whether an approver may allow it for a whole session.
+    #[serde(skip)]
+    pub(crate) is_grantable: bool,
 }
 
 /// One command, redirection or variable, with the strictest verdict that any policy gave it.
@@ -110,11 +129,13 @@ pub struct Part {
 impl Decision {
     /// The rules that ask, as `policy/rule`, if the verdict is `ask` and nothing but named rules asks.
     pub fn asking_rules(&self) -> Option<Vec<String>> {
-        self.asking.clone()
-    }
-
-    /// For a decision that stands for several, where approving its rule would approve more than that rule.
-    pub fn forget_asking_rules(&mut self) {
-        self.asking = None;
+        let name = |ask: &Ask| {
+            let rule = ask.rule.as_ref().filter(|_| ask.is_grantable)?;
+            Some(format!("{}/{rule}", ask.policy))
+        };
+        let mut names = self.asks.iter().map(name).collect::<Option<Vec<_>>>()?;
+        names.sort();
+        names.dedup();
+        (!names.is_empty()).then_some(names)
     }
 }

@@ -6,12 +6,14 @@ use std::{
 };
 
 use crate::{
-    Decision, Part, Verdict,
+    Ask, Decision, Part, Verdict,
     ruling::{Basis, Hidden, Ruling},
 };
 
 /// The most parts that a decision lists. Those that are not allowed come first when some must go.
 const MAX_PARTS: usize = 256;
+/// The most asking rules that a decision lists. One with more cannot be approved for a session.
+pub const MAX_ASKS: usize = 64;
 /// How much of a command a reason repeats, and a part.
 const MAX_QUOTED_CHARS: usize = 120;
 const MAX_PART_CHARS: usize = 2000;
@@ -20,24 +22,27 @@ fn shortened(text: &str, most: usize) -> String {
     text.char_indices().nth(most).map_or_else(|| text.to_owned(), |(end, _)| format!("{}...", &text[..end]))
 }
 
-impl Ruling<'_> {
+impl Basis<'_> {
     fn rule(&self) -> Option<&str> {
-        match &self.basis {
-            Basis::Rule(rule) => Some(&rule.name),
-            Basis::FileRule(rule) => Some(&rule.name),
-            Basis::Setting { name, .. } => Some(name),
-            Basis::Default { .. }
-            | Basis::NoFileRule(_)
-            | Basis::Variable
-            | Basis::Undecidable(_)
-            | Basis::Refused(_) => None,
+        match self {
+            Self::Rule(rule) => Some(&rule.name),
+            Self::FileRule(rule) => Some(&rule.name),
+            Self::Setting { name, .. } => Some(name),
+            Self::Default { .. } | Self::NoFileRule(_) | Self::Variable | Self::Undecidable(_) | Self::Refused(_) => {
+                None
+            }
         }
     }
 
-    /// The name under which an approver may allow this for a whole session. Unnamed file rules share one, so have none.
-    fn approvable(&self) -> Option<String> {
-        let is_unnamed = matches!(self.basis, Basis::FileRule(rule) if rule.is_unnamed());
-        self.rule().filter(|_| !is_unnamed).map(|rule| format!("{}/{rule}", self.policy.name()))
+    /// Whether an approver may allow this for a whole session. Unnamed file rules share one name, so they have none.
+    fn is_grantable(&self) -> bool {
+        self.rule().is_some() && !matches!(self, Self::FileRule(rule) if rule.is_unnamed())
+    }
+}
+
+impl Ruling<'_> {
+    fn rule(&self) -> Option<&str> {
+        self.basis.rule()
     }
 
     fn is_undecidable(&self) -> bool {
@@ -55,13 +60,45 @@ impl Ruling<'_> {
     }
 
     fn reason(&self, text: &str) -> String {
-        let (text, policy) = (shortened(text, MAX_QUOTED_CHARS), self.policy.name());
+        self.explain(&format!("`{}`", shortened(text, MAX_QUOTED_CHARS)), &self.basis)
+    }
+
+    /// The reason, with only what the policy's author wrote. All else may quote the value of a variable.
+    fn summary(&self) -> String {
+        let basis = match &self.basis {
+            Basis::Default { .. } => Basis::Default { advice: None },
+            Basis::Undecidable(_) => Basis::Undecidable("a part of it is not known until it runs".to_owned()),
+            Basis::Refused(_) if self.policy.refusal.is_none() => {
+                Basis::Refused("the command has a form that it does not accept".to_owned())
+            }
+            own @ (Basis::Rule(_)
+            | Basis::FileRule(_)
+            | Basis::Setting { .. }
+            | Basis::NoFileRule(_)
+            | Basis::Variable
+            | Basis::Refused(_)) => own.clone(),
+        };
+        self.explain("The request", &basis)
+    }
+
+    fn ask(&self, text: &str) -> Ask {
+        Ask {
+            policy: self.policy.name().to_owned(),
+            rule: self.rule().map(str::to_owned),
+            reason: self.reason(text),
+            summary: self.summary(),
+            is_grantable: self.basis.is_grantable(),
+        }
+    }
+
+    fn explain(&self, subject: &str, basis: &Basis<'_>) -> String {
+        let policy = self.policy.name();
         let outcome = match self.verdict {
             Verdict::Allow => "is allowed by",
             Verdict::Ask => "needs approval under",
             Verdict::Deny => "is denied by",
         };
-        let (source, advice) = match &self.basis {
+        let (source, advice) = match basis {
             Basis::Rule(rule) => (
                 format!("the rule \"{}\" of ", rule.name),
                 [&rule.reason, &rule.alternative].into_iter().flatten().cloned().collect::<Vec<_>>().join(" "),
@@ -92,7 +129,7 @@ impl Ruling<'_> {
             ),
             Basis::Refused(why) => return format!("Denied by the policy \"{policy}\": {why}."),
         };
-        let mut reason = format!("`{text}` {outcome} {source}the policy \"{policy}\".");
+        let mut reason = format!("{subject} {outcome} {source}the policy \"{policy}\".");
         match self.verdict {
             Verdict::Allow => {}
             Verdict::Deny if advice.is_empty() => reason.push_str(" Do the task another way, or tell the user."),
@@ -126,6 +163,26 @@ fn hidden_denials<'a>(rulings: impl Iterator<Item = &'a Ruling<'a>>) -> Vec<Stri
     names.into_iter().map(str::to_owned).collect()
 }
 
+/// Each rule, default or doubt that asks, once, with the first part that it asks about.
+fn asks(deciding: (&str, &Ruling<'_>), judged: &[Judged<'_>]) -> Vec<Ask> {
+    let all = judged.iter().flat_map(|part| part.rulings.iter().map(|ruling| (part.text.as_str(), ruling)));
+    let mut seen = HashSet::new();
+    let mut asks = Vec::new();
+    for (text, ruling) in std::iter::once(deciding).chain(all).filter(|(_, ruling)| ruling.verdict == Verdict::Ask) {
+        for basis in std::iter::once(&ruling.basis).chain(&ruling.also_asking) {
+            if seen.insert((ruling.policy.name(), basis.rule(), mem::discriminant(basis))) {
+                asks.push(ruling.policy.ruling(Verdict::Ask, basis.clone()).ask(text));
+            }
+            if asks.len() > MAX_ASKS {
+                asks.truncate(MAX_ASKS);
+                asks[0].is_grantable = false;
+                return asks;
+            }
+        }
+    }
+    asks
+}
+
 /// A decision with nothing to run yet. `base` is named if no policy had anything to say.
 pub fn decide(base: &str, judged: &[Judged<'_>], normalized: String) -> Decision {
     let mut seen = BTreeSet::new();
@@ -141,8 +198,6 @@ pub fn decide(base: &str, judged: &[Judged<'_>], normalized: String) -> Decision
     }
     let verdict = deciding.map_or(Verdict::Allow, |(_, ruling)| ruling.verdict);
     let stopping = || judged.iter().flat_map(|part| &part.rulings).filter(|ruling| ruling.verdict != Verdict::Allow);
-    let asking =
-        stopping().map(Ruling::approvable).collect::<Option<BTreeSet<_>>>().filter(|_| verdict == Verdict::Ask);
     let part = |(text, ruling): &(&str, &Ruling<'_>)| Part {
         text: shortened(text, MAX_PART_CHARS),
         verdict: ruling.verdict,
@@ -154,6 +209,8 @@ pub fn decide(base: &str, judged: &[Judged<'_>], normalized: String) -> Decision
         policy: deciding.map_or(base, |(_, ruling)| ruling.policy.name()).to_owned(),
         rule: deciding.and_then(|(_, ruling)| ruling.rule()).map(str::to_owned),
         reason: deciding.map_or_else(|| "It runs no program.".to_owned(), |(text, ruling)| ruling.reason(text)),
+        summary: deciding.map(|(_, ruling)| ruling.summary()).unwrap_or_default(),
+        asks: deciding.filter(|_| verdict == Verdict::Ask).map(|first| asks(first, judged)).unwrap_or_default(),
         alternative: deciding
             .and_then(|(_, ruling)| if let Basis::Rule(rule) = ruling.basis { rule.alternative.clone() } else { None }),
         undecidable: stopping().any(Ruling::is_undecidable),
@@ -164,6 +221,5 @@ pub fn decide(base: &str, judged: &[Judged<'_>], normalized: String) -> Decision
         hosts: Vec::new(),
         normalized,
         run: None,
-        asking: asking.map(Vec::from_iter),
     }
 }

@@ -60,6 +60,17 @@ impl FileRules {
         self.policies.iter().map(verdict).max().unwrap_or(Verdict::Deny)
     }
 
+    /// The rules that ask about a path, each named by its place, since a name need not be unique.
+    pub fn asking(&self, operation: Operation, path: &Path) -> Vec<String> {
+        let mut places = Vec::new();
+        for (policy_index, policy) in self.policies.iter().enumerate() {
+            for (rule_index, _) in policy.asking(operation, path.as_os_str().as_encoded_bytes(), false) {
+                places.push(format!("{policy_index}/{rule_index}"));
+            }
+        }
+        places
+    }
+
     /// One scope for each policy that limits writing. A program may write only where all of them agree.
     pub fn write_scopes(&self) -> Vec<WriteScope> {
         if self.policies.is_empty() {
@@ -162,6 +173,22 @@ impl FilePolicy {
         let covering = self.strictest_of(operation, |pattern| pattern.is_subtree() && pattern.matches(&names))?;
         let touching = self.strictest_of(operation, |pattern| pattern.may_match_under(&names))?;
         (touching.verdict <= covering.verdict).then_some(covering)
+    }
+
+    /// The rules that ask about `path` or, with `or_below`, may ask about something under it. Each has its index.
+    pub fn asking<'a>(
+        &'a self,
+        operation: Operation,
+        path: &[u8],
+        or_below: bool,
+    ) -> impl Iterator<Item = (usize, &'a FileRule)> {
+        let names = names(path).unwrap_or_default();
+        let applies = move |pattern: &PathPattern| {
+            if or_below { pattern.may_match_under(&names) } else { pattern.matches(&names) }
+        };
+        self.0.iter().enumerate().filter(move |(_, rule)| {
+            rule.verdict == Verdict::Ask && rule.operations.contains(&operation) && rule.paths.iter().any(&applies)
+        })
     }
 
     pub fn may_allow_under(&self, operation: Operation, directory: &str) -> bool {

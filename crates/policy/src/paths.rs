@@ -31,13 +31,19 @@ pub fn climbs(path: &str) -> bool {
     path.split('/').any(|name| name == "..")
 }
 
+/// The path with a leading `~` or `~/` replaced by the home directory. `None` if it has neither.
+pub fn expand_home(path: &str) -> Option<String> {
+    let rest = path.strip_prefix('~')?;
+    (rest.is_empty() || rest.starts_with('/')).then(|| format!("{HOME}{rest}"))
+}
+
 /// Resolves a path written in a policy, where `~` is the home directory.
 pub fn from_policy(path: &str) -> Result<String, String> {
-    match path.strip_prefix('~') {
+    match expand_home(path) {
         _ if climbs(path) => Err(format!("the path {path:?} must not contain `..`")),
-        Some(rest) if rest.is_empty() || rest.starts_with('/') => Ok(resolve(HOME, rest.trim_start_matches('/'))),
+        Some(in_home) => Ok(resolve("/", &in_home)),
         None if path.starts_with('/') || path.starts_with("**") => Ok(resolve("/", path)),
-        _ => Err(format!("the path {path:?} must start with `/` or `~/`")),
+        None => Err(format!("the path {path:?} must start with `/` or `~/`")),
     }
 }
 

@@ -44,12 +44,27 @@ impl Policies {
 
     /// Judges the path by its text. A relative path is denied.
     pub fn judge_file(&self, operation: Operation, absolute_path: &str) -> Decision {
-        let is_absolute = absolute_path.starts_with('/');
-        let path = if is_absolute { paths::resolve("/", absolute_path) } else { absolute_path.to_owned() };
-        let place = Place { path, or_below: false };
-        let text = format!("{operation} {}", quote(&place.path));
-        let decision = self.decide_one(text, |policy| policy.file(operation, Some(&place)));
-        Decision { files: is_absolute.then_some((operation, place.path)).into_iter().collect(), ..decision }
+        self.judge_files(&[(operation, absolute_path.to_owned())])
+    }
+
+    /// Judges operations that are done together, as [`Self::judge_file`] does one.
+    pub fn judge_files(&self, operations: &[(Operation, String)]) -> Decision {
+        let mut judged = Vec::new();
+        let mut files = Vec::new();
+        for (operation, path) in operations {
+            let is_absolute = path.starts_with('/');
+            let path = if is_absolute { paths::resolve("/", path) } else { path.clone() };
+            let place = Place { path, or_below: false };
+            judged.push(Judged {
+                text: format!("{operation} {}", quote(&place.path)),
+                rulings: self.all().map(|policy| policy.file(*operation, Some(&place))).collect(),
+            });
+            if is_absolute {
+                files.push((*operation, place.path));
+            }
+        }
+        let texts: Vec<_> = judged.iter().map(|part| part.text.as_str()).collect();
+        Decision { files, ..decide(self.base.name(), &judged, texts.join(", ")) }
     }
 
     pub fn judge_port(&self, port: u16) -> Decision {

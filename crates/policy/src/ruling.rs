@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use crate::{
     Operation, Policy, Shell, Verdict,
     analysis::{Fact, Inline, Invocation, Need},
+    explain::MAX_ASKS,
     files::FileRule,
     paths::Place,
     rules::{Fit, Rule, Spelled},
@@ -15,6 +16,8 @@ pub struct Ruling<'a> {
     pub verdict: Verdict,
     pub basis: Basis<'a>,
     pub hidden: Hidden<'a>,
+    /// If the verdict is `ask`, the other rules that ask, or may. Granting one rule must not grant what they cover.
+    pub also_asking: Vec<Basis<'a>>,
 }
 
 /// The deny rules that a ruling might be hiding. Thousands of rulings can each hide thousands, so few list them.
@@ -29,6 +32,7 @@ impl Hidden<'_> {
     const NONE: Self = Self::Named(Vec::new());
 }
 
+#[derive(Clone)]
 pub enum Basis<'a> {
     Rule(&'a Rule),
     FileRule(&'a FileRule),
@@ -68,6 +72,9 @@ impl<'a> Ruling<'a> {
             names.retain(|name| named.insert(name));
             names.shrink_to_fit();
         }
+        // A rule either asks or denies, so the two lists cannot take each other's names.
+        self.also_asking.retain(|basis| if let Basis::Rule(rule) = basis { named.insert(&rule.name) } else { true });
+        self.also_asking.shrink_to_fit();
         self
     }
 }
@@ -83,8 +90,9 @@ impl Policy {
                     why.trim_end_matches('.')
                 )),
                 hidden: Hidden::NONE,
+                also_asking: Vec::new(),
             },
-            None => Ruling { policy: self, verdict, basis, hidden: Hidden::NONE },
+            None => Ruling { policy: self, verdict, basis, hidden: Hidden::NONE, also_asking: Vec::new() },
         }
     }
 
@@ -132,6 +140,14 @@ impl Policy {
             None => self.files.rule_under(operation, "/"),
         };
         match (rule, place) {
+            (Some(rule), _) if rule.verdict == Verdict::Ask => {
+                let path = place.map_or("/", |place| &place.path);
+                let or_below = place.is_none_or(|place| place.or_below);
+                let asking = self.files.asking(operation, path.as_bytes(), or_below);
+                let others = asking.filter(|(_, other)| !std::ptr::eq(*other, rule));
+                let also_asking = others.map(|(_, other)| Basis::FileRule(other)).take(MAX_ASKS).collect();
+                Ruling { also_asking, ..self.ruling(Verdict::Ask, Basis::FileRule(rule)) }
+            }
             (Some(rule), _) => self.ruling(rule.verdict, Basis::FileRule(rule)),
             (None, Some(Place { or_below: false, .. })) => self.ruling(Verdict::Deny, Basis::NoFileRule(operation)),
             (None, Some(Place { path, .. })) if !self.files.may_allow_under(operation, path) => {
@@ -206,7 +222,7 @@ impl Policy {
             };
             Ruling { hidden, ..self.ruling(verdict, Basis::Undecidable(why)) }
         };
-        let ruling = match (sure, possible) {
+        let mut ruling = match (sure, possible) {
             (_, Some(rule)) if rule.verdict > sure.map_or(Verdict::Allow, |sure| sure.verdict) => {
                 Some(depends_on(rule, floor.max(self.default).max(Verdict::Ask)))
             }
@@ -218,6 +234,12 @@ impl Policy {
             (None, Some(rule)) => Some(depends_on(rule, floor)),
             (None, None) => Some(self.by_default(invocation, inline)),
         };
+        if let Some(ruling) = ruling.as_mut().filter(|ruling| ruling.verdict == Verdict::Ask) {
+            let asking = matches.iter().filter(|found| found.rule.verdict == Verdict::Ask);
+            let mut asking: Vec<_> = asking.map(|found| found.rule).collect();
+            asking.sort_by_key(|rule| &rule.name);
+            ruling.also_asking = asking.into_iter().map(Basis::Rule).collect();
+        }
         (ruling, spelled)
     }
 }

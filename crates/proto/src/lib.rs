@@ -11,6 +11,9 @@ pub use generated::{internal::v1 as internal, v1};
 pub use refusal::Reason;
 pub use socket::Socket;
 
+/// The response header in which a file call gives each of its notices, in UTF-8.
+pub const NOTICE_HEADER: &str = "thimble-notice-bin";
+
 /// For reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -77,9 +77,21 @@ impl Reason {
         Self::ALL.iter().copied().find(|known| known.as_str() == reason)
     }
 
+    /// Which calls a client may repeat by itself. The server says it, so that all clients agree.
+    fn retry(self) -> Option<&'static str> {
+        match self {
+            // Nothing was done.
+            Self::SessionNotReady | Self::Suspending | Self::AuditUnavailable => Some("always"),
+            // A write may have gone through before the answer was lost.
+            Self::StorageUnavailable | Self::ClusterUnavailable => Some("if_idempotent"),
+            _ => None,
+        }
+    }
+
     fn details(self, metadata: &[(&str, &str)]) -> ErrorDetails {
-        let metadata: HashMap<_, _> =
+        let mut metadata: HashMap<_, _> =
             metadata.iter().map(|&(key, value)| (key.to_owned(), bounded(value.to_owned()))).collect();
+        metadata.extend(self.retry().map(|retry| ("retry".to_owned(), retry.to_owned())));
         ErrorDetails::with_error_info(self.as_str(), DOMAIN, metadata)
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Read, Write};
 
 use bytes::{Buf, Bytes};
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use tokio::{runtime::Handle, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
@@ -19,13 +19,15 @@ pub type Piece = (Bytes, bool);
 
 /// Reads the pieces of an upload. A stream that ends before its last piece is an error, never the end of the data.
 pub struct Upload<'a, T> {
-    requests: &'a mut Streaming<T>,
+    requests: &'a mut Requests<T>,
     piece_of: fn(&T) -> Piece,
     piece: Piece,
 }
 
+pub type Requests<T> = dyn Stream<Item = tonic::Result<T>> + Unpin;
+
 impl<'a, T> Upload<'a, T> {
-    pub fn new(first: &T, requests: &'a mut Streaming<T>, piece_of: fn(&T) -> Piece) -> Self {
+    pub fn new(first: &T, requests: &'a mut Requests<T>, piece_of: fn(&T) -> Piece) -> Self {
         Self { requests, piece_of, piece: piece_of(first) }
     }
 }
@@ -33,7 +35,7 @@ impl<'a, T> Upload<'a, T> {
 impl<T> Read for Upload<'_, T> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.piece.0.is_empty() && !self.piece.1 {
-            let request = Handle::current().block_on(self.requests.message()).ok().flatten();
+            let request = Handle::current().block_on(self.requests.next()).and_then(Result::ok);
             let cut = || io::Error::new(io::ErrorKind::ConnectionAborted, "the stream ended without `done`");
             self.piece = (self.piece_of)(&request.ok_or_else(cut)?);
         }

@@ -3,6 +3,7 @@
 mod writes;
 
 use std::{
+    any::TypeId,
     collections::HashMap,
     fmt::Debug,
     sync::Arc,
@@ -19,7 +20,10 @@ use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use super::kubernetes::{Kubernetes, Scope};
+use super::{
+    Lenient, Subscription, Topic,
+    kubernetes::{Kubernetes, Scope},
+};
 use crate::{metrics, terms::Size, text::with_causes};
 
 /// A watch is begun again this often, which bounds how long a stalled one goes unnoticed.
@@ -33,6 +37,16 @@ pub trait Cached: Sized + Send + Sync + 'static {
     const OUTLIVES_BAD_EDIT: bool = false;
 
     fn read(source: Self::Source) -> Result<Self, String>;
+
+    /// Whether an object that is being deleted counts as gone. Someone's finalizer can keep it there for ever.
+    fn is_gone(_: &ObjectMeta) -> bool {
+        false
+    }
+
+    /// Whom a change concerns.
+    fn topics(_: &Change<'_, Self>) -> Vec<Topic> {
+        Vec::new()
+    }
 
     /// The terms by which it can be found.
     fn index(&self) -> Vec<String> {
@@ -96,6 +110,8 @@ struct Entry<T> {
     seen: Instant,
     /// We deleted it, and the watch may still bring older news of it.
     buried: bool,
+    /// It counts as gone, but a finalizer still holds its name.
+    held: bool,
     object: Option<Arc<T>>,
     unreadable: Option<String>,
 }
@@ -133,6 +149,21 @@ impl<T: Cached> Cache<T> {
     /// Why the object's latest version could not be read.
     pub fn unreadable(&self, key: &Key) -> Option<String> {
         self.state.read().entries.get(key)?.unreadable.clone()
+    }
+
+    /// Whether the name is taken by an object that counts as gone.
+    pub fn is_held(&self, key: &Key) -> bool {
+        self.state.read().entries.get(key).is_some_and(|entry| entry.held)
+    }
+
+    /// Wakes at a change to any of its objects.
+    pub fn changes(&self) -> Subscription {
+        self.kubernetes.subscribe([Topic::Kind(TypeId::of::<T>())])
+    }
+
+    /// Waits until there is an object.
+    pub async fn first(&self) -> Arc<T> {
+        self.changes().until(|| self.only()).await
     }
 
     pub fn find(&self, term: &str) -> Vec<Arc<T>> {
@@ -185,7 +216,8 @@ impl<T: Cached> Cache<T> {
     }
 
     async fn watch_namespace(&self, namespace: &str) {
-        let api = <T::Source as Resource>::Scope::api::<T::Source>(self.kubernetes.client().clone(), namespace);
+        let api =
+            <T::Source as Resource>::Scope::api::<Lenient<T::Source>>(self.kubernetes.client().clone(), namespace);
         let mut events = watcher(api, self.config.clone()).boxed();
         let (mut list_began, mut newest) = (Instant::now(), 0);
         while let Some(event) = events.next().await {
@@ -221,14 +253,15 @@ impl<T: Cached> Cache<T> {
         self.listed.send_replace(state.watched.len() == self.namespaces.len());
     }
 
-    fn store(&self, mut source: T::Source, origin: Origin) -> Result<Arc<T>, String> {
+    fn store(&self, mut source: Lenient<T::Source>, origin: Origin) -> Result<Arc<T>, String> {
         source.meta_mut().managed_fields = None;
         if let Some(annotations) = &mut source.meta_mut().annotations {
             annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
         }
         let (key, version) = (Key::of(source.meta()), version_of(source.meta()));
         let uid = source.meta().uid.clone();
-        let read = T::read(source).map(Arc::new);
+        let held = T::is_gone(source.meta());
+        let read = source.into_result().and_then(T::read).map(Arc::new);
         let mut state = self.state.write();
         let known = state.entries.get(&key);
         let is_news = match origin {
@@ -244,13 +277,14 @@ impl<T: Cached> Cache<T> {
         }
         if is_news {
             let kept = state.entries.get(&key).filter(|_| T::OUTLIVES_BAD_EDIT).and_then(|known| known.object.clone());
-            let object = read.clone().ok().or(kept);
-            let unreadable = read.as_ref().err().cloned();
+            let object = read.clone().ok().or(kept).filter(|_| !held);
+            let unreadable = read.as_ref().err().filter(|_| !held).cloned();
             if unreadable.is_some() {
                 // Without the cause, which may quote a Secret.
                 tracing::warn!(kind = %T::Source::kind(&()), namespace = key.0, name = key.1, "an object cannot be read");
             }
-            let entry = Entry { uid, version, seen: Instant::now(), buried: false, object: object.clone(), unreadable };
+            let entry =
+                Entry { uid, version, seen: Instant::now(), buried: false, held, object: object.clone(), unreadable };
             let old = state.replace(&key, Some(entry));
             drop(state);
             self.announce(&Change { key: &key, old: old.as_deref(), new: object.as_deref() });
@@ -279,7 +313,9 @@ impl<T: Cached> Cache<T> {
 
     fn announce(&self, change: &Change<'_, T>) {
         self.listeners.read().iter().for_each(|listener| listener(change));
-        self.kubernetes.note_change();
+        let mut topics = T::topics(change);
+        topics.push(Topic::Kind(TypeId::of::<T>()));
+        self.kubernetes.subscribers.publish(&topics);
     }
 }
 

@@ -4,14 +4,14 @@ use std::{sync::Arc, time::Instant};
 
 use kube::{
     Resource,
-    api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, GetParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
     core::Request,
 };
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Cache, Cached, Key, Origin};
-use crate::cluster::ApiError;
+use crate::cluster::{ApiError, Lenient};
 
 impl<T: Cached> Cache<T> {
     pub async fn create(&self, namespace: &str, object: &impl Serialize) -> Result<Arc<T>, ApiError> {
@@ -59,7 +59,16 @@ impl<T: Cached> Cache<T> {
     pub async fn refresh(&self, key: &Key) -> Result<Option<Arc<T>>, ApiError> {
         match self.send_to(key, Self::requests(&key.0).get(&key.1, &GetParams::default())?).await {
             Err(error) if error.is_not_found() => Ok(None),
+            _ if self.is_held(key) => Ok(None),
             outcome => outcome.map(Some),
+        }
+    }
+
+    /// Brings the cache up to date on one object, whatever has become of it.
+    pub async fn catch_up(&self, key: &Key) -> Result<(), ApiError> {
+        match self.refresh(key).await {
+            Ok(_) | Err(ApiError::Unreadable(_)) => Ok(()),
+            Err(error) => Err(error),
         }
     }
 
@@ -87,11 +96,9 @@ impl<T: Cached> Cache<T> {
     }
 
     async fn delete_with(&self, key: &Key, uid: &str, params: DeleteParams) -> Result<(), ApiError> {
-        match self.kubernetes.send::<Value>(Self::requests(&key.0).delete(&key.1, &params)?).await {
-            Ok(reply) if is_lingering(&reply["metadata"]) => {
-                drop(serde_json::from_value(reply).map(|source| self.store(source, Origin::Write)));
-            }
-            Err(error) if error.is_conflict() => drop(self.refresh(key).await?),
+        match self.kubernetes.send::<Lenient<T::Source>>(Self::requests(&key.0).delete(&key.1, &params)?).await {
+            Ok(reply) if is_lingering(reply.meta()) => drop(self.store(reply, Origin::Write)),
+            Err(error) if error.is_conflict() => self.catch_up(key).await?,
             Err(error) if !error.is_not_found() => return Err(error),
             _ => self.bury(key, uid),
         }
@@ -117,6 +124,6 @@ impl<T: Cached> Cache<T> {
 }
 
 /// Whether a deleted object still waits for its grace period or a finalizer.
-fn is_lingering(metadata: &Value) -> bool {
-    metadata["deletionGracePeriodSeconds"].as_u64() > Some(0) || metadata["finalizers"].is_array()
+fn is_lingering(metadata: &ObjectMeta) -> bool {
+    metadata.deletion_grace_period_seconds > Some(0) || metadata.finalizers.is_some()
 }

@@ -1,19 +1,13 @@
 //! `AuditService`.
 
-use std::{
-    collections::HashSet,
-    pin::pin,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use thimble_proto::{
     Reason, Replies,
     v1::{self, audit_service_server::AuditService},
 };
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result};
 
 use super::{Api, invalid, unwrap, wire_time};
@@ -21,15 +15,12 @@ use crate::{
     audit::{Entry, Query, Record, Report},
     gateway::{
         auth::{Caller, Member},
+        brakes::Slot,
         pipeline::parse_thread,
     },
     resources::Role,
     store::unavailable,
 };
-
-/// A follower sees records that reach the store up to this long after their time.
-const LATENESS: Duration = Duration::from_hours(1);
-const MAX_PAUSE: Duration = Duration::from_mins(1);
 
 #[tonic::async_trait]
 impl AuditService for Api {
@@ -40,7 +31,8 @@ impl AuditService for Api {
         request: Request<v1::ListRecordsRequest>,
     ) -> Result<Response<v1::ListRecordsResponse>> {
         let (caller, request) = unwrap(request)?;
-        let query = query_of(&self.auditor(caller, &request.tenant).await?, &request)?;
+        let (member, _slot) = self.auditor(caller, &request.tenant).await?;
+        let query = query_of(&member, &request)?;
         let size = if request.page_size == 0 { 200 } else { request.page_size.min(1000) as usize };
         let (entries, next) = self.0.trail.page(&query, &request.page_token, size).await.map_err(unavailable)?;
         Ok(v1::ListRecordsResponse {
@@ -58,34 +50,31 @@ impl AuditService for Api {
         let member = self.0.admit(caller, &request.tenant, &[Role::Auditor])?;
         let mut query = query_of(&member, &request)?;
         query.since.get_or_insert_with(Timestamp::now);
-        let (api, (sender, records)) = (self.clone(), mpsc::channel(64));
-        tokio::spawn(async move {
-            let follow = async {
-                let (mut ticks, mut seen) = (api.ticks(member, Role::Auditor, Duration::from_secs(1)), HashSet::new());
-                while ticks.try_next().await?.is_some() {
-                    let (began, clock, mut listing) = (Timestamp::now(), Instant::now(), None);
-                    {
-                        let mut segments = pin!(api.0.trail.unseen(&query, &mut seen).await.map_err(unavailable)?);
-                        while let Some(entries) = segments.try_next().await.map_err(unavailable)? {
-                            listing.get_or_insert_with(|| clock.elapsed());
-                            for entry in entries {
-                                let _ = sender.send(Ok(describe(entry))).await;
-                            }
-                        }
+        let slot = self.0.brakes.occupy_watch(&member)?;
+        let buffers = member.caller.buffers.clone();
+        let mut follower = self.0.trail.follow(query);
+        follower.look().await.map_err(unavailable)?;
+        let segments = stream::try_unfold(
+            (self.clone(), member, follower, slot),
+            async |(api, mut member, mut follower, slot)| {
+                loop {
+                    if let Some(entries) = follower.read().await.map_err(unavailable)? {
+                        return Ok::<_, tonic::Status>(Some((entries, (api, member, follower, slot))));
                     }
-                    query.since = query.since.max(Some(began - LATENESS));
-                    query.forget_passed(&mut seen);
-                    // Each round lists the day, so a busy tenant's follower must not keep the store busy too.
-                    tokio::time::sleep((listing.unwrap_or_else(|| clock.elapsed()) * 4).min(MAX_PAUSE)).await;
+                    member = api.pause(&member, Role::Auditor, std::future::pending::<()>()).await?;
+                    follower.look().await.map_err(unavailable)?;
                 }
-                Ok::<_, tonic::Status>(())
-            };
-            tokio::select! {
-                Err(status) = follow => drop(sender.send(Err(status)).await),
-                () = sender.closed() => {}
-            }
+            },
+        );
+        let records = segments.map_ok(move |entries| {
+            let records: Vec<_> = entries.into_iter().map(describe).collect();
+            let held = buffers.hold(records.iter().map(prost::Message::encoded_len).sum());
+            stream::iter(records).map(move |record| {
+                let _until_the_last = &held;
+                Ok(record)
+            })
         });
-        Ok(ReceiverStream::new(records).boxed().into())
+        Ok(records.try_flatten().boxed().into())
     }
 
     async fn verify_records(
@@ -93,14 +82,15 @@ impl AuditService for Api {
         request: Request<v1::VerifyRecordsRequest>,
     ) -> Result<Response<v1::VerifyRecordsResponse>> {
         let (caller, request) = unwrap(request)?;
-        let member = self.auditor(caller, &request.tenant).await?;
+        let (member, _slot) = self.auditor(caller, &request.tenant).await?;
         let (records, problems) = self.0.trail.verify(&member.tenant).await.map_err(|error| unavailable(&*error))?;
         Ok(v1::VerifyRecordsResponse { records, problems }.into())
     }
 
     async fn get_report(&self, request: Request<v1::SessionRef>) -> Result<Response<v1::Report>> {
         let (caller, request) = unwrap(request)?;
-        let (member, thread) = (self.auditor(caller, &request.tenant).await?, parse_thread(&request.thread)?);
+        let (member, _slot) = self.auditor(caller, &request.tenant).await?;
+        let thread = parse_thread(&request.thread)?;
         let query = Query { tenant: member.tenant.to_string(), thread: Some(thread.to_string()), ..Query::default() };
         let (mut report, mut is_empty) = (Report::new(&thread), true);
         let add = |record: &Record| {
@@ -118,10 +108,11 @@ impl AuditService for Api {
 
 impl Api {
     /// First ships this replica's spool, so that a caller sees what it has just done.
-    async fn auditor(&self, caller: Caller, tenant: &str) -> Result<Member> {
+    async fn auditor(&self, caller: Caller, tenant: &str) -> Result<(Member, Slot)> {
         let member = self.0.admit(caller, tenant, &[Role::Auditor])?;
+        let slot = self.0.brakes.occupy_watch(&member)?;
         self.flush_spool(Duration::from_secs(3)).await;
-        Ok(member)
+        Ok((member, slot))
     }
 
     /// Says whether it was done in time. It is a task of its own, so that no caller can cancel it halfway.
@@ -140,11 +131,14 @@ fn query_of(member: &Member, request: &v1::ListRecordsRequest) -> Result<Query> 
         time.map(|time| Timestamp::new(time.seconds, time.nanos).map_err(|error| invalid(field, error))).transpose()
     };
     let verdict = given(&request.verdict).map(|verdict| serde_json::from_value(verdict.to_lowercase().into()));
+    let kind =
+        |kind: &String| serde_json::from_value(kind.to_lowercase().into()).map_err(|error| invalid("kinds", error));
     Ok(Query {
         tenant: member.tenant.to_string(),
         thread: given(&request.thread),
         agent: given(&request.agent),
         verdict: verdict.transpose().map_err(|_| invalid("verdict", "must be allow, ask or deny"))?,
+        kinds: request.kinds.iter().map(kind).collect::<Result<_>>()?,
         since: time("since", request.since)?,
         until: time("until", request.until)?,
     })

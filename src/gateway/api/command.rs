@@ -19,6 +19,7 @@ use crate::{
         pipeline::{Action, Call},
     },
     names::{random_id, short_hash},
+    service::without_stalling,
     text::clip,
 };
 
@@ -88,11 +89,12 @@ impl Order {
         let own = env_of(&request.env)?;
         let env =
             call.session.spec.env.iter().chain(&own).map(|(name, value)| (name.to_string(), value.clone())).collect();
-        Ok(Self { cwd: absolute(&request.cwd), env, tool, request })
+        let cwd = absolute(&thimble_policy::expand_home(&request.cwd).unwrap_or_else(|| request.cwd.clone()));
+        Ok(Self { request, cwd, env, tool })
     }
 
     /// With `edit`, judges an approver's replacement for the command.
-    pub fn judge(&self, policies: &Policies, edit: Option<&str>) -> tonic::Result<Decision> {
+    fn judge(&self, policies: &Policies, edit: Option<&str>) -> tonic::Result<Decision> {
         let request = &self.request;
         if let Some((name, arguments)) = &self.tool {
             return policies.call_tool(name, arguments, &self.env).map_err(|error| match error {
@@ -114,7 +116,7 @@ impl Order {
         let judge = || policies.judge(&thimble_policy::Request { command, env: &self.env, cwd: &self.cwd, stdin });
         // A contrived script can take a good part of a second, which other tenants' calls must not wait for.
         let is_brief = edit.is_none() && request.encoded_len() < 512 && !request.command.contains(['{', ';', '\n']);
-        Ok(if is_brief { judge() } else { tokio::task::block_in_place(judge) })
+        Ok(if is_brief { judge() } else { without_stalling(judge) })
     }
 
     /// Stands for all that decides what the command does.
@@ -145,6 +147,21 @@ impl Order {
             asked if asked <= most => Ok(asked),
             _ => Err(invalid("timeout_seconds", format!("the policy allows at most {}", most.as_secs_f64()))),
         }
+    }
+
+    /// The decision that `permit` would act on, and the approval that it rests on.
+    pub async fn foresee(&self, call: &Call) -> tonic::Result<(Decision, String)> {
+        let request_id = self.request.request_id.clone();
+        let action = Action {
+            judge: &|policies, edit| self.judge(policies, edit),
+            fingerprint: &|| self.fingerprint(),
+            env: &self.env,
+            stdin: &Vec::new,
+            cost: Used::default(),
+            record: Record { call: process_of(call, &request_id), request_id, ..Record::new(Kind::Command, "") },
+            tool: None,
+        };
+        call.foresee(&action).await
     }
 
     pub async fn permit(self, call: Call, mode: Mode) -> tonic::Result<(Running, RunRequest)> {

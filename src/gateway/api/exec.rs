@@ -80,7 +80,7 @@ impl ExecService for Api {
     async fn check(&self, request: Request<ExecRequest>) -> Result<Response<v1::CheckResponse>> {
         let (caller, request) = unwrap(request)?;
         let call = self.enter(caller, &request, EXEC)?;
-        let decision = Order::command(&call, request)?.judge(&call.policies, None)?;
+        let (decision, approval) = Order::command(&call, request)?.foresee(&call).await?;
         let part = |part: thimble_policy::Part| v1::check_response::Part {
             text: clip(&part.text, 1024),
             verdict: wire_verdict(part.verdict),
@@ -95,6 +95,7 @@ impl ExecService for Api {
             alternative: decision.alternative.unwrap_or_default(),
             policy_version: call.policies.version(),
             parts: decision.parts.into_iter().take(1000).map(part).collect(),
+            approval,
         }))
     }
 

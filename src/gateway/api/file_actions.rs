@@ -10,6 +10,9 @@ pub trait FileAction: Addressed + prost::Message + Clone + Sync {
 
     fn touches(&self) -> tonic::Result<Vec<(Operation, String)>>;
 
+    /// Replaces a leading `~` in its paths, so that the policy and the daemon see the same ones.
+    fn expand_home(&mut self);
+
     /// The bytes that it brings.
     fn payload(&self) -> usize;
 
@@ -23,7 +26,7 @@ pub trait FileAction: Addressed + prost::Message + Clone + Sync {
 }
 
 macro_rules! actions {
-    ($($request:ident $name:literal |$it:ident| $touches:expr $(, $payload:ident)? $(=> $shown:expr)? $(; without $($skipped:ident)+)? ;;)+) => {$(
+    ($($request:ident $name:literal [$($path:ident)*] |$it:ident| $touches:expr $(, $payload:ident)? $(=> $shown:expr)? $(; without $($skipped:ident)+)? ;;)+) => {$(
         impl FileAction for v1::$request {
             const NAME: &str = $name;
 
@@ -31,6 +34,10 @@ macro_rules! actions {
                 let $it = self;
                 let touches: Vec<(Operation, &str)> = Vec::from($touches);
                 Ok(touches.into_iter().map(|(operation, path)| (operation, absolute(path))).collect())
+            }
+
+            fn expand_home(&mut self) {
+                $(expand_home(&mut self.$path);)*
             }
 
             fn payload(&self) -> usize {
@@ -50,25 +57,25 @@ macro_rules! actions {
 }
 
 actions! {
-    StatRequest "stat" |it| [(Read, &*it.path)];;
-    ListRequest "list" |it| [(Read, &*it.path)];;
-    ReadRequest "read" |it| [(Read, &*it.path)];;
-    DownloadRequest "download" |it| [(Read, &*it.path)];;
-    DownloadDirectoryRequest "download directory" |it| [(Read, &*it.path)];;
-    GlobRequest "glob" |it| [(Read, &*it.path)];;
-    GrepRequest "grep" |it| [(Read, &*it.path)];;
-    MarkRequest "mark" |_it| [(Read, "")];;
-    DiffRequest "diff" |_it| [(Read, "")];;
-    WriteRequest "write" |it| [(Write, &*it.path)], content => start_of(&it.content);;
-    UploadRequest "upload" |it| [(Write, &*it.path)], data; without data done;;
-    UploadDirectoryRequest "upload directory" |it| [(Write, &*it.path)], data; without data done;;
-    EditRequest "edit" |it| [(Read, &*it.path), (Write, &*it.path)], new_text
+    StatRequest "stat" [path] |it| [(Read, &*it.path)];;
+    ListRequest "list" [path] |it| [(Read, &*it.path)];;
+    ReadRequest "read" [path] |it| [(Read, &*it.path)];;
+    DownloadRequest "download" [path] |it| [(Read, &*it.path)];;
+    DownloadDirectoryRequest "download directory" [path] |it| [(Read, &*it.path)];;
+    GlobRequest "glob" [path] |it| [(Read, &*it.path)];;
+    GrepRequest "grep" [path] |it| [(Read, &*it.path)];;
+    MarkRequest "mark" [] |_it| [(Read, "")];;
+    DiffRequest "diff" [] |_it| [(Read, "")];;
+    WriteRequest "write" [path] |it| [(Write, &*it.path)], content => start_of(&it.content);;
+    UploadRequest "upload" [path] |it| [(Write, &*it.path)], data; without data done;;
+    UploadDirectoryRequest "upload directory" [path] |it| [(Write, &*it.path)], data; without data done;;
+    EditRequest "edit" [path] |it| [(Read, &*it.path), (Write, &*it.path)], new_text
         => [b"replaces:\n", &start_of(&it.old_text)[..], b"\nwith:\n", &start_of(&it.new_text)].concat();;
-    MakeDirectoryRequest "make directory" |it| [(Write, &*it.path)];;
-    ChmodRequest "chmod" |it| [(Write, &*it.path)] => format!("mode {:04o}", it.mode()).into();;
-    DeleteRequest "delete" |it| [(Delete, &*it.path)];;
+    MakeDirectoryRequest "make directory" [path] |it| [(Write, &*it.path)];;
+    ChmodRequest "chmod" [path] |it| [(Write, &*it.path)] => format!("mode {:04o}", it.mode()).into();;
+    DeleteRequest "delete" [path] |it| [(Delete, &*it.path)];;
     // A move loses nothing, so it does not ask as a deletion does. The daemon still refuses it if deleting is denied.
-    MoveRequest "move" |it| [(Read, &*it.source), (Write, &*it.source), (Write, &*it.destination)];;
+    MoveRequest "move" [source destination] |it| [(Read, &*it.source), (Write, &*it.source), (Write, &*it.destination)];;
 }
 
 impl FileAction for v1::ApplyPatchRequest {
@@ -83,6 +90,10 @@ impl FileAction for v1::ApplyPatchRequest {
             .collect())
     }
 
+    fn expand_home(&mut self) {
+        expand_home(&mut self.directory);
+    }
+
     fn payload(&self) -> usize {
         self.patch.len()
     }
@@ -93,6 +104,12 @@ impl FileAction for v1::ApplyPatchRequest {
 
     fn essence(&self) -> Self {
         Self { patch: self.patch.clone(), directory: self.directory.clone(), ..Self::default() }
+    }
+}
+
+fn expand_home(path: &mut String) {
+    if let Some(expanded) = thimble_policy::expand_home(path) {
+        *path = expanded;
     }
 }
 

@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use thimble_policy::{Decision, Operation, Policies};
 use thimble_proto::{
-    Reason, Replies, streams,
+    NOTICE_HEADER, Reason, Replies, streams,
     v1::{self, file_service_server::FileService, issue_token_request},
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Result, Streaming};
+use tonic::{Request, Response, Result, Status, Streaming, metadata::MetadataValue};
 
 use super::{Api, at_most, file_actions::FileAction, invalid, unwrap};
 use crate::{
@@ -25,16 +25,14 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_mins(10);
 const MAX_RECORDED_PATHS: usize = 200;
+/// Many clients accept only 8 KiB of headers, and an error needs its share.
+const MAX_NOTICE_BYTES: usize = 2000;
 
 type Touches = [(Operation, String)];
 
 fn judge(policies: &Policies, name: &str, touches: &Touches) -> Result<Decision> {
-    let decisions = touches.iter().map(|(operation, path)| policies.judge_file(*operation, path));
-    let mut strictest =
-        decisions.max_by_key(|decision| decision.verdict).ok_or_else(|| invalid("patch", "changes no file"))?;
-    // With several paths, another rule may be asking too.
-    if touches.len() > 1 {
-        strictest.forget_asking_rules();
+    if touches.is_empty() {
+        return Err(invalid("patch", "changes no file"));
     }
     let mut paths: Vec<_> = touches
         .iter()
@@ -43,9 +41,7 @@ fn judge(policies: &Policies, name: &str, touches: &Touches) -> Result<Decision>
         })
         .collect();
     paths.dedup();
-    strictest.normalized = format!("{name} {}", paths.join(" "));
-    strictest.files = touches.to_vec();
-    Ok(strictest)
+    Ok(Decision { normalized: format!("{name} {}", paths.join(" ")), ..policies.judge_files(touches) })
 }
 
 impl Api {
@@ -89,14 +85,15 @@ impl Api {
         request: Request<Q>,
         detail: &str,
         send: impl Fn(Daemon, Q) -> F,
-    ) -> Result<(Permit, R)>
+    ) -> Result<(Permit, Response<R>)>
     where
         F: Future<Output = Result<Response<R>>>,
     {
-        let (caller, request) = unwrap(request)?;
+        let (caller, mut request) = unwrap(request)?;
+        request.expand_home();
         let (permit, changed) = self.permit_file(caller, &request, detail).await?;
         let outcome = permit.forward(PATIENCE, |daemon| send(daemon, request.clone())).await;
-        let reply = conclude(&permit, changed, request.payload() as u64, outcome)?;
+        let reply = conclude::<Q, _>(&permit, changed, request.payload() as u64, outcome)?;
         Ok((permit, reply))
     }
 
@@ -109,7 +106,8 @@ impl Api {
         F: Future<Output = Result<Response<R>>>,
     {
         let (caller, mut rest) = unwrap(request)?;
-        let first = streams::first(&mut rest).await?;
+        let mut first = streams::first(&mut rest).await?;
+        first.expand_home();
         let (permit, changed) = self.permit_file(caller, &first, "").await?;
         let ((sender, parts), mut bytes) = (mpsc::channel(2), first.payload() as u64);
         // If this fails, the stream ends without `done`, and the daemon keeps the old file.
@@ -131,21 +129,38 @@ impl Api {
             outcome = permit.forward_once(|daemon| send(daemon, ReceiverStream::new(parts))) => outcome,
             failure = meter => failure,
         };
-        conclude(&permit, changed, bytes, outcome).map(Response::new)
+        conclude::<Q, _>(&permit, changed, bytes, outcome)
     }
 }
 
 /// A read that works has only its decision on record.
-fn conclude<R>(permit: &Permit, changed_files: Vec<String>, bytes_sent: u64, outcome: Result<R>) -> Result<R> {
+fn conclude<Q: FileAction, R>(
+    permit: &Permit,
+    changed_files: Vec<String>,
+    bytes_sent: u64,
+    outcome: Result<R>,
+) -> Result<Response<R>> {
     match &outcome {
         Ok(_) if changed_files.is_empty() => {}
         Ok(_) => permit.call.gateway.spool.note(Record {
+            changes_complete: changed_files.len() < MAX_RECORDED_PATHS && Q::NAME != v1::UploadDirectoryRequest::NAME,
             changed_files,
             bytes_sent,
             event: "done".into(),
             ..permit.result_record()
         }),
         Err(status) => permit.record_failure(status),
+    }
+    // A failure needs them most: the file that is not found may be one that was lost.
+    let mut outcome = outcome.map(Response::new);
+    let headers = outcome.as_mut().map_or_else(Status::metadata_mut, Response::metadata_mut);
+    let gateway = &permit.call.gateway;
+    let mut room = MAX_NOTICE_BYTES;
+    for notice in gateway.warnings(permit.call.session.id()).into_iter().chain(gateway.untold_events(&permit.pod())) {
+        if let Some(left) = room.checked_sub(notice.len()) {
+            headers.append_bin(NOTICE_HEADER, MetadataValue::from_bytes(notice.as_bytes()));
+            room = left;
+        }
     }
     outcome
 }
@@ -160,14 +175,14 @@ macro_rules! service {
         #[tonic::async_trait]
         impl FileService for Api {
             $(async fn $unary(&self, request: Request<v1::$unary_request>) -> Result<Response<v1::$unary_response>> {
-                Ok(self.unary(request, "", |daemon, request| async { daemon.files().$unary(request).await }).await?.1.into())
+                Ok(self.unary(request, "", |daemon, request| async { daemon.files().$unary(request).await }).await?.1)
             })+
 
             $(type $stream = Replies<v1::$part>;
 
             async fn $download(&self, request: Request<v1::$download_request>) -> Result<Response<Self::$stream>> {
                 let (permit, parts) = self.unary(request, "", |daemon, request| async { daemon.files().$download(request).await }).await?;
-                Ok(Arc::new(permit).relay(parts).into())
+                Ok(parts.map(|parts| Arc::new(permit).relay(parts)))
             })+
 
             $(async fn $upload(&self, request: Request<Streaming<v1::$upload_request>>) -> Result<Response<v1::$upload_response>> {
@@ -206,6 +221,6 @@ service! {
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Result<Response<v1::DeleteResponse>> {
         let detail = if request.get_ref().recursive { " recursively" } else { "" };
-        Ok(self.unary(request, detail, |daemon, request| async { daemon.files().delete(request).await }).await?.1.into())
+        Ok(self.unary(request, detail, |daemon, request| async { daemon.files().delete(request).await }).await?.1)
     }
 }

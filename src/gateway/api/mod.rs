@@ -18,11 +18,10 @@ mod tenants;
 
 use std::{fmt::Display, str::FromStr, sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use thimble_policy::Verdict;
 use thimble_proto::{
-    Reason, Replies,
+    Reason,
     v1::{self, CallOptions, issue_token_request::Operation},
 };
 use tonic::Request;
@@ -72,16 +71,23 @@ impl Api {
         self.0.enter(self.0.admit(caller, tenant, &[Role::Agent])?, thread, options, operation)
     }
 
-    /// For a call that lasts: yields the member at once and then at intervals, for as long as it keeps its role.
-    fn ticks(&self, member: Member, role: Role, interval: Duration) -> Replies<Member> {
-        let next = move |(api, member, wait): (Self, Member, Duration)| async move {
-            if api.0.draining.run_until_cancelled(tokio::time::sleep(wait)).await.is_none() {
-                return Err(Reason::ClusterUnavailable.because("The gateway is restarting. Call again."));
-            }
-            let member = api.0.reauthorize(&member, role).await?;
-            Ok(Some((member.clone(), (api, member, interval))))
+    /// For a watch: waits for `news`, but at most a second, and gives the member anew if it still has its role.
+    async fn pause(&self, member: &Member, role: Role, news: impl Future) -> tonic::Result<Member> {
+        let wait = tokio::time::timeout(Duration::from_secs(1), news);
+        if self.0.draining.run_until_cancelled(wait).await.is_none() {
+            return Err(Reason::ClusterUnavailable.because("The gateway is restarting. Call again."));
+        }
+        self.0.reauthorize(member, role).await
+    }
+
+    /// What a front that shows text must add to the reply of a file call.
+    pub fn take_notices(&self, caller: Caller, tenant: &str, thread: &str) -> Vec<String> {
+        let member = self.0.authorize(caller, tenant, &[Role::Agent]);
+        let Ok(session) = member.and_then(|member| self.0.find_live_session(&member, thread)) else {
+            return Vec::new();
         };
-        stream::try_unfold((self.clone(), member, Duration::ZERO), next).boxed()
+        let events = self.0.cluster.working_pod(&session).map(|pod| self.0.take_untold_events(&pod));
+        events.into_iter().flatten().chain(self.0.warnings(session.id())).collect()
     }
 
     fn enter_as_backend(&self, caller: Caller, request: &impl Addressed) -> tonic::Result<Call> {

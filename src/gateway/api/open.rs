@@ -9,7 +9,7 @@ use thimble_proto::{Reason, v1::OpenSessionRequest};
 use super::{Api, invalid, spec::spec_of};
 use crate::{
     audit::Record,
-    cluster::Key,
+    cluster::{Key, Topic},
     gateway::{auth::Member, pipeline::CATCH_UP},
     resources::{Resources, SandboxSession, SandboxSessionSpec},
 };
@@ -87,7 +87,10 @@ impl Api {
         };
         // Its template and policies may have been applied a moment ago, together with its tenant.
         let is_complete = || check().ok().filter(|&has_policy| has_policy);
-        if tokio::time::timeout(CATCH_UP, cluster.kubernetes.until(is_complete)).await.is_err() {
+        if tokio::time::timeout(CATCH_UP, cluster.kubernetes.subscribe([Topic::Settings]).until(is_complete))
+            .await
+            .is_err()
+        {
             check()?;
         }
         gateway.check_room(&session)?;
@@ -102,7 +105,16 @@ impl Api {
                 gateway.spool.note(member.sign(Record::lifecycle(&made, "opened", "")));
                 Ok(Some(made))
             }
-            Err(error) if error.is_conflict() => Ok(cluster.sessions.refresh(&key).await.map(|_| None)?),
+            Err(error) if error.is_conflict() => {
+                cluster.sessions.refresh(&key).await?;
+                let is_free = || (!cluster.sessions.is_held(&key)).then_some(None);
+                tokio::time::timeout(CATCH_UP, cluster.sessions.changes().until(is_free)).await.map_err(|_| {
+                    Reason::SessionConflict.because(format!(
+                        "The thread's last session is closed, but a finalizer holds its object {}. Remove that first.",
+                        key.1
+                    ))
+                })
+            }
             Err(error) => Err(error.into()),
         }
     }

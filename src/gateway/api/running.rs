@@ -14,6 +14,7 @@ use tonic::Streaming;
 use super::{command::absolute, exec::QUICK};
 use crate::{
     audit::{Kind, Record},
+    cluster::Sandbox,
     gateway::{brakes::Trouble, pipeline::Permit},
     metrics,
     text::clip,
@@ -76,12 +77,11 @@ impl Running {
         }
         if let Some(claim) = &pod.claim {
             result.incarnation.clone_from(&claim.incarnation);
-            let restart =
-                || format!("Every process of the sandbox was lost: {}. Its files are intact.", pod.describe_restart());
-            let news =
-                if pod.restarts > 0 { Some(restart()) } else { claim.loss.clone().or_else(|| claim.notice.clone()) };
-            result.notices.extend(news.filter(|_| report.first_since_start));
         }
+        if report.first_since_start {
+            result.notices.splice(..0, self.events_since_last_result(&pod));
+        }
+        result.notices.extend(permit.call.gateway.warnings(permit.call.session.id()));
         if report.first_delivery || result.replayed {
             self.record(&result, report.first_delivery);
         }
@@ -92,6 +92,16 @@ impl Running {
                 permit.call.gateway.blocked_hosts(&permit.call.session, Some(within), Duration::from_millis(200)).await;
         }
         Ok(result)
+    }
+
+    /// For a daemon's first result: how the session came to its pod, and why there is a new daemon in it.
+    fn events_since_last_result(&self, pod: &Sandbox) -> Vec<String> {
+        let mut events = self.permit.call.gateway.take_untold_events(pod);
+        if pod.inspection.as_ref().is_some_and(|daemon| daemon.interrupted) {
+            let files = if events.is_empty() { "Its files are intact" } else { "That did not change its files" };
+            events.push(format!("Every process of the sandbox was lost: {}. {files}.", pod.describe_restart()));
+        }
+        events
     }
 
     fn record(&self, result: &ExecResponse, counts: bool) {
@@ -116,6 +126,9 @@ impl Running {
             stderr_bytes: result.stderr_bytes,
             stderr_sha256: clip(&result.stderr_sha256, 64),
             changed_files: changed.map(|change| clip(&absolute(&change.path), 512)).collect(),
+            changes_complete: result.changes.as_ref().is_some_and(|changes| {
+                changes.files.len() <= MAX_RECORDED_FILES && !changes.files_truncated && changes.unreadable.is_empty()
+            }),
             anomalies: if counts { self.count(result, stopped_by) } else { Vec::new() },
             ..self.permit.result_record()
         });
@@ -156,6 +169,7 @@ impl Running {
 
     /// The daemon's events as the caller gets them. They end with the first result.
     pub fn relay(self, reports: Streaming<Report>) -> Replies<ProcessEvent> {
+        self.permit.call.member.caller.buffers.note_relay();
         // A stream that has stalled is the caller's doing, so only the wait for the daemon has a limit.
         let next = |state: Option<(Self, Streaming<Report>)>| async move {
             let Some((mut running, mut reports)) = state else { return Ok(None) };

@@ -24,7 +24,7 @@ use crate::{
     gateway::auth::Member,
     metrics,
     names::{Id, ObjectName},
-    resources::{Condition, Phase, Role, SAVED, SandboxSession},
+    resources::{Cause, Phase, Role, SandboxSession},
 };
 
 const SUSPEND_PATIENCE: Duration = Duration::from_mins(30);
@@ -81,12 +81,12 @@ impl SessionService for Api {
             };
             let is_reported =
                 now.state().observed_generation >= session.metadata.generation && now.state().suspending.is_none();
-            let failure = Condition::problem(&now.state().conditions, SAVED).filter(|_| is_reported);
+            let failure = now.save_problem().filter(|problem| is_reported && problem.cause == Cause::SaveFailed);
             // A call may resume it at once.
             let is_done = matches!(now.state().phase, Phase::Suspended | Phase::Expired) || !now.spec.suspended;
             if is_done { Some(Ok(self.describe(&now))) } else { failure.map(|problem| Err(problem.into())) }
         };
-        let waited = timeout(SUSPEND_PATIENCE, self.0.cluster.kubernetes.until(outcome)).await;
+        let waited = timeout(SUSPEND_PATIENCE, self.0.cluster.changes_to(session.id()).until(outcome)).await;
         let described = waited.unwrap_or_else(|_| {
             Err(Reason::SessionNotReady.because("The session is not suspended yet. Is the operator running?"))
         });
@@ -123,7 +123,18 @@ impl SessionService for Api {
 
     async fn issue_token(&self, request: Request<v1::IssueTokenRequest>) -> Result<Response<v1::IssueTokenResponse>> {
         let (caller, request) = unwrap(request)?;
-        self.issue(&self.0.admit_backend(caller, &request.tenant)?, request).map(Response::new)
+        self.issue(&self.0.admit_backend(caller, &request.tenant)?, request).await.map(Response::new)
+    }
+
+    async fn revoke_tokens(
+        &self,
+        request: Request<v1::RevokeTokensRequest>,
+    ) -> Result<Response<v1::RevokeTokensResponse>> {
+        let (caller, request) = unwrap(request)?;
+        let member = self.0.admit(caller, &request.tenant, &[Role::Agent, Role::Approver])?;
+        member.check_not_sub_agent()?;
+        self.revoke(&member, &request).await?;
+        Ok(v1::RevokeTokensResponse {}.into())
     }
 
     async fn set_credential(
@@ -154,11 +165,14 @@ impl SessionService for Api {
         if value.contains(char::is_control) {
             return Err(invalid("value", "must not hold control characters"));
         }
-        self.0.spool.record(member.sign(Record::lifecycle(
-            &session,
-            "credential",
-            &format!("Slot {slot} was {}.", if value.is_empty() { "cleared" } else { "set" }),
-        )))?;
+        self.0
+            .spool
+            .record(member.sign(Record::lifecycle(
+                &session,
+                "credential",
+                &format!("Slot {slot} was {}.", if value.is_empty() { "cleared" } else { "set" }),
+            )))
+            .await?;
         // Each slot is applied by a manager of its own, so the others stay as they are without our reading them.
         let data = (!value.is_empty()).then(|| json!({&*slot: k8s_openapi::ByteString(value.into())}));
         let metadata = json!({"name": session.child_name(), "ownerReferences": owned_by(&*session)});
@@ -228,7 +242,8 @@ impl Api {
     fn describe(&self, session: &SandboxSession) -> v1::Session {
         let (cluster, status) = (&self.0.cluster, session.state());
         let (terms, pod, expires_at) = (cluster.terms(session).ok(), cluster.pod_of(session), cluster.expiry(session));
-        let works = cluster.working_pod(session).is_some();
+        let restore_fails = session.problem().is_some_and(|problem| problem.cause == Cause::RestoreFailed);
+        let works = cluster.working_pod(session).is_some_and(|pod| !restore_fails || self.0.links.has_files(&pod));
         let problem = if cluster.is_live(session) {
             session.problem().filter(|_| !works)
         } else {
@@ -253,6 +268,8 @@ impl Api {
             expires_at: Some(wire_time(expires_at)),
             policy: terms.map(|terms| terms.template.spec.policy.clone()).unwrap_or_default(),
             restrict: session.spec.restrict.iter().map(ToString::to_string).collect(),
+            save_error: session.save_problem().map(|problem| problem.message).unwrap_or_default(),
+            saved_at: status.saved.as_ref().filter(|saved| !saved.archive.is_empty()).map(|saved| wire_time(saved.at)),
             loss: pod
                 .and_then(|pod| pod.claim.as_ref()?.loss.clone())
                 .or_else(|| status.loss.clone())

@@ -3,7 +3,6 @@
 use futures::{StreamExt, TryStreamExt, stream};
 use thimble_proto::{
     Reason,
-    internal::ArchiveRequest,
     v1::{self, snapshot_service_server::SnapshotService},
 };
 use tonic::{Request, Response, Result};
@@ -11,7 +10,10 @@ use tonic::{Request, Response, Result};
 use super::{Api, at_most, unwrap, wire_time};
 use crate::{
     audit::{Kind, Record},
-    gateway::archives::{self, MANIFEST, Manifest},
+    gateway::{
+        archives::{self, Manifest},
+        janitor,
+    },
     store::unavailable,
 };
 
@@ -30,10 +32,9 @@ impl SnapshotService for Api {
         let permit = call.permit_unjudged(Some(record)).await?;
         let daemon = permit.connect().await?;
         let claim = permit.pod().claim.clone().unwrap_or_default();
-        let how = ArchiveRequest { complete: true, must_be_whole: true, ..ArchiveRequest::default() };
         let saved = self
             .0
-            .save_archive(&daemon, &claim, &path, (&permit.call.session.spec.thread, &request.description), how)
+            .save_archive(&daemon, &claim, &path, (&permit.call.session.spec.thread, &request.description), true)
             .await;
         Ok(describe(id, saved.inspect_err(|status| permit.record_failure(status))?).into())
     }
@@ -96,10 +97,7 @@ impl SnapshotService for Api {
             ..Record::new(Kind::Lifecycle, &member.tenant)
         };
         self.0.spool.note(member.sign(record));
-        object_store::ObjectStoreExt::delete(&*self.0.store.0, &path.clone().join(MANIFEST))
-            .await
-            .map_err(unavailable)?;
-        self.0.store.delete_all(&path).await.map_err(unavailable)?;
+        janitor::delete_snapshot(&self.0, &member.tenant, &path).await.map_err(unavailable)?;
         Ok(v1::DeleteSnapshotResponse {}.into())
     }
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use thimble_proto::{
     Reason,
     internal::{
-        AdoptRequest, ArchiveRequest, Empty, RecordRequest, SaveRequest, SaveResponse, SessionUid,
+        AdoptRequest, Empty, RecordRequest, SaveRequest, SaveResponse, SessionUid,
         storage_service_server::StorageService,
     },
     transport::Part,
@@ -20,6 +20,7 @@ use crate::{
     gateway::archives,
     link::require,
     resources::SandboxSession,
+    store::unavailable,
     text::{clip, visible},
 };
 
@@ -28,6 +29,7 @@ impl StorageService for Api {
     async fn record(&self, request: Request<RecordRequest>) -> Result<Response<Empty>> {
         require(&request, Part::Operator).or_else(|_| require(&request, Part::Egress))?;
         // All or none, since the sender repeats the whole request after an error.
+        self.0.spool.check_open()?;
         self.0.spool.check_room()?;
         for line in &request.get_ref().records {
             match serde_json::from_str::<Record>(line) {
@@ -35,12 +37,14 @@ impl StorageService for Api {
                 Err(error) => tracing::error!(%error, "a part sent a record that cannot be read"),
             }
         }
+        // The sender forgets them once it has this answer.
+        self.0.spool.flush().await.map_err(|error| Reason::AuditUnavailable.because(error.to_string()))?;
         Ok(Empty {}.into())
     }
 
     async fn adopt(&self, request: Request<AdoptRequest>) -> Result<Response<Empty>> {
         require(&request, Part::Gateway)?;
-        let adopted = self.0.spool.adopt(request.get_ref());
+        let adopted = self.0.spool.adopt(request.into_inner()).await;
         adopted.map(|()| Empty {}.into()).map_err(|error| Reason::AuditUnavailable.because(error.to_string()))
     }
 
@@ -69,10 +73,14 @@ impl StorageService for Api {
             reply.archive = archives::new_id();
             let path = archives::of_session(&claim.tenant, session.id()).join(reply.archive.as_str());
             // A pod that stays keeps what cannot be saved. From one that is going, most is better than nothing.
-            let complete = request.freeze.is_some();
-            let how =
-                ArchiveRequest { complete, must_be_whole: complete && !pod.is_leaving(), ..ArchiveRequest::default() };
-            self.0.save_archive(&daemon, claim, &path, (&session.spec.thread, ""), how).await?;
+            let must_be_whole = request.freeze.is_some() && !pod.is_leaving();
+            let manifest =
+                self.0.save_archive(&daemon, claim, &path, (&session.spec.thread, ""), must_be_whole).await?;
+            reply.left_out = manifest.left_out.join(", ");
+            // The session may have ended meanwhile, and its files with it, but for these.
+            if self.0.cluster.session(session.id()).is_none_or(|now| !self.0.cluster.is_live(&now)) {
+                self.0.store.delete_all(&path).await.map_err(unavailable)?;
+            }
         }
         Ok(reply.into())
     }
@@ -93,7 +101,7 @@ impl Api {
                 Some((session.clone(), cluster.pod_of(&session).filter(|pod| pod.daemon().is_some())?))
             })
         };
-        timeout(Duration::from_secs(3), cluster.kubernetes.until(find))
+        timeout(Duration::from_secs(3), cluster.changes_to(uid).until(find))
             .await
             .map_err(|_| Reason::SessionNotReady.because("The session has no pod that works."))
     }

@@ -1,23 +1,30 @@
-//! `IssueToken`.
+//! `IssueToken` and `RevokeTokens`.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
 use thimble_policy::Span;
-use thimble_proto::v1::{IssueTokenRequest, IssueTokenResponse, issue_token_request::Operation};
+use thimble_proto::{
+    Reason,
+    v1::{IssueTokenRequest, IssueTokenResponse, RevokeTokensRequest, issue_token_request::Operation},
+};
 
 use super::{Api, at_most, invalid, parse, parse_given, wire_time};
 use crate::{
     audit::Record,
-    gateway::auth::{Member, Scope, ScopeLimits},
+    cluster::Key,
+    gateway::auth::{Member, Revocations, Scope, ScopeLimits},
     names::Id,
+    resources::SandboxSession,
 };
 
 const DEFAULT_TTL: Duration = Duration::from_hours(1);
 const MAX_TTL: Duration = Duration::from_hours(24);
 
 impl Api {
-    pub(super) fn issue(&self, member: &Member, request: IssueTokenRequest) -> tonic::Result<IssueTokenResponse> {
+    pub(super) async fn issue(&self, member: &Member, request: IssueTokenRequest) -> tonic::Result<IssueTokenResponse> {
         let call = self.0.enter(member.clone(), &request.thread, None, None)?;
         let (agent, ttl) =
             (parse::<Id>("agent", &request.agent)?, parse_given("ttl", &request.ttl)?.map_or(DEFAULT_TTL, Span::get));
@@ -52,6 +59,7 @@ impl Api {
             holder: member.holder(),
             access_hash: member.access_hash(),
             expires_at: Timestamp::now() + ttl,
+            revocations: Revocations::of(&call.session).ok_or_else(unreadable)?.count(&agent),
             restrict: request.restrict,
             operations: if only_tools { vec![Operation::Tools.into()] } else { request.operations },
             tools: request.tools,
@@ -69,7 +77,35 @@ impl Api {
             scope.expires_at,
             scope.restrict.join(", ")
         );
-        self.0.spool.record(call.sign(Record::lifecycle(&call.session, "token", &message)))?;
+        self.0.spool.record(call.sign(Record::lifecycle(&call.session, "token", &message))).await?;
         Ok(IssueTokenResponse { token: self.0.sign_scope(&scope), expires_at: Some(wire_time(scope.expires_at)) })
     }
+
+    pub(super) async fn revoke(&self, member: &Member, request: &RevokeTokensRequest) -> tonic::Result<()> {
+        let agent = parse_given::<Id>("agent", &request.agent)?;
+        loop {
+            let session = self.0.find_live_session(member, &request.thread)?;
+            let mut revocations = Revocations::of(&session).ok_or_else(unreadable)?;
+            match &agent {
+                None => revocations.revoke_all(),
+                Some(agent) if revocations.revoke(agent) => {}
+                Some(_) => {
+                    return Err(invalid("agent", "too many have been revoked one by one; leave it out to revoke all"));
+                }
+            }
+            let patch =
+                json!({"metadata": {"annotations": {SandboxSession::REVOCATIONS: json!(revocations).to_string()}}});
+            let version = session.resource_version().unwrap_or_default();
+            if self.0.cluster.sessions.patch_unchanged(&Key::of(&session.metadata), &version, patch).await?.is_some() {
+                let whose = agent.map_or("every sub-agent".to_owned(), |agent| format!("sub-agent {agent}"));
+                self.0.spool.note(member.sign(Record::lifecycle(&session, "tokens revoked", &format!("For {whose}."))));
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn unreadable() -> tonic::Status {
+    let name = SandboxSession::REVOCATIONS;
+    Reason::SessionFailed.because(format!("The session's annotation {name} cannot be read, so no token works for it."))
 }

@@ -2,19 +2,28 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use thimble_proto::{
     Reason,
     v1::{self, tenant_service_server::TenantService},
 };
+use tokio::time::{sleep, timeout};
 use tonic::{Request, Response, Result};
 
 use super::{Api, unwrap};
 use crate::{
     audit::{Kind, NO_TENANT, Record},
-    cluster::Key,
+    cluster::{Key, Sandbox},
     resources::{Role, SandboxSession},
     store::{Store, unavailable},
 };
+
+/// Longer than a pod's grace period.
+const POD_PATIENCE: Duration = Duration::from_secs(150);
+/// How long after a session's end a record of it can still be made. The purge lasts as long, so that it drops no record
+/// of work that comes after it.
+const LAST_RECORDS: Duration = Duration::from_secs(2);
+const MAX_ROUNDS: u32 = 3;
 
 #[tonic::async_trait]
 impl TenantService for Api {
@@ -29,16 +38,50 @@ impl TenantService for Api {
             message: member.tenant.to_string(),
             ..Record::new(Kind::Lifecycle, NO_TENANT)
         }));
-        let sessions = cluster.sessions.find(&SandboxSession::of_tenant(&member.tenant));
-        for session in &sessions {
-            cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
+        let tenant = &*member.tenant;
+        let mut sessions = 0;
+        for round in 1.. {
+            sessions += self.end_sessions(tenant).await?;
+            // What other parts and replicas have to record of those endings is dropped rather than waited for.
+            self.0.trail.refuse_until(tenant, Timestamp::now() + LAST_RECORDS).await.map_err(unavailable)?;
+            sleep(LAST_RECORDS).await;
+            if cluster.sessions.count(&SandboxSession::of_tenant(tenant))
+                + cluster.pods.count(&Sandbox::of_tenant(tenant))
+                == 0
+            {
+                break;
+            }
+            if round == MAX_ROUNDS {
+                return Err(
+                    Reason::Interrupted.because("The tenant keeps opening sessions. Stop its calls, and purge again.")
+                );
+            }
         }
-        // The records of those closings come from other parts and replicas, within a few seconds.
-        tokio::time::sleep(Duration::from_secs(4)).await;
         if !self.flush_spool(Duration::from_secs(30)).await {
             return Err(Reason::StorageUnavailable.because("Records are still on their way to the store. Try again."));
         }
-        let objects = self.0.store.delete_all(&Store::path(&member.tenant, &[])).await.map_err(unavailable)?;
-        Ok(v1::PurgeTenantResponse { sessions: sessions.len() as u64, objects }.into())
+        let objects = self.0.store.delete_all(&Store::path(tenant, &[])).await.map_err(unavailable)?;
+        Ok(v1::PurgeTenantResponse { sessions, objects }.into())
+    }
+}
+
+impl Api {
+    /// Deletes the tenant's sessions and waits until its pods are gone. Returns how many sessions there were.
+    async fn end_sessions(&self, tenant: &str) -> Result<u64> {
+        let cluster = &self.0.cluster;
+        let sessions = cluster.sessions.find(&SandboxSession::of_tenant(tenant));
+        for session in &sessions {
+            cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
+        }
+        let pods = || cluster.pods.count(&Sandbox::of_tenant(tenant));
+        let all_gone = cluster.pods.changes().until(|| (pods() == 0).then_some(()));
+        timeout(POD_PATIENCE, all_gone).await.map_err(|_| {
+            Reason::Interrupted.because(format!(
+                "The purge is not done: {} of the tenant's pods still run, and nothing stored was removed. Check the \
+                 operator and their nodes, stop the tenant's calls, and purge again.",
+                pods()
+            ))
+        })?;
+        Ok(sessions.len() as u64)
     }
 }

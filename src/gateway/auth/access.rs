@@ -30,6 +30,10 @@ impl Member {
         self.caller.scope()
     }
 
+    pub fn check_not_sub_agent(&self) -> tonic::Result<()> {
+        self.scope().map_or(Ok(()), |_| Err(Reason::OutOfScope.because("A sub-agent's token cannot do this.")))
+    }
+
     /// Empty unless it is a sub-agent.
     pub fn agent(&self) -> &str {
         self.scope().map_or("", |scope| &scope.agent)

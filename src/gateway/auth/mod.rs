@@ -3,6 +3,7 @@
 mod access;
 mod jwt;
 mod key_set;
+mod revocations;
 mod scoped;
 
 use std::{num::NonZeroU32, sync::Arc};
@@ -16,9 +17,10 @@ use thimble_proto::Reason;
 use self::jwt::Verifier;
 pub use self::{
     access::Member,
+    revocations::Revocations,
     scoped::{Scope, ScopeLimits},
 };
-use super::Gateway;
+use super::{Gateway, buffers::CallBuffers};
 use crate::{
     audit::{Kind, NO_TENANT, Record},
     cluster::Kubernetes,
@@ -49,6 +51,7 @@ pub struct Caller {
     /// So that a call that lasts can be checked again.
     header: Option<HeaderValue>,
     pub trace_id: String,
+    pub buffers: Arc<CallBuffers>,
 }
 
 impl Caller {
@@ -84,9 +87,14 @@ fn unauthenticated(why: impl std::fmt::Display) -> tonic::Status {
 }
 
 impl Gateway {
-    pub async fn authenticate(&self, header: Option<HeaderValue>, trace_id: String) -> tonic::Result<Caller> {
+    pub async fn authenticate(
+        &self,
+        header: Option<HeaderValue>,
+        trace_id: String,
+        buffers: Arc<CallBuffers>,
+    ) -> tonic::Result<Caller> {
         match self.identify(header.as_ref()).await {
-            Ok(principal) => Ok(Caller { principal, header, trace_id }),
+            Ok(principal) => Ok(Caller { principal, header, trace_id, buffers }),
             Err(status) => {
                 Err(self.turn_away(Record { trace_id, ..Record::new(Kind::Authentication, NO_TENANT) }, status))
             }
@@ -95,7 +103,8 @@ impl Gateway {
 
     /// For a call that lasts: its credential may have expired, or lost its role.
     pub async fn reauthorize(&self, member: &Member, role: Role) -> tonic::Result<Member> {
-        let caller = self.authenticate(member.caller.header.clone(), member.caller.trace_id.clone()).await?;
+        let Caller { header, trace_id, buffers, .. } = member.caller.clone();
+        let caller = self.authenticate(header, trace_id, buffers).await?;
         self.authorize(caller, &member.tenant, &[role])
     }
 
@@ -105,7 +114,11 @@ impl Gateway {
         let token =
             token.ok_or_else(|| unauthenticated("the call has no `authorization: Bearer TOKEN` header"))?.1.trim();
         if let Some(scope) = Scope::read(token, &self.authenticator.token_key) {
-            return Ok(Arc::new(Principal::SubAgent(Box::new(scope?))));
+            let scope = scope?;
+            if self.cluster.session(&scope.session_uid).is_some_and(|session| scope.is_revoked(&session)) {
+                return Err(unauthenticated("it has been revoked"));
+            }
+            return Ok(Arc::new(Principal::SubAgent(Box::new(scope))));
         }
         let hash = sha256(token.as_bytes());
         if let Some(principal) = self.authenticator.verifier.remembered(&hash, token) {
@@ -122,7 +135,7 @@ impl Gateway {
         let reason = Reason::of(&status).unwrap_or(Reason::Unauthenticated).as_str();
         metrics::REFUSALS.with_label_values(&[reason]).inc();
         if self.authenticator.failure_records.check().is_ok() {
-            let _ = self.spool.record(Record { error: reason.into(), message: status.message().into(), ..record });
+            self.spool.note_if_room(Record { error: reason.into(), message: status.message().into(), ..record });
         }
         status
     }

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use thimble_proto::v1::issue_token_request::Operation;
 
-use super::unauthenticated;
+use super::{Revocations, unauthenticated};
+use crate::resources::SandboxSession;
 
 const PREFIX: &str = "thimble_sub_";
 
@@ -20,6 +21,9 @@ pub struct Scope {
     pub holder: String,
     pub access_hash: String,
     pub expires_at: Timestamp,
+    /// How often the agent's tokens had been revoked when this one was issued.
+    #[serde(default)]
+    pub revocations: u64,
     pub restrict: Vec<String>,
     /// Empty means all, here and in `tools`.
     pub operations: Vec<i32>,
@@ -41,6 +45,10 @@ pub struct ScopeLimits {
 impl Scope {
     pub fn allows(&self, operation: Operation) -> bool {
         self.operations.is_empty() || self.operations.contains(&operation.into())
+    }
+
+    pub(super) fn is_revoked(&self, session: &SandboxSession) -> bool {
+        Revocations::of(session).is_none_or(|known| known.count(&self.agent) > self.revocations)
     }
 
     pub fn allows_tool(&self, name: &str) -> bool {

@@ -36,6 +36,8 @@ use crate::{
 
 const TENANT_RATE: Rate = Rate { calls: NonZeroU32::new(120_000).unwrap(), per: Span::from_secs(60) };
 const TENANT_CONCURRENCY: u32 = 512;
+/// They have a cap of their own, so that a tenant's agents cannot keep out its approvers.
+const TENANT_WATCHES: u32 = 128;
 const MAX_TENANTS: usize = 50_000;
 const MAX_AGENTS: usize = 512;
 const BETWEEN_RECORDS: Duration = Duration::from_secs(5);
@@ -70,7 +72,7 @@ impl Meter {
     }
 }
 
-fn refuse(reason: Reason, message: &str, retry_after: Option<Duration>) -> tonic::Status {
+pub(super) fn refuse(reason: Reason, message: &str, retry_after: Option<Duration>) -> tonic::Status {
     metrics::REFUSALS.with_label_values(&[reason.as_str()]).inc();
     retry_after.map_or_else(|| reason.because(message), |delay| reason.retry_after(message, delay))
 }
@@ -142,6 +144,22 @@ impl Brakes {
         self.with_tenant(member, |throttle| throttle.occupy(most, "This tenant"))
     }
 
+    /// For watching approvals, and for following or reading the audit trail.
+    pub fn occupy_watch(&self, member: &Member) -> tonic::Result<Slot> {
+        self.with_tenant(member, |throttle| throttle.occupy_watch(TENANT_WATCHES))
+    }
+
+    /// Whether `spend` would succeed.
+    pub fn check_budget(
+        &self,
+        member: &Member,
+        session: &SandboxSession,
+        limits: &thimble_policy::Brakes,
+        amount: Used,
+    ) -> tonic::Result<()> {
+        check_budgets(&mut self.meter(session).ledger.lock(), session, budgets(member, limits), amount)
+    }
+
     /// Takes from the budgets of the session and of the sub-agent, unless one of them has too little left.
     pub fn spend(
         &self,
@@ -150,30 +168,13 @@ impl Brakes {
         limits: &thimble_policy::Brakes,
         amount: Used,
     ) -> tonic::Result<()> {
-        let whole = Used {
-            commands: limits.commands,
-            run_millis: millis(limits.run_time),
-            bytes_written: limits.bytes_written,
-        };
-        let budgets = [Some(("", whole)), member.scope().map(|scope| (member.agent(), own_budget(scope.limits)))];
         let meter = self.meter(session);
         let mut ledger = meter.ledger.lock();
-        for (name, budget) in budgets.into_iter().flatten() {
-            if let Some(what) = ledger.used(session, name).lacks(amount, budget) {
-                let whose = if name.is_empty() { "session" } else { "sub-agent" };
-                return Err(refuse(
-                    Reason::BudgetSpent,
-                    &format!("This {whose} has used up its budget of {what}. Stop, and report where the work stands."),
-                    None,
-                ));
+        check_budgets(&mut ledger, session, budgets(member, limits), amount)?;
+        for (name, budget) in budgets(member, limits) {
+            if ledger.add(name, amount, budget) {
+                self.urgent.notify_one();
             }
-        }
-        if budgets
-            .into_iter()
-            .flatten()
-            .fold(false, |is_urgent, (name, budget)| ledger.add(name, amount, budget) || is_urgent)
-        {
-            self.urgent.notify_one();
         }
         Ok(())
     }
@@ -244,6 +245,30 @@ pub async fn keep_saved(gateway: Arc<Gateway>) {
         gateway.brakes.save(&gateway.cluster, false).await;
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
+}
+
+/// The session's budget under the empty name, and a sub-agent's own.
+fn budgets<'a>(member: &'a Member, limits: &thimble_policy::Brakes) -> impl Iterator<Item = (&'a str, Used)> {
+    let whole =
+        Used { commands: limits.commands, run_millis: millis(limits.run_time), bytes_written: limits.bytes_written };
+    std::iter::once(("", whole)).chain(member.scope().map(|scope| (member.agent(), own_budget(scope.limits))))
+}
+
+fn check_budgets<'a>(
+    ledger: &mut Ledger,
+    session: &SandboxSession,
+    budgets: impl Iterator<Item = (&'a str, Used)>,
+    amount: Used,
+) -> tonic::Result<()> {
+    for (name, budget) in budgets {
+        if let Some(what) = ledger.used(session, name).lacks(amount, budget) {
+            let whose = if name.is_empty() { "session" } else { "sub-agent" };
+            let message =
+                format!("This {whose} has used up its budget of {what}. Stop, and report where the work stands.");
+            return Err(refuse(Reason::BudgetSpent, &message, None));
+        }
+    }
+    Ok(())
 }
 
 fn millis(time: Duration) -> u64 {

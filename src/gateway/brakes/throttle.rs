@@ -12,6 +12,7 @@ use super::refuse;
 pub struct Throttle {
     limiter: Option<(Rate, DefaultDirectRateLimiter)>,
     under_way: Arc<()>,
+    watches: Arc<()>,
 }
 
 /// Counts as under way until it is dropped.
@@ -39,14 +40,22 @@ impl Throttle {
     }
 
     pub fn occupy(&mut self, most: u32, who: &str) -> tonic::Result<Slot> {
-        if Arc::strong_count(&self.under_way) > most as usize {
-            let message = format!("{who} may have {most} calls under way at once. Wait for one to end, or cancel it.");
-            return Err(refuse(Reason::TooManyAtOnce, &message, Some(Duration::from_secs(1))));
-        }
-        Ok(Slot(self.under_way.clone()))
+        take_slot(&self.under_way, most, who, "calls under way")
+    }
+
+    pub fn occupy_watch(&mut self, most: u32) -> tonic::Result<Slot> {
+        take_slot(&self.watches, most, "This tenant", "watches and reads of the audit trail")
     }
 
     pub fn is_busy(&self) -> bool {
-        Arc::strong_count(&self.under_way) > 1
+        Arc::strong_count(&self.under_way) > 1 || Arc::strong_count(&self.watches) > 1
     }
+}
+
+fn take_slot(taken: &Arc<()>, most: u32, who: &str, what: &str) -> tonic::Result<Slot> {
+    if Arc::strong_count(taken) > most as usize {
+        let message = format!("{who} may have {most} {what} at once. Wait for one to end, or cancel it.");
+        return Err(refuse(Reason::TooManyAtOnce, &message, Some(Duration::from_secs(1))));
+    }
+    Ok(Slot(taken.clone()))
 }

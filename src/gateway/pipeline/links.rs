@@ -92,6 +92,12 @@ impl Links {
         }
     }
 
+    /// Whether the pod is known to have the files that it was to start with.
+    pub fn has_files(&self, pod: &Sandbox) -> bool {
+        pod.claim.as_ref().is_some_and(|claim| claim.origin.is_none())
+            || self.open.lock().get(&pod.uid).is_some_and(|(link, _)| link.prepared.initialized())
+    }
+
     /// Connects to warm pods ahead of need, which takes the handshake out of a warm open.
     pub fn note_change(&self, old: Option<&Sandbox>, new: Option<&Sandbox>) {
         match (old, new) {
@@ -132,6 +138,7 @@ impl Gateway {
             memory_bytes: claim.size.memory.whole(),
             disk_bytes: claim.size.disk.whole(),
             processes: claim.size.processes,
+            durable: claim.durable,
             ..context
         };
         let daemon = Daemon(InterceptedService::new(

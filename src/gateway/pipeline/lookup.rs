@@ -7,7 +7,6 @@ use thimble_policy::{Policies, Policy};
 use thimble_proto::Reason;
 
 use crate::{
-    cluster::Key,
     gateway::{Gateway, auth::Member},
     names::Thread,
     resources::SandboxSession,
@@ -24,8 +23,7 @@ impl Gateway {
             }
             None => self.cluster.session_of_thread(namespace, &member.tenant, &parse_thread(thread)?),
         };
-        let session =
-            session.filter(|session| session.home() == namespace && session.metadata.deletion_timestamp.is_none());
+        let session = session.filter(|session| session.home() == namespace);
         session.ok_or_else(|| Reason::SessionNotFound.because("This thread has no session. Open it first."))
     }
 
@@ -43,18 +41,7 @@ impl Gateway {
     /// What is missing or invalid denies everything, and says why.
     pub fn policies_of(&self, session: &SandboxSession, terms: Result<&Terms, &str>, extra: &[String]) -> Policies {
         let named = |name: &str| {
-            let key = Key::new(session.home(), name);
-            let why = match self
-                .policies
-                .get(&key)
-                .map(|found| found.policy.clone())
-                .or_else(|| self.policies.unreadable(&key).map(Err))
-            {
-                Some(Ok(policy)) => return policy,
-                Some(Err(error)) => format!("it is invalid: {error}"),
-                None => format!("there is no CommandPolicy {name} in {}", key.0),
-            };
-            Arc::new(Policy::refusing(name, &why))
+            self.policies.usable(session.home(), name).unwrap_or_else(|why| Arc::new(Policy::refusing(name, &why)))
         };
         let base = terms.map_or_else(
             |why| Arc::new(Policy::refusing("of this session", why)),

@@ -7,13 +7,15 @@
 mod approval;
 mod links;
 mod lookup;
+mod notices;
 mod permit;
 mod readiness;
+mod standing;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kube::ResourceExt;
-use thimble_policy::{Decision, Limits, Policies, ToolInfo, Verdict};
+use thimble_policy::{Ask, Decision, Limits, Policies, ToolInfo, Verdict};
 use thimble_proto::{
     Reason,
     v1::{CallOptions, issue_token_request::Operation},
@@ -33,7 +35,7 @@ use super::{
 use crate::{
     audit::{Kind, Record},
     metrics,
-    resources::{Role, SandboxSession},
+    resources::{AskingRule, Role, SandboxSession},
     terms::Terms,
 };
 
@@ -71,6 +73,7 @@ impl Gateway {
     /// Authorizes a call, and counts it against its tenant's rate.
     pub fn admit(&self, caller: Caller, tenant: &str, roles: &[Role]) -> tonic::Result<Member> {
         let member = self.authorize(caller, tenant, roles)?;
+        member.caller.buffers.assign(&member.account.name_any(), &member.tenant);
         self.brakes.pass_tenant(&member)?;
         Ok(member)
     }
@@ -78,7 +81,7 @@ impl Gateway {
     /// For what only a backend may do, never its sub-agents.
     pub fn admit_backend(&self, caller: Caller, tenant: &str) -> tonic::Result<Member> {
         let member = self.admit(caller, tenant, &[Role::Agent])?;
-        member.scope().map_or(Ok(()), |_| Err(Reason::OutOfScope.because("A sub-agent's token cannot do this.")))?;
+        member.check_not_sub_agent()?;
         Ok(member)
     }
 
@@ -150,15 +153,13 @@ impl Call {
     /// Limits, decides and records. Returns the decision that stands, which is another if an approver edited.
     pub async fn permit(self, action: Action<'_>) -> tonic::Result<(Permit, Decision)> {
         let gateway = self.gateway.clone();
+        gateway.buffers.check_share(&self.member.tenant)?;
         let admitted = gateway.brakes.admit(&self.member, &self.session, &self.limits.brakes, action.tool);
         let slots = admitted.map_err(|status| self.hold_back(&action, status))?;
-        let (mut call, mut decision) = (action.judge)(&self.policies, None).map(|decision| (self, decision))?;
-        if decision.verdict != Verdict::Deny && gateway.cluster.pod_of(&call.session).is_none_or(|pod| !pod.is_usable())
-        {
-            // A resume can take minutes, and a verdict must be as fresh as the start of the work.
-            call.await_pod().await?;
-            call = Box::pin(call.refreshed()).await?;
-            decision = (action.judge)(&call.policies, None)?;
+        let mut decision = (action.judge)(&self.policies, None)?;
+        let mut call = self;
+        if decision.verdict != Verdict::Deny && !gateway.can_work_now(&call.session) {
+            (call, decision) = Box::pin(call.judge_when_ready(&action)).await?;
         }
         let labels =
             [metrics::tenant_label(&call.member.tenant), action.record.kind.as_str(), &decision.verdict.to_string()];
@@ -172,21 +173,40 @@ impl Call {
         if decision.verdict == Verdict::Deny {
             return Err(call.deny(record, &decision));
         }
-        let (pod, is_approved) = (call.await_pod().await?, !record.approval.is_empty());
+        let pod = call.await_pod().await?;
+        // Using up an approval has checked it already, and must not have been in vain.
+        if record.approval.is_empty() || !record.grants.is_empty() {
+            gateway.spool.check_room()?;
+        }
         if action.cost != Used::default() {
             call.spend(action.cost).map_err(|status| call.refuse(record.clone(), status, false))?;
         }
         record.pod.clone_from(&pod.name);
         let record = call.sign(record);
-        gateway.spool.record(record.clone())?;
-        Ok((Permit::new(call, pod, record, is_approved, slots), decision))
+        gateway.spool.record_checked(record.clone()).await?;
+        Ok((Permit::new(call, pod, record, slots).judged(&decision), decision))
+    }
+
+    /// A resume can take minutes, and a verdict must be as fresh as the start of the work.
+    async fn judge_when_ready(self, action: &Action<'_>) -> tonic::Result<(Self, Decision)> {
+        let pod = self.await_pod().await?;
+        match self.gateway.daemon_for_storage(&pod).await {
+            // Forwarding waits for a daemon that is restarting.
+            Err(status) if !permit::is_transient(&status) => return Err(status),
+            _ => {}
+        }
+        let call = self.refreshed().await?;
+        let decision = (action.judge)(&call.policies, None)?;
+        Ok((call, decision))
     }
 
     /// For reading a process's output or result, which can wait long and so counts against the tenant's cap.
     pub async fn permit_reading(self) -> tonic::Result<Permit> {
-        let (slot, pod) = (self.gateway.brakes.occupy_tenant(&self.member)?, self.await_pod().await?);
+        self.gateway.buffers.check_share(&self.member.tenant)?;
+        let slot = self.gateway.brakes.occupy_tenant(&self.member)?;
+        let pod = self.await_pod().await?;
         let record = self.sign(Record::default());
-        Ok(Permit::new(self, pod, record, false, vec![slot]))
+        Ok(Permit::new(self, pod, record, vec![slot]))
     }
 
     /// For what starts nothing new, such as a signal, or is the backend's own business.
@@ -195,9 +215,9 @@ impl Call {
         let is_recorded = record.is_some();
         let record = self.sign(Record { pod: pod.name.clone(), ..record.unwrap_or_default() });
         if is_recorded {
-            self.gateway.spool.record(record.clone())?;
+            self.gateway.spool.record(record.clone()).await?;
         }
-        Ok(Permit::new(self, pod, record, false, Vec::new()))
+        Ok(Permit::new(self, pod, record, Vec::new()))
     }
 
     pub fn spend(&self, amount: Used) -> tonic::Result<()> {
@@ -218,7 +238,12 @@ impl Call {
     }
 
     fn judged(&self, record: Record, decision: &Decision) -> Record {
+        let name = |ask: &Ask| {
+            AskingRule { policy: ask.policy.clone(), rule: ask.rule.clone().unwrap_or_default(), reason: String::new() }
+                .full_name()
+        };
         Record {
+            asking_rules: decision.asks.iter().map(name).collect(),
             verdict: Some(decision.verdict),
             policy: decision.policy.clone(),
             policy_version: self.policies.version(),
@@ -236,7 +261,7 @@ impl Call {
             ("alternative", alternative),
         ];
         let status = Reason::PolicyDenied.with(&decision.reason, &metadata);
-        self.refuse(record, status, true)
+        self.refuse(Record { message: decision.summary.clone(), ..record }, status, true)
     }
 
     /// A brake's refusal has no verdict. Only some are recorded, as a runaway agent makes thousands.
@@ -250,8 +275,9 @@ impl Call {
 
     fn refuse(&self, record: Record, status: tonic::Status, is_denial: bool) -> tonic::Status {
         let error = Reason::of(&status).map(Reason::as_str).unwrap_or_default().to_owned();
-        // The refusal stands whether or not there is room to record it.
-        let _ = self.gateway.spool.record(self.sign(Record { error, message: status.message().to_owned(), ..record }));
+        // A policy's reason quotes the values of variables, so its record comes with a message of its own.
+        let message = if record.message.is_empty() { status.message().to_owned() } else { record.message.clone() };
+        self.gateway.spool.note_if_room(self.sign(Record { error, message, ..record }));
         if is_denial {
             self.note_trouble(Trouble::Denial);
         }

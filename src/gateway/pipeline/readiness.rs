@@ -29,10 +29,14 @@ enum Readiness {
 impl Gateway {
     pub async fn await_pod(&self, session_uid: &str) -> tonic::Result<Arc<Sandbox>> {
         let began = Instant::now();
+        // The usual case needs no subscription.
+        if let Some(Readiness::Ready(pod)) = self.readiness(session_uid, Duration::ZERO) {
+            return Ok(pod);
+        }
         loop {
             let look = || self.readiness(session_uid, began.elapsed());
             let tick = (Instant::now() + Duration::from_secs(1)).min(began + PATIENCE);
-            match timeout_at(tick, self.cluster.kubernetes.until(look)).await {
+            match timeout_at(tick, self.cluster.changes_to(session_uid).until(look)).await {
                 Ok(Readiness::Ready(pod)) => return Ok(pod),
                 Ok(Readiness::Stuck(status)) => return Err(status),
                 Ok(Readiness::Resting(session)) => self.wake(&session).await?,
@@ -46,6 +50,11 @@ impl Gateway {
                 }
             }
         }
+    }
+
+    /// Whether a call would wait neither for a pod nor for its files.
+    pub(super) fn can_work_now(&self, session: &SandboxSession) -> bool {
+        self.cluster.working_pod(session).is_some_and(|pod| self.links.has_files(&pod))
     }
 
     /// The pod is looked at before the status, which a warm open does not wait for.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 pub use self::{
     network::{ISOLATION, MANAGED, Policy, session_policy},
-    pod::{Blueprint, PodSettings, claim_metadata, volume_claim},
+    pod::{Blueprint, MADE_AFTER_POD, PodSettings, Shape, claim_metadata, session_pod_name, volume_claim},
 };
 use super::{Operator, queue::Outcome};
 use crate::cluster::{Key, owned_by};

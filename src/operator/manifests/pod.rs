@@ -16,6 +16,8 @@ use crate::{
     terms::{Fences, Size, check_template_rules},
 };
 
+/// On a volume claim: the session's last pod when the claim was made. That pod's files are not on it.
+pub const MADE_AFTER_POD: &str = "thimble.dev/made-after-pod";
 const GROUP: u32 = 1000;
 const PASSWD: &str = "thimble.dev/passwd";
 /// Long enough to save a workspace during a drain. The operator ends the pod as soon as that is done.
@@ -49,11 +51,26 @@ pub struct Blueprint {
     pub cost: Size,
 }
 
+/// What a session's pod takes from the session, where a warm pod takes it from the template.
+#[derive(Clone, Copy)]
+pub struct Shape<'a> {
+    pub image: &'a str,
+    pub size: Size,
+    /// Whether the files are on a volume claim.
+    pub durable: bool,
+}
+
+impl<'a> Shape<'a> {
+    pub fn of(template: &'a SandboxTemplate) -> Self {
+        let spec = &template.spec;
+        Self { image: &spec.image, size: Size::of(spec), durable: spec.workspace.volume_claim.is_some() }
+    }
+}
+
 impl Blueprint {
     pub fn new(
         template: &SandboxTemplate,
-        image: &str,
-        size: Size,
+        shape: Shape<'_>,
         settings: &PodSettings,
         fences: &Fences,
         dns: IpAddr,
@@ -61,11 +78,11 @@ impl Blueprint {
         let build = || {
             Size::of(&template.spec).check_minimum()?;
             check_template_rules(&template.spec, fences)?;
-            let mut pod = hardened(template, image, size, settings, dns);
+            let mut pod = hardened(template, shape, settings, dns);
             let sidecars = customize(&mut pod, &template.spec, settings)?;
             let revision = short_hash([template.uid().unwrap_or_default(), pod.to_string()]);
             pod["metadata"]["labels"][label::REVISION] = json!(revision);
-            Ok(Self { pod, revision, cost: size + sidecars })
+            Ok(Self { pod, revision, cost: shape.size + sidecars })
         };
         build().map_err(|message: String| {
             Cause::TemplateInvalid.because(format!("Template {}: {message}", template.name_any()))
@@ -74,15 +91,13 @@ impl Blueprint {
 
     pub fn warm_pod(&self, template: &SandboxTemplate, term: &str) -> Value {
         let seed = random_id();
-        let mut pod = self.instance(&seed, &seed, term);
+        let mut pod = self.instance(&pod_name(&seed), &seed, term);
         pod["metadata"]["ownerReferences"] = json!(owned_by(template));
         pod
     }
 
-    /// Its name follows from the session and its last pod, so a repeated write cannot make a second.
-    pub fn session_pod(&self, session: &SandboxSession, claim: &Claim, term: &str) -> Value {
-        let seed = short_hash([session.id(), session.state().pod_uid.as_deref().unwrap_or_default()]);
-        let mut pod = self.instance(&seed, session.id(), term);
+    pub fn session_pod(&self, name: &str, session: &SandboxSession, claim: &Claim, term: &str) -> Value {
+        let mut pod = self.instance(name, session.id(), term);
         let metadata = claim_metadata(session, claim);
         for part in ["labels", "annotations"] {
             for (key, value) in metadata[part].as_object().into_iter().flatten() {
@@ -102,10 +117,9 @@ impl Blueprint {
     }
 
     /// Each pod has a user id of its own, since the kernel counts a user's processes across the whole node.
-    fn instance(&self, name_seed: &str, user_seed: &str, term: &str) -> Value {
+    fn instance(&self, name: &str, user_seed: &str, term: &str) -> Value {
         let mut pod = self.pod.clone();
-        // Some network plugins treat pods whose names agree up to the last hyphen as one.
-        pod["metadata"]["name"] = json!(format!("sandbox{}-0", &name_seed[..16]));
+        pod["metadata"]["name"] = json!(name);
         pod["metadata"]["annotations"][annotation::TERM] = json!(term);
         let unique = 100_000 + u32::from_str_radix(&short_hash([user_seed])[..7], 16).unwrap_or(0);
         // A user namespace maps few ids, and has its own count.
@@ -116,6 +130,20 @@ impl Blueprint {
         ));
         pod
     }
+}
+
+/// Some network plugins treat pods whose names agree up to the last hyphen as one.
+fn pod_name(seed: &str) -> String {
+    format!("sandbox{}-0", &seed[..16])
+}
+
+/// It follows from the session and its last pod, so a repeated write cannot make a second pod.
+pub fn session_pod_name(session: &SandboxSession, is_free: impl Fn(&str) -> bool) -> String {
+    let mut seed = short_hash([session.id(), session.state().pod_uid.as_deref().unwrap_or_default()]);
+    while !is_free(&pod_name(&seed)) {
+        seed = short_hash([&seed]);
+    }
+    pod_name(&seed)
 }
 
 /// What makes a pod a session's.
@@ -131,7 +159,11 @@ pub fn volume_claim(session: &SandboxSession, claim: &VolumeClaim, size: Size) -
     json!({
         "apiVersion": "v1",
         "kind": "PersistentVolumeClaim",
-        "metadata": {"name": session.child_name(), "ownerReferences": owned_by(session)},
+        "metadata": {
+            "name": session.child_name(),
+            "ownerReferences": owned_by(session),
+            "annotations": {MADE_AFTER_POD: session.state().pod_uid.as_deref().unwrap_or_default()},
+        },
         "spec": {
             "accessModes": ["ReadWriteOnce"],
             "storageClassName": claim.storage_class_name,
@@ -144,13 +176,13 @@ pub fn restricted() -> Value {
     json!({"runAsNonRoot": true, "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
 }
 
-fn hardened(template: &SandboxTemplate, image: &str, size: Size, settings: &PodSettings, dns: IpAddr) -> Value {
+fn hardened(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings, dns: IpAddr) -> Value {
+    let Shape { image, size, durable } = shape;
     let spec = &template.spec;
     let request = |given: Option<Quantity>, limit: Quantity, parts, step| {
         given.map_or(limit.share(parts, step), |given| given.min(limit))
     };
     let mebibyte = Quantity::mebibytes(1);
-    let durable = spec.workspace.volume_claim.is_some();
     let files = if durable { "thimble-volume" } else { "thimble-data" };
     let mut volumes = vec![
         json!({"name": "thimble-data", "emptyDir": {}}),
@@ -255,14 +287,8 @@ pub mod tests {
             sandboxed_runtime_classes: vec!["gvisor".into()],
         };
         let template = template(spec);
-        let blueprint = Blueprint::new(
-            &template,
-            "i",
-            Size::of(&template.spec),
-            &settings,
-            &Fences::default(),
-            [10, 0, 0, 1].into(),
-        );
+        let blueprint =
+            Blueprint::new(&template, Shape::of(&template), &settings, &Fences::default(), [10, 0, 0, 1].into());
         blueprint.map(|blueprint| blueprint.warm_pod(&template, "term")).map_err(|problem| problem.message)
     }
 

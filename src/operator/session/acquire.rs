@@ -3,24 +3,34 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::{Resource, api::PostParams};
+use kube::{Api, Resource, ResourceExt, api::PostParams};
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{Pass, plan};
+use super::{
+    Pass,
+    claim::{self, Past},
+};
 use crate::{
-    cluster::{ApiError, Key, sandbox::Claim},
+    cluster::{ApiError, Key},
     metrics,
     names::random_id,
     operator::{
-        manifests::{self, Blueprint},
+        admission::Reservation,
+        manifests::{self, Blueprint, Shape},
         pool::rejection,
     },
-    resources::Problem,
+    resources::{Cause, Problem},
     terms::Terms,
 };
 
 const RETRY_REJECTED: Duration = Duration::from_secs(5);
+
+enum Volume {
+    AsLeft,
+    BeingDeleted,
+    Lost,
+}
 
 impl Pass<'_> {
     /// Claims a warm pod, or makes one.
@@ -30,14 +40,29 @@ impl Pass<'_> {
             upkeep.needed_since.get_or_insert_with(Instant::now);
             upkeep.fate.clone()
         });
+        if session.state().incarnation.is_none() {
+            // A session keeps its first image, and the first place of its files, for life.
+            operator.cluster.refresh_settings(&session).await?;
+            self.terms = operator.cluster.terms(&session);
+        }
+        let is_volume_lost = match self.check_volume().await? {
+            Volume::AsLeft => false,
+            Volume::Lost => true,
+            Volume::BeingDeleted => {
+                self.look_within(Duration::from_secs(1));
+                return Ok(Err(Cause::Starting.because("Waiting for its volume claim, which was deleted, to go.")));
+            }
+        };
         let admit = || {
             let terms = self.terms.as_ref().map_err(Clone::clone)?;
             if let Some(refused) = terms.refused.as_ref().filter(|_| session.state().incarnation.is_none()) {
                 return Err(refused.clone());
             }
             let image = session.state().image.as_ref().unwrap_or(&terms.template.spec.image);
-            let blueprint = operator.blueprint(&terms.template, image, terms.size)?;
-            let claim = plan::claim(&session, terms, blueprint.cost, random_id(), fate.as_deref());
+            let shape = Shape { image, size: terms.size, durable: terms.volume.is_some() };
+            let blueprint = operator.blueprint(&terms.template, shape)?;
+            let past = Past { fate: fate.as_deref(), is_volume_lost };
+            let claim = claim::next(&session, terms, blueprint.cost, random_id(), past);
             Ok((
                 operator.ledger.admit(&operator.cluster, &session, terms, claim, &blueprint.revision)?,
                 blueprint,
@@ -54,7 +79,7 @@ impl Pass<'_> {
                 // The pod may have changed, perhaps by an earlier attempt at this very write.
                 operator.cluster.pods.patch_unchanged(&pod.key(), &pod.version, patch).await.map(|pod| pod.is_some())
             }
-            None => self.make_pod(terms, &blueprint, &reservation.claim).await,
+            None => self.make_pod(terms, &blueprint, &reservation).await,
         };
         if written.as_ref().is_err_and(|error| !error.is_definite()) {
             written?;
@@ -75,10 +100,32 @@ impl Pass<'_> {
         Ok(Ok(()))
     }
 
+    /// Whether the volume claim, if the session has had one, still holds its files.
+    async fn check_volume(&self) -> Result<Volume, ApiError> {
+        let status = self.session.state();
+        if status.durable != Some(true) {
+            return Ok(Volume::AsLeft);
+        }
+        let kubernetes = &self.operator.cluster.kubernetes;
+        let claims = Api::<PersistentVolumeClaim>::namespaced(kubernetes.client().clone(), self.session.home());
+        Ok(match kubernetes.call(claims.get_metadata_opt(&self.session.child_name())).await? {
+            Some(found) if found.metadata.deletion_timestamp.is_some() => Volume::BeingDeleted,
+            Some(found) if found.annotations().get(manifests::MADE_AFTER_POD) != status.pod_uid.as_ref() => {
+                Volume::AsLeft
+            }
+            _ => Volume::Lost,
+        })
+    }
+
     /// Says whether it made the pod now.
-    async fn make_pod(&self, terms: &Terms, blueprint: &Blueprint, claim: &Claim) -> Result<bool, ApiError> {
+    async fn make_pod(
+        &self,
+        terms: &Terms,
+        blueprint: &Blueprint,
+        reservation: &Reservation,
+    ) -> Result<bool, ApiError> {
         let (cluster, session) = (&self.operator.cluster, &self.session);
-        if let Some(volume) = &terms.template.spec.workspace.volume_claim {
+        if let Some(volume) = &terms.volume {
             let request = kube::core::Request::new(PersistentVolumeClaim::url_path(&(), Some(session.home())));
             let body = manifests::volume_claim(session, volume, terms.size).to_string().into_bytes();
             match cluster.kubernetes.send::<serde_json::Value>(request.create(&PostParams::default(), body)?).await {
@@ -86,13 +133,11 @@ impl Pass<'_> {
                 _ => {}
             }
         }
-        let pod = blueprint.session_pod(session, claim, &self.operator.term);
+        let pod = blueprint.session_pod(&reservation.pod_name, session, &reservation.claim, &self.operator.term);
         match cluster.pods.create(session.home(), &pod).await {
-            Err(error) if error.is_conflict() => cluster
-                .pods
-                .refresh(&Key::new(session.home(), pod["metadata"]["name"].as_str().unwrap_or_default()))
-                .await
-                .map(|_| false),
+            Err(error) if error.is_conflict() => {
+                cluster.pods.refresh(&Key::new(session.home(), &reservation.pod_name)).await.map(|_| false)
+            }
             outcome => outcome.map(|_| true),
         }
     }

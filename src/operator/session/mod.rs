@@ -1,6 +1,7 @@
 //! Reconciles a SandboxSession: observes, plans one step, takes it and reports.
 
 mod acquire;
+mod claim;
 mod plan;
 mod report;
 mod saving;
@@ -36,22 +37,22 @@ struct Pass<'a> {
     terms: Result<Terms, Problem>,
     /// What the status will be.
     status: SandboxSessionStatus,
+    /// What its `Saved` condition will say.
+    save_problem: Option<Problem>,
     look_again_in: Duration,
 }
 
 pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
     let cluster = &operator.cluster;
     let is_unreadable = report_unreadable(&cluster.sessions, &key).await?;
-    let Some(session) = cluster.sessions.get(&key).filter(|session| session.metadata.deletion_timestamp.is_none())
-    else {
-        return Ok(None);
-    };
+    let Some(session) = cluster.sessions.get(&key) else { return Ok(None) };
     let (pod, now, expires_at) = (cluster.pod_of(&session), Timestamp::now(), cluster.expiry(&session));
     let step = plan::plan(&session, pod.as_deref(), expires_at, now);
     let mut pass = Pass {
         operator: &operator,
         terms: cluster.terms(&session),
         status: SandboxSessionStatus { expires_at: Some(expires_at), ..session.state().clone() },
+        save_problem: session.save_problem(),
         look_again_in: expires_at.duration_since(now).try_into().unwrap_or(KEEP_EXPIRED),
         session,
     };
@@ -128,7 +129,10 @@ impl Pass<'_> {
             self.status.incarnation = Some(claim.incarnation.clone());
             self.status.durable = claim.durable.then_some(true);
             self.status.loss = claim.loss.clone().or(self.status.loss.take());
+            self.status.notices = Some(claim.notices()).filter(|notices| !notices.is_empty());
+            self.status.filling = (claim.durable && claim.origin.is_some()).then_some(true);
             self.status.suspending = None;
+            self.save_problem = None;
         }
     }
 

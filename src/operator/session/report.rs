@@ -26,9 +26,9 @@ impl Pass<'_> {
         let refusal = objection.or_else(|| {
             self.terms.as_ref().map_or_else(|problem| Some(problem.clone()), |terms| terms.refused.clone())
         });
-        let unsaved = self.upkeep(|upkeep| upkeep.save_problem.clone());
+        let refusal = refusal.or_else(|| self.check_policies().err());
         let (old, generation) = (session.state(), session.metadata.generation);
-        let conditions = [(READY, problem), (ACCEPTED, refusal.as_ref()), (SAVED, unsaved.as_ref())];
+        let conditions = [(READY, problem), (ACCEPTED, refusal.as_ref()), (SAVED, self.save_problem.as_ref())];
         self.status.conditions =
             conditions.map(|(kind, problem)| Condition::new(kind, problem, generation, &old.conditions, now)).into();
         self.status.phase = problem.map_or(Phase::Ready, |problem| problem.cause.phase());
@@ -50,6 +50,12 @@ impl Pass<'_> {
             self.announce(problem);
         }
         Ok(())
+    }
+
+    fn check_policies(&self) -> Result<(), Problem> {
+        let base = self.terms.iter().map(|terms| terms.template.spec.policy.as_str());
+        let mut names = base.chain(self.session.spec.restrict.iter().map(|name| &**name));
+        names.try_for_each(|name| self.operator.check_policy(self.session.home(), name))
     }
 
     fn announce(&self, problem: Option<&Problem>) {

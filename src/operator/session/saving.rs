@@ -13,12 +13,15 @@ use crate::{
     cluster::Sandbox,
     metrics,
     resources::{ApprovalState, Cause, Phase, Problem, SandboxApproval, SaveCause, Saved},
+    terms::DEFAULT_CHECKPOINT_INTERVAL,
 };
 
 const RETRY: Duration = Duration::from_secs(3);
 const MAX_RETRY: Duration = Duration::from_mins(5);
 /// Keeps a tiny idle timeout from becoming a busy loop.
 const MIN_PAUSE: Duration = Duration::from_millis(500);
+/// Longer than any session lasts, and short enough to add to a clock.
+const NEVER: Duration = Duration::from_hours(100 * 365 * 24);
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const TRANSFER_TIMEOUT: Duration = Duration::from_mins(30);
 
@@ -28,7 +31,6 @@ pub struct Upkeep {
     pub needed_since: Option<Instant>,
     /// Why its last pod ended.
     pub fate: Option<String>,
-    pub save_problem: Option<Problem>,
     /// When and how long after the last failure to try again.
     retry: Option<(Instant, Duration)>,
     pod_uid: String,
@@ -57,6 +59,7 @@ impl Pass<'_> {
             }
         }
         if is_new {
+            self.status.filling = None;
             // The status comes first. Writing it brings the next pass.
             return Ok(None);
         }
@@ -99,8 +102,11 @@ impl Pass<'_> {
         if self.session.spec.suspended {
             return Some(SaveCause::Request);
         }
-        let (idle_timeout, interval) =
-            self.terms.as_ref().ok().map(|terms| (terms.idle_timeout, terms.checkpoint_interval))?;
+        // Without its template a session could not resume, so it is not suspended. Its files are still saved.
+        let terms = self.terms.as_ref().ok();
+        let idle_timeout = terms.map_or(NEVER, |terms| terms.idle_timeout);
+        let interval = terms.map_or(DEFAULT_CHECKPOINT_INTERVAL, |terms| terms.checkpoint_interval);
+        let has_failed = self.save_problem.as_ref().is_some_and(|problem| problem.cause == Cause::SaveFailed);
         let now = Instant::now();
         let (mut used_until, mut checked_at) = self.upkeep(|upkeep| {
             if upkeep.pod_uid != pod.uid {
@@ -112,9 +118,12 @@ impl Pass<'_> {
                 .get_or_insert((now, now.checked_sub(interval.mul_f64(rand::random_range(0.0..0.5))).unwrap_or(now)))
         });
         let mut due = None;
-        if self.status.suspending.is_some() || now >= (used_until + idle_timeout).min(checked_at + interval) {
+        if self.status.suspending.is_some()
+            || has_failed
+            || now >= (used_until + idle_timeout).min(checked_at + interval)
+        {
             let Some(daemon) = self.ask_daemon(pod).await else {
-                self.back_off(None);
+                self.back_off("The operator cannot reach the sandbox to save its files.");
                 return None;
             };
             let idle_for = Duration::try_from_secs_f64(daemon.idle_seconds).unwrap_or_default();
@@ -129,7 +138,7 @@ impl Pass<'_> {
             self.status.suspending = None;
             let is_durable = self.status.durable.is_some();
             let is_changed = self.upkeep(|upkeep| {
-                let is_due = now >= checked_at + interval || upkeep.save_problem.is_some();
+                let is_due = now >= checked_at + interval || has_failed;
                 checked_at = if is_due { now } else { checked_at };
                 upkeep.clocks = Some((used_until, checked_at));
                 let was = if is_due {
@@ -141,6 +150,10 @@ impl Pass<'_> {
             });
             // An empty revision means that nothing has touched the files since the pod got them.
             due = (is_changed && !is_durable && !daemon.revision.is_empty()).then_some(SaveCause::Checkpoint);
+            if has_failed && due.is_none() {
+                self.save_problem = None;
+                self.upkeep(|upkeep| upkeep.retry = None);
+            }
         }
         let next = (used_until + idle_timeout).min(checked_at + interval);
         self.look_within(next.saturating_duration_since(now).max(MIN_PAUSE));
@@ -219,12 +232,17 @@ impl Pass<'_> {
             .inc();
         match outcome {
             Ok(reply) => {
-                self.upkeep(|upkeep| (upkeep.save_problem, upkeep.retry) = (None, None));
+                self.upkeep(|upkeep| upkeep.retry = None);
                 self.status.suspending = None;
                 if reply.saved {
                     let stopped_processes = reply.stopped_processes.try_into().unwrap_or(i32::MAX);
+                    let left_out = Some(reply.left_out).filter(|paths| !paths.is_empty());
+                    self.save_problem = left_out.as_ref().map(|paths| {
+                        Cause::SaveIncomplete.because(format!("The last save left out what cannot be read: {paths}."))
+                    });
+                    let pod_uid = pod.uid.clone();
                     self.status.saved =
-                        Some(Saved { archive: reply.archive, at, pod_uid: pod.uid.clone(), cause, stopped_processes });
+                        Some(Saved { archive: reply.archive, at, pod_uid, cause, stopped_processes, left_out });
                 }
             }
             Err(message) => {
@@ -234,12 +252,13 @@ impl Pass<'_> {
                 {
                     self.status.suspending = None;
                 }
-                self.back_off(Some(Cause::SaveFailed.because(message)));
+                self.back_off(&message);
             }
         }
     }
 
-    fn back_off(&mut self, problem: Option<Problem>) {
+    fn back_off(&mut self, failure: &str) {
+        self.save_problem = Some(Cause::SaveFailed.because(failure));
         let is_urgent = self.status.suspending.is_some()
             || self.session.spec.suspended
             || self.operator.cluster.pod_of(&self.session).is_some_and(|pod| pod.is_leaving());
@@ -247,7 +266,6 @@ impl Pass<'_> {
             let delay = upkeep.retry.filter(|_| !is_urgent).map_or(RETRY, |(_, last)| (last * 2).min(MAX_RETRY));
             upkeep.retry = Some((Instant::now() + delay, delay));
             upkeep.forget_checkpoint();
-            upkeep.save_problem = problem.or(upkeep.save_problem.take());
             delay
         });
         self.look_within(delay);

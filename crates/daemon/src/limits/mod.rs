@@ -35,7 +35,7 @@ pub fn watch(sandbox: &Arc<Sandbox>) -> io::Result<()> {
     })?;
     repeat("disk", sandbox, |sandbox| {
         if sandbox.disk.is_overflowing() && !stop_worst(sandbox, Stop::Disk, disk::write_rate) {
-            sandbox.processes.notify("The sandbox's disk is full. Delete files now, or it may be evicted.".into());
+            sandbox.processes.notices.add("The sandbox's disk is full. Delete files now, or it may be evicted.".into());
         }
         sandbox.disk.headroom()
     })

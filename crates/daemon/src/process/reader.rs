@@ -61,7 +61,7 @@ impl Reader {
         let first_delivery =
             self.process.state.send_if_modified(|state| !std::mem::replace(&mut state.delivered, true));
         let (notices, first_since_start) =
-            if self.quiet { Default::default() } else { self.sandbox.processes.take_news() };
+            if self.quiet { Default::default() } else { self.sandbox.processes.notices.take() };
         result.notices.extend(notices);
         result.replayed = self.replayed;
         Ok(Report { first_delivery, first_since_start, ..report(Event::Result(result)) })

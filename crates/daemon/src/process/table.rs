@@ -5,10 +5,7 @@ use std::{
     fs::{File, OpenOptions},
     io::{self, Read, Write},
     path::Path,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, OnceLock},
     time::SystemTime,
 };
 
@@ -22,7 +19,7 @@ use thimble_proto::{
 use tokio::sync::watch;
 
 use super::{Process, Stop};
-use crate::sandbox::fault;
+use crate::{notices::Notices, sandbox::fault};
 
 const MAX_RUNNING: usize = 256;
 const MAX_RECORDS: usize = 2 * MAX_RUNNING;
@@ -32,12 +29,10 @@ const MAX_FINISHED_LOG_BYTES: u64 = 256 << 20;
 /// Results are in memory, which counts against the session, and one that reports changes can be large.
 const MAX_RESULT_BYTES: usize = 16 << 20;
 const MAX_REQUEST_IDS: usize = 1 << 22;
-const MAX_NOTICES: usize = 8;
 
 pub struct Table {
     inner: Mutex<Inner>,
-    any_delivered: AtomicBool,
-    notices: Mutex<Vec<String>>,
+    pub notices: Notices,
 }
 
 struct Inner {
@@ -52,10 +47,10 @@ struct Inner {
 }
 
 impl Table {
-    pub fn open() -> io::Result<Self> {
+    pub fn open(has_restarted: bool) -> io::Result<Self> {
         let (journal, used_ids) = read_journal()?;
         let inner = Inner { running: Vec::new(), finished: VecDeque::new(), next_tag: 0, used_ids, journal };
-        Ok(Self { inner: Mutex::new(inner), any_delivered: AtomicBool::new(false), notices: Mutex::default() })
+        Ok(Self { inner: Mutex::new(inner), notices: Notices::new(has_restarted) })
     }
 
     /// Takes over the request ids of the session's earlier pods.
@@ -139,7 +134,7 @@ impl Table {
             && let Some(largest) = going_on.max_by_key(|process| process.log_bytes())
         {
             largest.stop(Stop::Disk);
-            self.notify(format!(
+            self.notices.add(format!(
                 "The logs of running commands passed {} MiB, so the command with the largest was killed. \
                  Make them print less.",
                 MAX_RUNNING_LOG_BYTES >> 20
@@ -168,23 +163,11 @@ impl Table {
     pub fn blame(&self, tag: u64, why: Stop) {
         match self.inner.lock().running.iter().find(|process| process.tag == tag) {
             Some(process) => process.stop(why),
-            None => self.notify(format!(
+            None => self.notices.add(format!(
                 "A background process was killed because the sandbox ran out of {}.",
                 if why == Stop::Disk { "disk" } else { "memory" }
             )),
         }
-    }
-
-    pub fn notify(&self, notice: String) {
-        let mut notices = self.notices.lock();
-        if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
-            notices.push(notice);
-        }
-    }
-
-    /// The notices not yet given, and whether no result has been given before.
-    pub(super) fn take_news(&self) -> (Vec<String>, bool) {
-        (std::mem::take(&mut self.notices.lock()), !self.any_delivered.swap(true, Ordering::Relaxed))
     }
 }
 

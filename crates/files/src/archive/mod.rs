@@ -2,6 +2,7 @@
 
 mod meter;
 mod pack;
+mod permissions;
 mod secrets;
 mod unpack;
 
@@ -29,6 +30,16 @@ pub struct PackOptions {
     pub keep_hard_links: bool,
     /// Fails on a file or directory that cannot be read, rather than listing it as skipped.
     pub must_be_whole: bool,
+    /// Reads what its mode keeps from its owner, by changing the mode for a moment. The archive has the real mode.
+    pub override_modes: bool,
+}
+
+/// What went into an archive, and what could not.
+#[derive(Debug)]
+pub struct Packed {
+    pub transfer: Transfer,
+    /// The first of the skipped paths that have content: not sockets, pipes, or what was deleted meanwhile.
+    pub unreadable: Vec<String>,
 }
 
 impl Files {
@@ -52,13 +63,13 @@ impl Files {
         out: impl Write,
     ) -> Result<DownloadDirectoryResponse> {
         let options = PackOptions { skip_ignored: request.skip_ignored, ..PackOptions::default() };
-        let transfer = pack::pack(&self.scope(guard)?, &self.absolute(&request.path)?, &self.workspace, out, options)?;
-        Ok(DownloadDirectoryResponse { transfer: Some(transfer), ..DownloadDirectoryResponse::default() })
+        let packed = pack::pack(&self.scope(guard)?, &self.absolute(&request.path)?, &self.workspace, out, options)?;
+        Ok(DownloadDirectoryResponse { transfer: Some(packed.transfer), ..DownloadDirectoryResponse::default() })
     }
 }
 
 /// Writes a local directory as tar.
-pub fn pack(dir: &Path, out: impl Write, options: PackOptions) -> Result<Transfer> {
+pub fn pack(dir: &Path, out: impl Write, options: PackOptions) -> Result<Packed> {
     let dir = std::path::absolute(dir).at(dir)?;
     pack::pack(&Scope::unrestricted()?, &dir, &dir, out, options)
 }

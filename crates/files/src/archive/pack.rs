@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    fs::File,
     io::{self, BufWriter, Read, Write},
     mem::ManuallyDrop,
     path::{Path, PathBuf},
@@ -10,43 +11,53 @@ use std::{
 use tar::{Builder, EntryType, Header};
 use thimble_proto::v1::Transfer;
 
-use super::{Outcome, PackOptions, secrets::is_secret};
+use super::{
+    Outcome, PackOptions, Packed,
+    permissions::{EnteredDirectories, ReadAccess},
+    secrets::is_secret,
+};
 use crate::{
     Error, Operation, Result,
     confine::{Entry, Identity, Kind, Last, Meta, Scope, Walk},
     limits,
     path::show,
+    reply::note,
     stream::within_transfer_limit,
 };
 
 /// `project` is the outermost directory whose `.gitignore` counts outside a repository.
-pub(super) fn pack(
-    scope: &Scope,
-    top: &Path,
-    project: &Path,
-    out: impl Write,
-    options: PackOptions,
-) -> Result<Transfer> {
-    let dir = scope.resolve(top, Last::Follow, Operation::Read)?.open_directory()?;
+pub(super) fn pack(scope: &Scope, top: &Path, project: &Path, out: impl Write, options: PackOptions) -> Result<Packed> {
+    let place = scope.resolve(top, Last::Follow, Operation::Read)?;
+    let mut entered = EnteredDirectories::default();
+    if let Some(meta) = place.meta.as_ref().filter(|_| options.override_modes) {
+        entered.enter(Path::new(""), ReadAccess::grant(&place.dir, &place.name, meta));
+    }
+    let dir = place.open_directory()?;
     let mut out = BufWriter::with_capacity(limits::CHUNK_BYTES, out);
     // A builder ends the archive when it is dropped, which would make one that failed look whole. It owns nothing.
     let mut builder = ManuallyDrop::new(Builder::new(&mut out));
     let mut transfer = Transfer::default();
+    let mut lost = Vec::new();
     let mut head = Vec::with_capacity(limits::CHUNK_BYTES);
     let mut first_names = HashMap::new();
     let left_out = |relative: &Path| Error::LeftOut { path: show(top.join(relative)) };
     let mut walk = Walk::reading(scope, dir, options.skip_ignored, project);
     for entry in &mut walk {
+        entered.move_to(&entry.relative);
         let outcome = match entry.kind {
             Kind::File => add_file(&mut builder, &entry, &mut head, &mut first_names, options),
-            Kind::Directory | Kind::Link => add_without_content(&mut builder, &entry),
+            Kind::Directory | Kind::Link => add_without_content(&mut builder, &entry, &mut entered, options),
             Kind::Other => Ok(Outcome::Skipped),
         };
         let outcome = outcome.map_err(|error| blame(&top.join(&entry.relative), error))?;
         // A socket or a pipe has no content to lose, and neither has what was deleted meanwhile.
         let is_there = || !entry.dir.stat(&entry.name).is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
-        if options.must_be_whole && matches!(outcome, Outcome::Skipped) && entry.kind != Kind::Other && is_there() {
+        let is_lost = matches!(outcome, Outcome::Skipped) && entry.kind != Kind::Other && is_there();
+        if is_lost && options.must_be_whole {
             return Err(left_out(&entry.relative));
+        }
+        if is_lost {
+            note(&mut lost, &entry.relative);
         }
         outcome.count(&entry.relative, &mut transfer);
         within_transfer_limit(transfer.bytes, top)?;
@@ -55,10 +66,11 @@ pub(super) fn pack(
         if options.must_be_whole {
             return Err(left_out(directory));
         }
+        note(&mut lost, directory);
         Outcome::Skipped.count(directory, &mut transfer);
     }
     builder.finish().and_then(|()| out.flush()).map_err(|error| Error::interrupted(top, error))?;
-    Ok(transfer)
+    Ok(Packed { transfer, unreadable: lost })
 }
 
 fn blame(path: &Path, error: io::Error) -> Error {
@@ -87,7 +99,7 @@ fn add_file(
     first_names: &mut HashMap<Identity, PathBuf>,
     options: PackOptions,
 ) -> io::Result<Outcome> {
-    let Ok((file, meta)) = entry.dir.open_file(&entry.name) else { return Ok(Outcome::Skipped) };
+    let Ok((file, meta)) = open(entry, options) else { return Ok(Outcome::Skipped) };
     if meta.size() > limits::TRANSFER_BYTES {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
@@ -114,10 +126,29 @@ fn add_file(
     Ok(Outcome::Carried { bytes: meta.size() })
 }
 
-fn add_without_content(builder: &mut Builder<impl Write>, entry: &Entry) -> io::Result<Outcome> {
+fn open(entry: &Entry, options: PackOptions) -> io::Result<(File, Meta)> {
+    match entry.dir.open_file(&entry.name) {
+        Err(error) if options.override_modes && error.kind() == io::ErrorKind::PermissionDenied => {
+            let access = ReadAccess::grant(&entry.dir, &entry.name, &entry.dir.stat(&entry.name)?).ok_or(error)?;
+            let (file, meta) = entry.dir.open_file(&entry.name)?;
+            Ok((file, Meta { mode: access.real_mode, ..meta }))
+        }
+        opened => opened,
+    }
+}
+
+fn add_without_content(
+    builder: &mut Builder<impl Write>,
+    entry: &Entry,
+    entered: &mut EnteredDirectories,
+    options: PackOptions,
+) -> io::Result<Outcome> {
     let Ok(meta) = entry.dir.stat(&entry.name) else { return Ok(Outcome::Skipped) };
     if entry.kind == Kind::Directory {
         builder.append_data(&mut header(EntryType::Directory, &meta, 0), &entry.relative, io::empty())?;
+        if options.override_modes {
+            entered.enter(&entry.relative, ReadAccess::grant(&entry.dir, &entry.name, &meta));
+        }
         return Ok(Outcome::Directory);
     }
     let Ok(target) = entry.dir.read_link(&entry.name) else { return Ok(Outcome::Skipped) };

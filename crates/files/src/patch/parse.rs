@@ -43,6 +43,8 @@ pub(super) fn parse(patch: &[u8]) -> Result<Vec<FilePatch>> {
     let mut parser = Parser { rest: patch, line_number: 1 };
     let mut files = Vec::new();
     while !parser.rest.is_empty() {
+        // An editor puts one before a patch, and so before each of several that were joined.
+        parser.rest = parser.rest.strip_prefix(text::BYTE_ORDER_MARK).unwrap_or(parser.rest);
         if let Some(header) = parser.field("diff --git ") {
             files.push(parser.git_section(header)?);
         } else if let Some(sides) = parser.sides()? {

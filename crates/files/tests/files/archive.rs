@@ -132,7 +132,8 @@ fn secrets_are_left_out_on_either_side_unless_asked_for() {
         &mut filtered,
         PackOptions { skip_secrets: true, skip_ignored: false, ..PackOptions::default() },
     )
-    .unwrap();
+    .unwrap()
+    .transfer;
     assert_eq!(packed.secrets, secrets.map(|(name, _)| name));
 
     let to = Sandbox::new();
@@ -149,7 +150,7 @@ fn secrets_are_left_out_on_either_side_unless_asked_for() {
 fn a_gitignore_above_a_local_directory_counts_only_within_a_repository() {
     let sandbox = Sandbox::with(&[(".gitignore", "*.log"), ("sub/a.log", ""), ("sub/a.rs", "")]);
     let options = PackOptions { skip_secrets: false, skip_ignored: true, ..PackOptions::default() };
-    let packed = || pack(&sandbox.at("sub"), std::io::sink(), options).unwrap().files;
+    let packed = || pack(&sandbox.at("sub"), std::io::sink(), options).unwrap().transfer.files;
     assert_eq!(packed(), 2);
     sandbox.put(".git/HEAD", "");
     assert_eq!(packed(), 1);
@@ -235,11 +236,11 @@ fn an_archive_that_must_be_whole_fails_rather_than_leave_a_directory_out() {
     sandbox.run(&["mkfifo", "pipe"], b"");
     let packed = |must_be_whole| {
         let transfer = pack(&sandbox.workspace, Vec::new(), PackOptions { must_be_whole, ..PackOptions::default() });
-        transfer.map(|transfer| transfer.skipped_count).map_err(|error| error.reason())
+        transfer.map(|packed| (packed.transfer.skipped_count, packed.unreadable.len())).map_err(|error| error.reason())
     };
-    assert_eq!(packed(true), Ok(1));
+    assert_eq!(packed(true), Ok((1, 0)));
     sandbox.put("d/".repeat(limits::DEPTH) + "file", "deep");
-    assert_eq!([packed(false), packed(true)], [Ok(2), Err(Reason::FilePermission)]);
+    assert_eq!([packed(false), packed(true)], [Ok((2, 1)), Err(Reason::FilePermission)]);
 }
 
 #[test]

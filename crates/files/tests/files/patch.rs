@@ -178,3 +178,17 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_byte_order_mark_before_a_patch_changes_nothing() {
+    let rename = "diff --git a/old b/new\nrename from old\nrename to new\n";
+    let edit = "--- a/file\n+++ b/file\n@@ -1 +1 @@\n-a\n+b\n";
+    for parts in [&[edit][..], &[rename], &[rename, edit], &[edit, rename]] {
+        let outcome = |mark: &str| {
+            let patch: String = parts.iter().flat_map(|part| [mark, part]).collect();
+            (patch_targets(patch.as_bytes()).ok(), apply(&Sandbox::with(&[("old", "o"), ("file", "a\n")]), &patch))
+        };
+        assert!(outcome("").1.is_ok());
+        assert_eq!(outcome("\u{FEFF}"), outcome(""), "{parts:?}");
+    }
+}

@@ -345,3 +345,36 @@ fn braces_are_shell_syntax_only_if_they_expand() {
         ],
     );
 }
+
+#[test]
+fn every_rule_that_asks_is_named_even_where_two_match_one_thing() {
+    let policies = written(
+        "{shell: analyze, default: ask,
+          rules: [{name: any, verdict: ask, match: ['mkdir ...']}, {name: system, verdict: ask, match: ['mkdir /etc']}],
+          files: [{name: all, verdict: ask, operations: [write], paths: ['/**']},
+                  {name: keys, verdict: ask, operations: [write], paths: ['/**/*.key']}]}",
+    );
+    for (command, rules, is_grantable) in [
+        ("mkdir a", &["any"][..], true),
+        ("mkdir /etc", &["any", "system"], true),
+        ("mkdir a > a.key", &["all", "any", "keys"], true),
+        ("mkdir a; other", &["", "any"], false),
+    ] {
+        let decision = judge(&policies, command);
+        let mut asking: Vec<_> = decision.asks.iter().map(|ask| ask.rule.clone().unwrap_or_default()).collect();
+        assert_eq!(decision.asks[0].reason, decision.reason);
+        asking.sort();
+        assert_eq!((asking, decision.asking_rules().is_some()), (strings(rules), is_grantable), "{command}");
+    }
+}
+
+#[test]
+fn a_summary_quotes_nothing_of_the_request() {
+    let env = [("K".to_owned(), "hunter2".to_owned())].into();
+    for command in ["curl $K", "git push $K", "$K", "echo > /etc/$K", r#"bash -c "$K ((("#, "git $K $unknown"] {
+        let decision = named("coding").judge(&Request { env: &env, ..Request::new(Command::Text(command)) });
+        assert_ne!(decision.verdict, Allow, "{command}");
+        let mut summaries = decision.asks.iter().map(|ask| &ask.summary).chain([&decision.summary]);
+        assert!(summaries.all(|summary| summary.contains("coding") && !summary.contains("hunter2")), "{decision:?}");
+    }
+}

@@ -99,7 +99,7 @@ class ExecRequest(google.protobuf.message.Message):
     command: builtins.str
     """Bash syntax. Give this or `argv`."""
     cwd: builtins.str
-    """Relative to /workspace, which is the default."""
+    """Relative to /workspace, which is the default. A leading `~` is the home directory."""
     stdin: builtins.bytes
     timeout_seconds: builtins.float
     """Zero means the policy's timeout. More than its maxTimeout is refused."""

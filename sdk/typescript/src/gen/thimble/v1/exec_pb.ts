@@ -74,7 +74,7 @@ export type ExecRequest = Message<"thimble.v1.ExecRequest"> & {
   argv: string[];
 
   /**
-   * Relative to /workspace, which is the default.
+   * Relative to /workspace, which is the default. A leading `~` is the home directory.
    *
    * @generated from field: string cwd = 6;
    */

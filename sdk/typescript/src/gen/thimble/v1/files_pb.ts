@@ -2029,7 +2029,8 @@ export const ChangeKindSchema: GenEnum<ChangeKind> = /*@__PURE__*/
 /**
  * Files in a sandbox. The sandbox's daemon does the work itself, so the image needs no particular program.
  *
- * A relative path is under /workspace. The policy's file rules are applied to the place where a path really leads.
+ * A relative path is under /workspace, and a leading `~` is the home directory. The policy's file rules are applied to
+ * the place where a path really leads.
  * Listings, searches and archives leave out what the policy does not let the caller read.
  *
  * A byte of a name that is not valid UTF-8 is written as U+FFFD and two upper-case hexadecimal digits, in requests and

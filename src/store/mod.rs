@@ -1,12 +1,14 @@
 //! The one store, and where things are in it. docs/storage.md describes the layout, which later versions must read.
 
+mod unfinished;
+
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt};
 use object_store::{
-    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem, path::Path,
-    prefix::PrefixStore,
+    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem,
+    multipart::MultipartStore, path::Path, prefix::PrefixStore,
 };
 use thimble_proto::Reason;
 
@@ -24,7 +26,13 @@ pub struct Settings {
 }
 
 #[derive(Clone)]
-pub struct Store(pub Arc<dyn ObjectStore>, Option<Arc<PathBuf>>);
+pub struct Store(pub Arc<dyn ObjectStore>, Backend);
+
+#[derive(Clone)]
+enum Backend {
+    Volume(Arc<LocalFileSystem>, Arc<PathBuf>),
+    Bucket(Arc<dyn MultipartStore>),
+}
 
 /// Archives leave this share of a volume free, since without room for audit records no tenant can work.
 const RESERVED_PARTS: u64 = 10;
@@ -46,19 +54,20 @@ impl Store {
             .with_retry(retry)
             .build()
             .context("cannot use the bucket")?;
-        Ok(Self(Arc::new(PrefixStore::new(s3, settings.s3_prefix.as_str())), None))
+        let bucket = Arc::new(PrefixStore::new(s3, settings.s3_prefix.as_str()));
+        Ok(Self(bucket.clone(), Backend::Bucket(bucket)))
     }
 
     pub fn local(directory: &std::path::Path) -> anyhow::Result<Self> {
         std::fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
-        Ok(Self(
-            Arc::new(LocalFileSystem::new_with_prefix(directory)?.with_automatic_cleanup(true).with_fsync(true)),
-            Some(Arc::new(directory.to_owned())),
-        ))
+        let volume =
+            Arc::new(LocalFileSystem::new_with_prefix(directory)?.with_automatic_cleanup(true).with_fsync(true));
+        Ok(Self(volume.clone(), Backend::Volume(volume, Arc::new(directory.to_owned()))))
     }
 
     pub fn has_room(&self) -> bool {
-        let volume = self.1.as_ref().and_then(|directory| rustix::fs::statvfs(&**directory).ok());
+        let Backend::Volume(_, directory) = &self.1 else { return true };
+        let volume = rustix::fs::statvfs(&**directory).ok();
         volume
             .is_none_or(|it| it.f_bavail * it.f_frsize > (it.f_blocks * it.f_frsize / RESERVED_PARTS).min(MAX_RESERVED))
     }
@@ -92,14 +101,18 @@ impl Store {
         self.0.list(Some(prefix)).try_collect().await
     }
 
-    /// Returns how many objects there were.
+    /// Deletes unfinished uploads too. Returns how many objects there were.
     pub async fn delete_all(&self, prefix: &Path) -> Result<u64> {
-        let paths = futures::stream::iter(self.objects(prefix).await?).map(|object| Ok(object.location)).boxed();
+        let objects = self.objects(prefix).await?;
+        self.abort_uploads(&objects).await?;
+        let paths = futures::stream::iter(objects).map(|object| Ok(object.location)).boxed();
         let count = async |count, outcome| match outcome {
             Ok(_) => Ok(count + 1),
             Err(object_store::Error::NotFound { .. }) => Ok(count),
             Err(error) => Err(error),
         };
-        self.0.delete_stream(paths).map(Ok).try_fold(0, count).await
+        let deleted = self.0.delete_stream(paths).map(Ok).try_fold(0, count).await?;
+        self.remove_folder(prefix).await?;
+        Ok(deleted)
     }
 }
