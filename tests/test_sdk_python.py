@@ -304,3 +304,15 @@ def test_grants_are_given_in_part_listed_and_revoked_and_so_are_tokens(new_tenan
     eventually(lambda: [works(helper) for helper in helpers] == [False, True])
     approver.revoke_tokens("t")
     eventually(lambda: not works(helpers[1]))
+
+
+def test_a_file_call_brings_the_notice_of_stopped_processes_until_a_command_has_told_it(tenant, box):
+    sandbox = thimble.Sandbox(box.thread, client=client(tenant)).open()
+    sandbox.start("sleep 600")
+    sandbox.suspend()
+    sandbox.files.list()
+    notices = sandbox.notices
+    assert notices != []
+    assert sandbox.exec("true").remarks == sandbox.notices == notices
+    sandbox.files.list()
+    assert sandbox.notices == []

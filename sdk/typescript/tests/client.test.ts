@@ -283,3 +283,15 @@ test("grants are given in part, listed and revoked, and so are tokens", async ()
   await approver.revokeTokens(own.thread);
   await eventually(isRefused(second));
 });
+
+test("a file call brings the notice of stopped processes, until a command has told it", async () => {
+  const own = await open();
+  await own.start("sleep 600");
+  await own.suspend();
+  await own.files.list();
+  const { notices } = own;
+  assert.notEqual(notices.length, 0);
+  assert.deepEqual((await own.exec("true")).notices, notices);
+  await own.files.list();
+  assert.deepEqual(own.notices, []);
+});
