@@ -125,6 +125,8 @@ def test_every_kind_of_act_has_a_record_that_outlives_the_session(tenant):
     }
     assert {field: value for field, value in ending.items() if field not in varying} == common | {
         "kind": "result",
+        "command": "printf out > new; printf said",
+        "changesComplete": True,
         "exitCode": 0,
         "durationSeconds": pytest.approx(result.duration_seconds),
         "peakMemoryBytes": result.peak_memory_bytes,
@@ -315,9 +317,14 @@ def test_the_report_gives_the_evidence_of_one_task(tenant, box):
         "stillFailing": ["lint", "sleep 60"],
         "retries": 1,
         "denials": ["git push (no-push)"],
-        "approvals": ["requested: deploy prod", f"approved {approver}: true"],
+        "approvals": [
+            f"requested ({tenant.id}/deploy): deploy prod",
+            f"approved {approver} ({tenant.id}/deploy): true",
+        ],
         "blockedHosts": [],
         "filesChanged": ["/workspace/fix"],
+        "unrecordedChanges": 5,
+        "leftOut": 0,
     }
     text = tenant.cli("audit", "report", box.thread, role="auditor").stdout
     assert "Still failing at the end:\n  lint\n  sleep 60\n" in text

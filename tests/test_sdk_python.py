@@ -314,5 +314,10 @@ def test_a_file_call_brings_the_notice_of_stopped_processes_until_a_command_has_
     notices = sandbox.notices
     assert notices != []
     assert sandbox.exec("true").remarks == sandbox.notices == notices
-    sandbox.files.list()
-    assert sandbox.notices == []
+
+    def is_quiet():
+        sandbox.files.list()
+        return sandbox.notices == []
+
+    # That the agent was told is written down after the command's reply.
+    eventually(is_quiet)

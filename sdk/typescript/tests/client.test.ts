@@ -292,6 +292,9 @@ test("a file call brings the notice of stopped processes, until a command has to
   const { notices } = own;
   assert.notEqual(notices.length, 0);
   assert.deepEqual((await own.exec("true")).notices, notices);
-  await own.files.list();
-  assert.deepEqual(own.notices, []);
+  // That the agent was told is written down after the command's reply.
+  await eventually(async () => {
+    await own.files.list();
+    return own.notices.length === 0;
+  });
 });
