@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 use hyper_util::rt::TokioIo;
-use thimble_proto::Socket;
-use thimble_proto::v1::{
-    ExecResponse, approval_service_client::ApprovalServiceClient, audit_service_client::AuditServiceClient,
-    exec_service_client::ExecServiceClient, file_service_client::FileServiceClient,
-    session_service_client::SessionServiceClient, snapshot_service_client::SnapshotServiceClient,
-    tenant_service_client::TenantServiceClient,
+use thimble_model::entitlements::ranges;
+use thimble_proto::{
+    Socket, transport,
+    v1::{
+        approval_service_client::ApprovalServiceClient, audit_service_client::AuditServiceClient,
+        exec_service_client::ExecServiceClient, file_service_client::FileServiceClient,
+        session_service_client::SessionServiceClient, snapshot_service_client::SnapshotServiceClient,
+        tenant_service_client::TenantServiceClient,
+    },
 };
 use tokio::net::TcpStream;
 use tonic::{
@@ -68,10 +71,12 @@ impl Client {
         let connector = tower::service_fn(async |uri: http::Uri| {
             let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
             let tcp = TcpStream::connect((host, uri.port_u16().unwrap_or(443))).await?;
-            crate::link::unpace_if_near(&tcp);
+            if tcp.peer_addr().is_ok_and(|peer| ranges::is_near(peer.ip())) {
+                transport::unpaced(&tcp);
+            }
             tcp.set_nodelay(true).map(|()| TokioIo::new(Socket::from(tcp)))
         });
-        let endpoint = crate::link::tuned(endpoint).connect_timeout(Duration::from_secs(10));
+        let endpoint = transport::tuned(endpoint).connect_timeout(Duration::from_secs(10));
         let channel = endpoint.connect_with_connector(connector).await;
         let mut header: AsciiMetadataValue =
             format!("Bearer {}", token.trim()).parse().context("the token has characters that no token has")?;
@@ -94,31 +99,4 @@ impl Client {
         snapshots: SnapshotServiceClient,
         tenants: TenantServiceClient,
     }
-}
-
-/// What a result says beyond its output and exit code, in words.
-pub fn remarks(result: &ExecResponse) -> Vec<String> {
-    let causes = [
-        (result.timed_out, "the command timed out"),
-        (result.cancelled, "the command was cancelled"),
-        (result.out_of_memory, "the command ran out of memory"),
-        (result.out_of_disk, "the command ran out of disk"),
-    ];
-    let edit = Some(&result.edited_command)
-        .filter(|edit| !edit.is_empty())
-        .map(|edit| format!("an approver ran this instead: {edit}"));
-    let blocked =
-        result.blocked_hosts.iter().map(|blocked| format!("{} was blocked: {}", blocked.host, blocked.reason));
-    let causes = causes.into_iter().filter(|(holds, _)| *holds).map(|(_, cause)| cause.to_owned());
-    causes.chain(edit).chain(blocked).chain(result.notices.iter().cloned()).collect()
-}
-
-/// For issuers and webhooks.
-pub(crate) fn http(extra_ca_pem: Option<&str>) -> anyhow::Result<reqwest::Client> {
-    let extra = reqwest::Certificate::from_pem_bundle(extra_ca_pem.unwrap_or_default().as_bytes())?;
-    Ok(reqwest::Client::builder()
-        .tls_certs_merge(extra)
-        .redirect(reqwest::redirect::Policy::none())
-        .timeout(Duration::from_secs(10))
-        .build()?)
 }

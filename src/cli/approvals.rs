@@ -1,5 +1,6 @@
 //! `approvals`.
 
+use thimble_model::text::visible;
 use thimble_proto::v1;
 
 use super::{
@@ -7,7 +8,6 @@ use super::{
     connection::request,
     output::{table, time},
 };
-use crate::text::visible;
 
 #[derive(clap::Args)]
 pub struct Filter {

@@ -1,6 +1,7 @@
 //! `audit`.
 
 use jiff::Timestamp;
+use thimble_model::text::{escape_json, visible};
 use thimble_policy::Span;
 use thimble_proto::v1;
 
@@ -9,7 +10,6 @@ use super::{
     connection::request,
     output::{self, time},
 };
-use crate::text::{escape_json, visible};
 
 #[derive(clap::Subcommand)]
 pub enum Verb {

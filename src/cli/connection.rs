@@ -11,14 +11,12 @@ use kube::{
     Api, ResourceExt,
     api::{ListParams, PostParams},
 };
+use thimble_model::install::{CA_CONFIG_MAP, GATEWAY_PORT, key};
 use thimble_proto::v1::{CallOptions, SessionRef};
 use tokio::net::TcpListener;
 
 use super::Output;
-use crate::{
-    client::Client,
-    pki::{CA_CONFIG_MAP, key},
-};
+use crate::client::Client;
 
 #[derive(clap::Args)]
 #[expect(clippy::doc_markdown, reason = "the comments are help text")]
@@ -157,8 +155,8 @@ impl Settings {
         };
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?.to_string();
-        let mut forwarder = pods.portforward(&gateway, &[crate::gateway::PORT]).await?;
-        let mut remote = forwarder.take_stream(crate::gateway::PORT).context("the port was not forwarded")?;
+        let mut forwarder = pods.portforward(&gateway, &[GATEWAY_PORT]).await?;
+        let mut remote = forwarder.take_stream(GATEWAY_PORT).context("the port was not forwarded")?;
         tokio::spawn(async move {
             tokio::io::copy_bidirectional(&mut thimble_proto::transport::accept(&listener).await, &mut remote).await
         });

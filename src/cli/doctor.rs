@@ -15,19 +15,16 @@ use kube::{
     core::{ApiResource, Selector, SelectorExt},
 };
 use serde::Serialize;
+use thimble_model::{
+    entitlements::ranges,
+    install::{CONTAINER, ISOLATION, MANAGED, annotation, label},
+    lenient::Lenient,
+    resources::{CommandPolicy, SandboxTemplate, SandboxTenant},
+    text::{visible, with_causes},
+};
 use tokio::io::AsyncReadExt;
 
 use super::{Output, connection};
-use crate::operator::{ISOLATION, MANAGED};
-use crate::{
-    cluster::{
-        Lenient,
-        sandbox::{CONTAINER, annotation, label},
-    },
-    resources::{CommandPolicy, SandboxTemplate, SandboxTenant},
-    terms::ranges,
-    text::{visible, with_causes},
-};
 
 const KUBELET_PORT: u16 = 10250;
 

@@ -222,7 +222,7 @@ pub fn finish(result: &ExecResponse, format: Output) -> anyhow::Result<u8> {
     } else {
         output::write(&result.stdout)?;
         std::io::stderr().write_all(&result.stderr)?;
-        for text in crate::client::remarks(result) {
+        for text in result.remarks() {
             remark(&text);
         }
         for change in result.changes.iter().flat_map(|changes| &changes.files) {

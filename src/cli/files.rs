@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use thimble_model::text::visible;
 use thimble_proto::v1;
 
 use super::{
@@ -10,7 +11,6 @@ use super::{
     copy::{Reader, consume, pour},
     output::{self, remark, table, time},
 };
-use crate::text::visible;
 
 #[derive(clap::Args)]
 pub struct Place {

@@ -1,4 +1,4 @@
-//! The command line: the verbs for people, and those that start the parts.
+//! The command line: its verbs, exit codes and error messages.
 
 mod approvals;
 mod audit;
@@ -18,10 +18,10 @@ use std::process::ExitCode;
 
 use base64::Engine;
 use clap::{Parser, Subcommand};
+use thimble_model::text;
 use thimble_proto::Reason;
 
 use self::{connection::Remote, output::Output};
-use crate::{cluster::Install, egress, gateway, operator, text};
 
 /// What `exec` exits with when the command has no code of its own.
 const TIMED_OUT: u8 = 124;
@@ -51,8 +51,6 @@ enum Verb {
     Doctor,
     /// Make an API key, and the hash for a SandboxTenant's `apiKey`
     Key,
-    #[command(flatten)]
-    Part(PartVerb),
 }
 
 #[derive(Subcommand)]
@@ -90,36 +88,13 @@ enum RemoteVerb {
     Tenant(snapshots::TenantVerb),
 }
 
-/// The chart runs these.
-#[derive(Subcommand)]
-enum PartVerb {
-    #[command(hide = true)]
-    Operator(Box<operator::Args>),
-    #[command(hide = true)]
-    Gateway(Box<gateway::Args>),
-    #[command(hide = true)]
-    Egress(Box<egress::Args>),
-    #[command(hide = true)]
-    Uninstall(Install),
-    /// Print the CustomResourceDefinitions, or apply them
-    #[command(hide = true)]
-    Crds {
-        #[arg(long)]
-        apply: bool,
-    },
-}
-
 pub fn main() -> ExitCode {
     let Cli { verb, connection, output } = Cli::parse();
     let passes_on_codes = matches!(
         verb,
         Verb::Remote(RemoteVerb::Exec(_) | RemoteVerb::Shell(_) | RemoteVerb::Process(_) | RemoteVerb::Tools(_))
     );
-    let mut runtime = if matches!(verb, Verb::Part(_)) {
-        tokio::runtime::Builder::new_multi_thread()
-    } else {
-        tokio::runtime::Builder::new_current_thread()
-    };
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
     let outcome = runtime.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(Box::pin(run(verb, &connection, output)));
         // Nothing is left to do, and a read of stdin would never end.
@@ -152,22 +127,10 @@ async fn run(verb: Verb, connection: &connection::Settings, output: Output) -> a
                 "thimble_{}",
                 base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>())
             );
-            let sha256 = crate::names::sha256(key.as_bytes());
+            let sha256 = thimble_model::names::sha256(key.as_bytes());
             output.value(&serde_json::json!({"key": key, "sha256": sha256}), || {
                 format!("key:    {key}\nsha256: {sha256}")
             })?;
-        }
-        Verb::Part(PartVerb::Operator(args)) => Box::pin(operator::run(*args)).await?,
-        Verb::Part(PartVerb::Gateway(args)) => gateway::run(*args).await?,
-        Verb::Part(PartVerb::Egress(args)) => egress::run(*args).await?,
-        Verb::Part(PartVerb::Uninstall(install)) => operator::uninstall::run(install).await?,
-        Verb::Part(PartVerb::Crds { apply: true }) => {
-            operator::install_definitions(&crate::cluster::Kubernetes::connect().await?).await?
-        }
-        Verb::Part(PartVerb::Crds { apply: false }) => {
-            let definitions: Vec<_> =
-                crate::resources::definitions().iter().map(|definition| serde_json::json!(definition)).collect();
-            output::write(serde_saphyr::to_string_multiple(&definitions)?.as_bytes())?;
         }
     }
     Ok(0)

@@ -10,9 +10,8 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use serde::Serialize;
+use thimble_model::text::{escape_json, visible};
 use tonic::metadata::MetadataMap;
-
-use crate::text::{escape_json, visible};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Output {

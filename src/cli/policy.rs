@@ -4,10 +4,10 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, bail};
 use serde_json::json;
+use thimble_model::text::{clip, visible};
 use thimble_policy::{Command, PRESETS, Policies, Policy, PolicySpec, Request, Stdin, WORKSPACE, parse_documents};
 
 use super::{Output, exec::variable, output::table};
-use crate::text::{clip, visible};
 
 #[derive(clap::Subcommand)]
 pub enum Verb {

@@ -84,7 +84,7 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<u8> {
     match verb {
         Verb::Start(command) => output
             .message(api.start_process(command.wire(remote)?).await?.get_ref(), |process| {
-                crate::text::visible(&process.id)
+                thimble_model::text::visible(&process.id)
             })?,
         Verb::List { thread } => {
             let state = |process: &v1::Process| {

@@ -1,5 +1,6 @@
 //! The verbs about sessions.
 
+use thimble_model::text::visible;
 use thimble_proto::v1::{self, issue_token_request::Operation};
 
 use super::{
@@ -8,7 +9,6 @@ use super::{
     exec::variable,
     output::{table, time},
 };
-use crate::text::visible;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {

@@ -58,7 +58,7 @@ pub enum Error {
     Io { path: String, source: io::Error },
 }
 
-impl From<Error> for tonic::Status {
+impl From<Error> for thimble_proto::Refusal {
     fn from(error: Error) -> Self {
         error.reason().because(error.to_string())
     }

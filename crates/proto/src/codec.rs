@@ -114,13 +114,13 @@ impl<T, U: Message + Name + Default> Decoder for BoundedCodec<T, U> {
         self.decoded += 1;
         // tonic reads a call that has one answer to its end, however many follow.
         if self.decoded == 2 && !STREAMED.contains(&U::full_name()) {
-            return Err(Reason::SandboxFault.because("A call that has one message had more."));
+            return Err(Reason::SandboxFault.because("A call that has one message had more.").into());
         }
-        decode(wire.copy_to_bytes(wire.remaining())).map(Some)
+        Ok(Some(decode(wire.copy_to_bytes(wire.remaining()))?))
     }
 }
 
-fn decode<U: Message + Name + Default>(wire: bytes::Bytes) -> tonic::Result<U> {
+fn decode<U: Message + Name + Default>(wire: bytes::Bytes) -> crate::Result<U> {
     // A reply that cannot be read is not the caller's fault.
     let is_request = U::NAME.ends_with("Request") || U::NAME == "SessionRef";
     let blame = |reason| if is_request { reason } else { Reason::SandboxFault };
@@ -147,7 +147,7 @@ mod tests {
         assert_eq!(decode(grep(1000).encode_to_vec().into()).ok(), Some(grep(1000)));
         let flood = grep(MAX_ITEMS + 1).encode_to_vec();
         assert_eq!(
-            decode::<GrepResponse>(flood.clone().into()).err().as_ref().and_then(Reason::of),
+            decode::<GrepResponse>(flood.clone().into()).err().map(|refusal| refusal.reason),
             Some(Reason::SandboxFault)
         );
         let read = ReadResponse { content: flood.into(), ..Default::default() };

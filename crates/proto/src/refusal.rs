@@ -1,4 +1,4 @@
-//! Why a call is refused. This is the one place where causes get their gRPC codes.
+//! Why a call is refused: the error of every service. This is the one place where it gets its gRPC code.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -56,22 +56,25 @@ reasons! {
     Internal: SandboxFault = "SANDBOX_FAULT";
 }
 
+/// A call that was not carried out, or not to its end.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub reason: Reason,
+    /// Tells a model what happened, and what to do instead.
+    pub message: String,
+    /// For programs. docs/api.md lists the keys of each reason.
+    pub metadata: Vec<(&'static str, String)>,
+    /// Set where waiting helps.
+    pub retry_after: Option<Duration>,
+}
+
 impl Reason {
-    pub fn because(self, message: impl Into<String>) -> Status {
-        self.with(message, &[])
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { reason: self, message: bounded(message.into()), metadata: Vec::new(), retry_after: None }
     }
 
-    pub fn with(self, message: impl Into<String>, metadata: &[(&str, &str)]) -> Status {
-        Status::with_error_details(self.code(), bounded(message.into()), self.details(metadata))
-    }
-
-    pub fn retry_after(self, message: &str, delay: Duration) -> Status {
-        let seconds = format!("{:.3}", delay.as_secs_f64());
-        let mut details = self.details(&[("retry_after_seconds", &seconds)]);
-        details.set_retry_info(Some(delay));
-        Status::with_error_details(self.code(), format!("{message} Try again in {seconds} seconds."), details)
-    }
-
+    /// The reason in a gRPC error, if it is one of Thimble's.
     pub fn of(status: &Status) -> Option<Self> {
         let reason = status.get_details_error_info()?.reason;
         Self::ALL.iter().copied().find(|known| known.as_str() == reason)
@@ -87,12 +90,44 @@ impl Reason {
             _ => None,
         }
     }
+}
 
-    fn details(self, metadata: &[(&str, &str)]) -> ErrorDetails {
-        let mut metadata: HashMap<_, _> =
-            metadata.iter().map(|&(key, value)| (key.to_owned(), bounded(value.to_owned()))).collect();
-        metadata.extend(self.retry().map(|retry| ("retry".to_owned(), retry.to_owned())));
-        ErrorDetails::with_error_info(self.as_str(), DOMAIN, metadata)
+impl Refusal {
+    /// Adds to its metadata.
+    #[must_use]
+    pub fn with(mut self, key: &'static str, value: impl Into<String>) -> Self {
+        self.metadata.push((key, bounded(value.into())));
+        self
+    }
+
+    #[must_use]
+    pub fn retry_after(self, delay: Duration) -> Self {
+        let seconds = format!("{:.3}", delay.as_secs_f64());
+        let message = format!("{} Try again in {seconds} seconds.", self.message);
+        Self { message, retry_after: Some(delay), ..self }.with("retry_after_seconds", seconds)
+    }
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let Refusal { reason, message, metadata, retry_after } = refusal;
+        let mut metadata: HashMap<_, _> = metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        if let Some(retry) = reason.retry() {
+            metadata.insert("retry".to_owned(), retry.to_owned());
+        }
+        let mut details = ErrorDetails::with_error_info(reason.as_str(), DOMAIN, metadata);
+        if retry_after.is_some() {
+            details.set_retry_info(retry_after);
+        }
+        Self::with_error_details(reason.code(), message, details)
+    }
+}
+
+/// For a stream of requests that fails: a message could not be read, or the connection broke.
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        let otherwise = if status.code() == Code::OutOfRange { Reason::TooLarge } else { Reason::Interrupted };
+        Reason::of(&status).unwrap_or(otherwise).because(status.message())
     }
 }
 

@@ -1,17 +1,29 @@
-//! Lets blocking code read and write gRPC streams.
+//! Streams of requests and replies: between services and gRPC, and for blocking code.
 
 use std::io::{self, BufWriter, Read, Write};
 
 use bytes::{Buf, Bytes};
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use tokio::{runtime::Handle, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
 
-use crate::{Reason, Replies, transport::CHUNK};
+use crate::{Reason, Refusal, Replies, Result, transport::CHUNK};
 
-pub async fn first<T>(requests: &mut Streaming<T>) -> tonic::Result<T> {
-    requests.message().await?.ok_or_else(|| Reason::InvalidArgument.because("The stream ended before it began."))
+/// The reply of a gRPC call that streams.
+pub type GrpcReplies<T> = BoxStream<'static, tonic::Result<T>>;
+
+/// A service's replies, as gRPC sends them.
+pub fn to_grpc<T: 'static>(replies: Replies<T>) -> GrpcReplies<T> {
+    replies.map_err(tonic::Status::from).boxed()
+}
+
+/// A gRPC call's requests, as a service takes them.
+pub fn from_grpc<T>(requests: tonic::Streaming<T>) -> impl Stream<Item = Result<T>> + Send + Unpin {
+    requests.map_err(Refusal::from)
+}
+
+pub async fn first<T>(requests: &mut (impl Stream<Item = Result<T>> + Unpin)) -> Result<T> {
+    requests.try_next().await?.ok_or_else(|| Reason::InvalidArgument.because("The stream ended before it began."))
 }
 
 /// A piece of an upload, and whether it is the last.
@@ -24,7 +36,7 @@ pub struct Upload<'a, T> {
     piece: Piece,
 }
 
-pub type Requests<T> = dyn Stream<Item = tonic::Result<T>> + Unpin;
+pub type Requests<T> = dyn Stream<Item = Result<T>> + Unpin;
 
 impl<'a, T> Upload<'a, T> {
     pub fn new(first: &T, requests: &'a mut Requests<T>, piece_of: fn(&T) -> Piece) -> Self {
@@ -48,7 +60,7 @@ impl<T> Read for Upload<'_, T> {
 /// Large buffers begin at a page. On AMD's Zen, glibc before 2.40 copies slowly between places that are almost aligned.
 const STAGGER: usize = 2048;
 
-struct Sender<T>(mpsc::Sender<tonic::Result<T>>, fn(Bytes) -> T);
+struct Sender<T>(mpsc::Sender<Result<T>>, fn(Bytes) -> T);
 
 impl<T> Write for Sender<T> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
@@ -66,7 +78,7 @@ impl<T> Write for Sender<T> {
 /// Streams what `produce` writes, and then the last message or the error that it returns.
 pub fn download<T: Send + 'static>(
     message: fn(Bytes) -> T,
-    produce: impl FnOnce(&mut dyn Write) -> tonic::Result<Option<T>> + Send + 'static,
+    produce: impl FnOnce(&mut dyn Write) -> Result<Option<T>> + Send + 'static,
 ) -> Replies<T> {
     let (sender, replies) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {

@@ -1,0 +1,240 @@
+//! Hides the secrets that can be recognized, and nothing that runs.
+//!
+//! Patterns find what looks like a secret. But whoever writes a command also chooses what looks like one, so in a
+//! command a find is hidden only if the policy's parser sees the same programs and words without it.
+
+use std::{borrow::Cow, ops::Range, sync::LazyLock};
+
+use regex::Regex;
+use thimble_policy::{Command, Outline, Request};
+
+pub const MARK: &str = "[redacted]";
+/// How many finds of one command are checked one by one, after they have failed the check together.
+const MAX_CHECKED: usize = 6;
+
+/// Each is a secret as a whole.
+const SHAPES: [&str; 17] = [
+    r"gh[pousr]_[A-Za-z0-9]{20,}",
+    r"github_pat_[A-Za-z0-9_]{20,}",
+    r"gl(?:pat|rt|dt|ptt)-[A-Za-z0-9_-]{16,}",
+    r"(?-u:\b)sk-[A-Za-z0-9_-]{20,}",
+    r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
+    r"xox[abeprs]-[A-Za-z0-9-]{10,}",
+    r"A[KS]IA[A-Z0-9]{16}",
+    r"AIza[A-Za-z0-9_-]{30,}",
+    r"(?:npm|hf)_[A-Za-z0-9]{30,}",
+    r"pypi-[A-Za-z0-9_-]{40,}",
+    r"eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}(?:\.[A-Za-z0-9_-]*)?",
+    r"thimble_[A-Za-z0-9_-]{40,}",
+    r"ya29\.[A-Za-z0-9_-]{20,}",
+    r"hv[sb]\.[A-Za-z0-9_-]{24,}",
+    r"SG\.[A-Za-z0-9_-]{16,}\.[A-Za-z0-9_-]{16,}",
+    r"(?:dckr_pat|do[opr]_v1|shp(?:at|ss))_[A-Za-z0-9_-]{20,}",
+    r"AGE-SECRET-KEY-1[A-Z0-9]{50,}",
+];
+
+/// The end of a name that announces a secret.
+const SECRET_NAME: &str = "(?:(?i-u:token|secret|passw(?:or)?d|passphrase|credentials?\
+    |(?:api|access|private|signing|encryption|license)[_-]?key)[A-Za-z_]{0,12}|_(?:KEY|PASS|PWD|AUTH))";
+/// Literal text that neither a shell nor quotes would end, expand or run.
+const BARE: &str = r#"([^\s'"`$;&|<>()\\=][^\s'"`$;&|<>()\\]*)"#;
+/// The literal start of what stands in quotes, which may themselves be escaped.
+const QUOTED: &str = r#"(?:'([^'\n]+)'|\\?"([^"`$\\\n]+))"#;
+/// Ends a line of a private key, as it is or as an escape.
+const KEY_BREAK: &str = r"(?:\s|\\[rn])+";
+
+/// In each, the secret is the last group that took part, or else the whole match.
+fn patterns() -> Vec<String> {
+    let value = format!("(?:{QUOTED}|{BARE})");
+    let flag_of = |programs: &str, flag: &str| format!(r"(?-u:\b)(?:{programs})(?:[ \t][^\n;|&]*?)?[ \t](?:{flag})");
+    let key_line = "(?:[A-Za-z0-9+/=]{16,}|(?:Proc-Type|DEK-Info): [A-Za-z0-9,-]+)";
+    let key_end = format!("(?:{KEY_BREAK}[A-Za-z0-9+/=]+){{0,2}}{KEY_BREAK}-----END [A-Z ]*-----");
+    vec![
+        SHAPES.join("|"),
+        format!("-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:{KEY_BREAK}{key_line})*(?:{key_end})?"),
+        r#"://[^/\s:@]*:([^/\s@'"`$]+)@"#.to_owned(),
+        format!("(?i-u:authorization|cookie|x-api-key|[a-z]-token): *(?i-u:(?:bearer|basic|token) +)?{BARE}"),
+        format!("{SECRET_NAME}={value}"),
+        format!(r#"{SECRET_NAME}(?:\\?["'][ \t]*:|[ \t]*[:=])[ \t]*{QUOTED}"#),
+        format!(r"(?m:^)[ \t-]*[A-Za-z_-]*{SECRET_NAME}(?::| =)[ \t]+{BARE}[ \t\r]*(?m:$)"),
+        format!("--[a-z-]*(?:password|passwd|passphrase|token|secret|(?:api|access|secret)-key) +{value}"),
+        format!(r#"{}[ =]?['"]?[^\s:'"]*:{BARE}"#, flag_of("curl", "-[a-zA-Z]*[uU]|--user|--proxy-user")),
+        format!("{}{value}", flag_of("mysql[a-z]*|mariadb[a-z-]*", "-p")),
+        format!("{} ?{value}", flag_of("sshpass|(?:docker|podman|helm registry) login", "-p")),
+        format!("{} {value}", flag_of("redis-cli", "-a")),
+    ]
+}
+
+#[expect(clippy::expect_used, reason = "the patterns are constants")]
+fn compile(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("a valid pattern")
+}
+
+/// Where the secrets seem to be, in order and apart from each other.
+fn find(text: &str) -> Vec<Range<usize>> {
+    // Nearly every text has none, which one pass tells.
+    static ANY: LazyLock<Regex> = LazyLock::new(|| compile(&patterns().join("|")));
+    static EACH: LazyLock<Vec<Regex>> = LazyLock::new(|| patterns().iter().map(|pattern| compile(pattern)).collect());
+    if !ANY.is_match(text) {
+        return Vec::new();
+    }
+    let matches = EACH.iter().flat_map(|pattern| pattern.captures_iter(text));
+    let mut finds: Vec<_> = matches.filter_map(|groups| Some(groups.iter().flatten().last()?.range())).collect();
+    // A header's scheme passes for its value where that is a variable.
+    let is_no_secret =
+        |found: &str| [MARK, "bearer", "basic", "token"].iter().any(|word| word.eq_ignore_ascii_case(found));
+    finds.retain(|find| !is_no_secret(&text[find.clone()]));
+    finds.sort_by_key(|find| find.start);
+    finds.dedup_by(|later, earlier| {
+        let overlaps = later.start < earlier.end;
+        if overlaps {
+            earlier.end = earlier.end.max(later.end);
+        }
+        overlaps
+    });
+    finds
+}
+
+fn replace<'a>(text: &'a str, finds: &[Range<usize>], with: &str) -> Cow<'a, str> {
+    if finds.is_empty() {
+        return text.into();
+    }
+    let mut replaced = String::with_capacity(text.len());
+    let mut done = 0;
+    for find in finds.iter().filter(|find| !find.is_empty()) {
+        replaced.extend([&text[done..find.start], with]);
+        done = find.end;
+    }
+    (replaced + &text[done..]).into()
+}
+
+/// The start of a find that is part of one word however it is quoted.
+fn first_word(text: &str, find: &Range<usize>) -> Range<usize> {
+    let length = text[find.clone()].find(|c: char| c.is_whitespace() || "'\"`$;&|<>()\\".contains(c));
+    find.start..length.map_or(find.end, |length| find.start + length)
+}
+
+/// For text that nothing runs, such as a message.
+pub fn prose(text: &str) -> Cow<'_, str> {
+    replace(text, &find(text), MARK)
+}
+
+/// For what may be code in any language, such as stdin. Only a private key is hidden beyond its first word.
+pub fn data(text: &str) -> Cow<'_, str> {
+    let narrow =
+        |find: Range<usize>| if text[find.start..].starts_with("-----") { find } else { first_word(text, &find) };
+    replace(text, &find(text).into_iter().map(narrow).collect::<Vec<_>>(), MARK)
+}
+
+pub fn command(text: &str) -> Cow<'_, str> {
+    let finds = find(text);
+    if finds.is_empty() {
+        return text.into();
+    }
+    // A contrived script takes long to analyze, which other tenants' calls must not wait for.
+    replace(text, &thimble_runtime::service::without_stalling(|| harmless(text, finds)), MARK)
+}
+
+/// The finds, or the first words of them, that hide no program and no other word.
+fn harmless(text: &str, finds: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    let outline = |text: &str| Outline::of(&Request::new(Command::Text(text)));
+    let whole = outline(text);
+    let hides_nothing = |finds: &[Range<usize>]| outline(&replace(text, finds, "x")) == whole;
+    if hides_nothing(&finds) {
+        return finds;
+    }
+    let mut kept = Vec::new();
+    for find in finds.iter().take(MAX_CHECKED) {
+        let is_harmless = |part: &Range<usize>| hides_nothing(&[&kept[..], std::slice::from_ref(part)].concat());
+        let part = [find.clone(), first_word(text, find)].into_iter().find(is_harmless);
+        kept.extend(part);
+    }
+    kept.extend(finds.iter().skip(MAX_CHECKED).map(|find| first_word(text, find)));
+    kept
+}
+
+/// Whether a variable's name says that its value is a secret.
+pub fn is_secret_name(name: &str) -> bool {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| compile(&format!("{SECRET_NAME}$")));
+    NAME.is_match(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn hides_secrets_and_keeps_the_rest() {
+        let secret = "a1".repeat(20);
+        for kept in [
+            "echo ghp_{} done",
+            "git clone https://me:{}@git.test/a",
+            "curl -H 'Authorization: Bearer {}' a.test",
+            "curl -sS -H 'Accept: */*' -u me:{} a.test && ls",
+            "curl --user=me:{} a.test",
+            r#"curl -d '{"user": "me", "password": "{}"}' a.test"#,
+            r#"curl -d "{\"api_key\":\"{}\"}" a.test"#,
+            "mysql -h db -p{} shop",
+            "sshpass -p {} ssh host",
+            "SOME_KEY={} make; ls",
+            "DB_PASSWORD='{}' make; ls",
+            "deploy --secret {} --fast",
+            "cat > a.yaml <<EOF\nuser: me\npassword: {}\nEOF",
+        ] {
+            assert_eq!(command(&kept.replace("{}", &secret)), kept.replace("ghp_{}", "{}").replace("{}", MARK));
+        }
+        assert_eq!(command("DB_PASSWORD='two words; $1' make"), "DB_PASSWORD='[redacted]' make");
+        for line_break in ["\n", r"\n"] {
+            let key = ["-----BEGIN PRIVATE KEY-----", &secret, &secret, "YQ==", "-----END PRIVATE KEY-----"];
+            assert_eq!(command(&format!("echo '{}' > key; ls", key.join(line_break))), "echo '[redacted]' > key; ls");
+        }
+    }
+
+    #[test]
+    fn leaves_ordinary_commands_alone() {
+        for text in [
+            "pytest -k test_token task-runner-with-a-very-long-name",
+            "mkdir -p build && sort -u a:b && date -u +%H:%M",
+            r#"curl -H "Authorization: Bearer $TOKEN" a.test"#,
+            "mysql -p -h db",
+            "python -c 'assert token == other'",
+        ] {
+            assert_eq!(command(text), text);
+        }
+    }
+
+    #[test]
+    fn hides_nothing_that_runs() {
+        for text in [
+            r#"TOKEN="$(rm -rf src)""#,
+            "TOKEN=`rm -rf src`",
+            "TOKEN=$(rm -rf src)",
+            "echo '-----BEGIN PRIVATE KEY-----'; rm -rf src; echo '-----END PRIVATE KEY-----'",
+            "echo 'TOKEN='; rm -rf src; echo ''",
+            "env 'TOKEN='a rm -rf src b''",
+            r#"bash -c "env 'TOKEN='a rm -rf src b''""#,
+            r#"echo "TOKEN='$(rm -rf src)'""#,
+            "X_TOKEN=rm; $X_TOKEN -rf src",
+            "echo https://a:`rm -rf src`@b",
+        ] {
+            let shown = command(text);
+            assert!(shown.contains("rm") && shown.contains("-rf src"), "{shown}");
+        }
+        assert_eq!(data("a = 'token='; run('evil'); b = ''"), "a = 'token='; run('evil'); b = ''");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+
+        #[test]
+        fn a_redacted_command_has_the_same_programs_and_words(
+            pieces in vec(select(&["TOKEN=", "'", "\"", " ", "; ", "\n", "a", "$(", ")", "--secret ", "env ", "evil "][..]), 1..14),
+        ) {
+            let text = pieces.concat();
+            let outline = |text: &str| Outline::of(&Request::new(Command::Text(text)));
+            prop_assert_eq!(outline(&command(&text).replace(MARK, "x")), outline(&text));
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Checks service-account and OIDC tokens, and remembers the answers.
+//!
+//! A service-account token's signature is checked here before the API server is asked about it, so forged tokens can
+//! neither flood the API server nor crowd out real ones.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use futures::FutureExt;
+use governor::DefaultDirectRateLimiter;
+use jiff::Timestamp;
+use jsonwebtoken::{Algorithm, DecodingKey, Validation, errors::ErrorKind};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use kube::{Api, api::PostParams};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::Value;
+use thimble_proto::Reason;
+use thimble_runtime::{cluster::Kubernetes, metrics};
+
+use super::{Principal, access::texts, key_set::KeySet, limiter, unauthenticated};
+
+const AUDIENCE: &str = "thimble";
+/// After this long an answer is checked again, off the call's path.
+const FRESH: Duration = Duration::from_secs(5);
+/// An answer this old is checked before it is used, unless that has just been tried and the API server was away.
+const STALE: Duration = Duration::from_secs(20);
+/// How long known tokens keep working while the API server is away.
+const OUTAGE: Duration = Duration::from_mins(15);
+const MAX_REMEMBERED: usize = 50_000;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct IssuerSettings {
+    name: String,
+    url: String,
+    audience: Option<String>,
+    groups_claim: Option<String>,
+    /// More CAs to trust, in PEM.
+    ca: Option<String>,
+}
+
+pub struct Verifier {
+    kubernetes: Kubernetes,
+    cluster_keys: KeySet,
+    issuers: Vec<(IssuerSettings, KeySet)>,
+    remembered: Mutex<HashMap<String, Answer>>,
+    /// Calls that bring the same new token at once share one review.
+    turns: [tokio::sync::Mutex<()>; 16],
+    /// For tokens that no known key has signed.
+    doubtful_reviews: DefaultDirectRateLimiter,
+}
+
+#[derive(Clone)]
+struct Answer {
+    principal: tonic::Result<Arc<Principal>>,
+    expires_at: i64,
+    given: Instant,
+    /// When checking it again was last begun, and whether that failed for want of an answer.
+    retried: (Instant, bool),
+}
+
+impl Verifier {
+    pub fn new(kubernetes: Kubernetes, issuers: &str) -> anyhow::Result<Arc<Self>> {
+        let issuers: Vec<IssuerSettings> = serde_json::from_str(issuers).context("oidc.issuers")?;
+        let discover = |issuer: IssuerSettings| {
+            let (http, url) = (thimble_runtime::https::client(issuer.ca.as_deref())?, issuer.url.clone());
+            anyhow::Ok((issuer, KeySet::new(Box::new(move || fetch_keys(http.clone(), url.clone()).boxed()))))
+        };
+        let api = kubernetes.clone();
+        let cluster_keys = KeySet::new(Box::new(move || {
+            let api = api.clone();
+            async move { Ok(api.send(http::Request::get("/openid/v1/jwks").body(Vec::new())?).await?) }.boxed()
+        }));
+        Ok(Arc::new(Self {
+            issuers: issuers.into_iter().map(discover).collect::<Result<_, _>>()?,
+            kubernetes,
+            cluster_keys,
+            remembered: Mutex::default(),
+            turns: Default::default(),
+            doubtful_reviews: limiter(2, 10),
+        }))
+    }
+
+    pub fn remembered(self: &Arc<Self>, hash: &str, token: &str) -> Option<tonic::Result<Arc<Principal>>> {
+        let mut remembered = self.remembered.lock();
+        let answer = remembered.get_mut(hash)?;
+        if Timestamp::now().as_second() >= answer.expires_at {
+            return Some(Err(unauthenticated("it has expired")));
+        }
+        let (age, (retried, is_outage)) = (answer.given.elapsed(), answer.retried);
+        let lifetime = if answer.principal.is_err() {
+            FRESH
+        } else if is_outage {
+            OUTAGE
+        } else {
+            STALE
+        };
+        if age > lifetime {
+            return None;
+        }
+        if retried.elapsed() > FRESH {
+            answer.retried.0 = Instant::now();
+            let (verifier, hash, token) = (self.clone(), hash.to_owned(), token.to_owned());
+            tokio::spawn(async move { verifier.check(hash, &token).await });
+        }
+        Some(answer.principal.clone())
+    }
+
+    pub async fn verify(self: &Arc<Self>, hash: String, token: &str) -> tonic::Result<Arc<Principal>> {
+        let _turn = self.turns[usize::from_str_radix(&hash[..1], 16).unwrap_or(0)].lock().await;
+        if let Some(answer) = self.remembered(&hash, token) {
+            return answer;
+        }
+        let outcome = self.check(hash.clone(), token).await;
+        // In an outage, the earlier answer is now good for longer.
+        self.remembered(&hash, token).unwrap_or(outcome)
+    }
+
+    async fn check(&self, hash: String, token: &str) -> tonic::Result<Arc<Principal>> {
+        let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(token)
+            .map_err(|_| unauthenticated("it is not a known API key or a token"))?;
+        let expires_at = claims["exp"].as_i64().ok_or_else(|| unauthenticated("it has no expiry"))?;
+        if Timestamp::now().as_second() >= expires_at {
+            return Err(unauthenticated("it has expired"));
+        }
+        let principal = match self.issuers.iter().find(|(issuer, _)| claims["iss"] == issuer.url) {
+            Some((issuer, keys)) => check_oidc(issuer, keys, token, claims).await,
+            None => self.review(token, &claims).await,
+        };
+        let (now, mut remembered) = (Instant::now(), self.remembered.lock());
+        let principal = principal.map(Arc::new);
+        if principal.as_ref().is_err_and(|status| status.code() != tonic::Code::Unauthenticated) {
+            remembered.entry(hash).and_modify(|answer| answer.retried = (now, true));
+            return principal;
+        }
+        if remembered.len() >= MAX_REMEMBERED {
+            remembered.retain(|_, answer| answer.principal.is_ok() && answer.given.elapsed() < OUTAGE);
+        }
+        if remembered.len() >= MAX_REMEMBERED / 10 * 9 && principal.is_ok() {
+            remembered.retain(|_, _| rand::random());
+        }
+        remembered.insert(hash, Answer { principal: principal.clone(), expires_at, given: now, retried: (now, false) });
+        principal
+    }
+
+    async fn review(&self, token: &str, claims: &Value) -> tonic::Result<Principal> {
+        if !claims["sub"].as_str().is_some_and(|subject| subject.starts_with("system:serviceaccount:")) {
+            return Err(unauthenticated("its issuer is not known here"));
+        }
+        if !texts(&claims["aud"]).any(|audience| audience == AUDIENCE) {
+            return Err(unauthenticated(format!("its audience is not {AUDIENCE}")));
+        }
+        let (algorithm, key_id) = header(token)?;
+        match self.cluster_keys.find(key_id.as_deref()).await.filter(|keys| !keys.is_empty()) {
+            Some(keys) => validate(token, algorithm, &keys, AUDIENCE)?,
+            None => self
+                .doubtful_reviews
+                .check()
+                .map_err(|_| Reason::RateLimited.retry_after("Too many unknown tokens.", Duration::from_secs(1)))?,
+        }
+        metrics::IDENTITY_LOOKUPS.with_label_values(&["review"]).inc();
+        let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: Some(vec![AUDIENCE.into()]) };
+        let (api, review) =
+            (Api::<TokenReview>::all(self.kubernetes.client().clone()), TokenReview { spec, ..TokenReview::default() });
+        let answer = tokio::time::timeout(
+            Duration::from_secs(3),
+            self.kubernetes.call(api.create(&PostParams::default(), &review)),
+        )
+        .await;
+        let status = answer
+            .map_err(|_| Reason::ClusterUnavailable.because("Kubernetes cannot check the token now. Try again."))??
+            .status
+            .unwrap_or_default();
+        let is_accepted = status.authenticated == Some(true)
+            && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE);
+        let user = status
+            .user
+            .and_then(|user| user.username)
+            .filter(|user| is_accepted && user.starts_with("system:serviceaccount:"));
+        user.map(Principal::ServiceAccount).ok_or_else(|| unauthenticated("Kubernetes does not accept it"))
+    }
+}
+
+async fn fetch_keys(http: reqwest::Client, issuer: String) -> anyhow::Result<Value> {
+    let get = async |url: &str| anyhow::Ok(http.get(url).send().await?.error_for_status()?.json::<Value>().await?);
+    let discovery = get(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))).await?;
+    ensure!(discovery["issuer"] == issuer, "{issuer} calls itself {}", discovery["issuer"]);
+    get(discovery["jwks_uri"]
+        .as_str()
+        .filter(|url| url.starts_with("https://"))
+        .context("the issuer has no https jwks_uri")?)
+    .await
+}
+
+async fn check_oidc(issuer: &IssuerSettings, keys: &KeySet, token: &str, claims: Value) -> tonic::Result<Principal> {
+    let (algorithm, key_id) = header(token)?;
+    let keys = keys.find(key_id.as_deref()).await;
+    let keys = keys.ok_or_else(|| {
+        Reason::ClusterUnavailable.because(format!("The issuer {} cannot be reached. Try again.", issuer.name))
+    })?;
+    if keys.is_empty() {
+        return Err(unauthenticated("its issuer has no such key"));
+    }
+    validate(token, algorithm, &keys, issuer.audience.as_deref().unwrap_or(AUDIENCE))?;
+    let groups = texts(&claims[issuer.groups_claim.as_deref().unwrap_or("groups")]).map(str::to_owned).collect();
+    Ok(Principal::Oidc { issuer: issuer.name.clone(), groups, claims })
+}
+
+/// With a shared-secret algorithm, a public key would be the secret.
+fn header(token: &str) -> tonic::Result<(Algorithm, Option<String>)> {
+    let header = jsonwebtoken::decode_header(token).ok();
+    let header = header.filter(|header| !matches!(header.alg, Algorithm::HS256 | Algorithm::HS384 | Algorithm::HS512));
+    header.map(|header| (header.alg, header.kid)).ok_or_else(|| unauthenticated("its algorithm is not accepted"))
+}
+
+fn validate(token: &str, algorithm: Algorithm, keys: &[DecodingKey], audience: &str) -> tonic::Result<()> {
+    let mut validation = Validation::new(algorithm);
+    validation.set_audience(&[audience]);
+    validation.set_required_spec_claims(&["exp", "aud", "iss", "sub"]);
+    (validation.validate_nbf, validation.leeway) = (true, 30);
+    let mut why = "its signature is wrong".to_owned();
+    for key in keys {
+        match jsonwebtoken::decode::<serde::de::IgnoredAny>(token, key, &validation)
+            .map_err(jsonwebtoken::errors::Error::into_kind)
+        {
+            Ok(_) => return Ok(()),
+            Err(ErrorKind::InvalidAudience) => why = format!("its audience is not {audience}"),
+            Err(ErrorKind::ImmatureSignature) => why = "it is not valid yet".into(),
+            Err(ErrorKind::MissingRequiredClaim(claim)) => why = format!("it has no {claim} claim"),
+            Err(_) => {}
+        }
+    }
+    Err(unauthenticated(why))
+}

@@ -1,0 +1,161 @@
+//! The gateway's connections to daemons. Each accepts only the certificate that the operator pinned for its pod.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use prost::Message;
+use thimble_proto::{
+    Reason,
+    internal::{Context, Empty, daemon_service_client::DaemonServiceClient},
+    pod::CONTEXT_HEADER,
+    v1::file_service_client::FileServiceClient,
+};
+use thimble_runtime::{
+    cluster::{SandboxPod, sandbox::Inspection},
+    link::Dialer,
+};
+use tokio::sync::OnceCell;
+use tonic::{
+    metadata::BinaryMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::Channel,
+};
+
+use crate::Gateway;
+
+/// Bounds the memory for connections by the sessions in use, rather than by all that there are.
+const MAX_IDLE: Duration = Duration::from_mins(5);
+
+pub struct Links {
+    pub dialer: Dialer,
+    /// By pod UID, with when each was last used.
+    open: Mutex<HashMap<String, (Arc<Link>, Option<Instant>)>>,
+}
+
+struct Link {
+    daemon: Inspection,
+    channel: Channel,
+    /// Set once the pod is known to have its session's files.
+    prepared: OnceCell<()>,
+}
+
+/// A pod's daemon, called in one context.
+#[derive(Clone)]
+pub struct Daemon(InterceptedService<Channel, ContextHeader>);
+
+#[derive(Clone)]
+pub struct ContextHeader(BinaryMetadataValue);
+
+impl Interceptor for ContextHeader {
+    fn call(&mut self, mut request: tonic::Request<()>) -> tonic::Result<tonic::Request<()>> {
+        request.metadata_mut().insert_bin(CONTEXT_HEADER, self.0.clone());
+        Ok(request)
+    }
+}
+
+impl Daemon {
+    pub fn processes(self) -> DaemonServiceClient<InterceptedService<Channel, ContextHeader>> {
+        DaemonServiceClient::new(self.0)
+    }
+
+    pub fn files(self) -> FileServiceClient<InterceptedService<Channel, ContextHeader>> {
+        FileServiceClient::new(self.0)
+    }
+}
+
+impl Links {
+    pub fn new(dialer: Dialer) -> Self {
+        Self { dialer, open: Mutex::default() }
+    }
+
+    fn to(&self, pod: &SandboxPod) -> Option<Arc<Link>> {
+        let (daemon, mut open) = (pod.daemon()?, self.open.lock());
+        let used = pod.claim.is_some().then(Instant::now);
+        match open.get_mut(&pod.uid) {
+            Some((link, last)) if link.daemon.certificate == daemon.certificate => {
+                *last = used;
+                Some(link.clone())
+            }
+            _ => {
+                let link = Arc::new(Link {
+                    daemon: daemon.clone(),
+                    channel: self.dialer.inspected(daemon),
+                    prepared: OnceCell::new(),
+                });
+                open.insert(pod.uid.clone(), (link.clone(), used));
+                Some(link)
+            }
+        }
+    }
+
+    /// Whether the pod is known to have the files that it was to start with.
+    pub fn has_files(&self, pod: &SandboxPod) -> bool {
+        pod.claim.as_ref().is_some_and(|claim| claim.origin.is_none())
+            || self.open.lock().get(&pod.uid).is_some_and(|(link, _)| link.prepared.initialized())
+    }
+
+    /// Connects to warm pods ahead of need, which takes the handshake out of a warm open.
+    pub fn note_change(&self, old: Option<&SandboxPod>, new: Option<&SandboxPod>) {
+        match (old, new) {
+            (Some(old), None) => drop(self.open.lock().remove(&old.uid)),
+            (_, Some(pod)) if pod.claim.is_some() => {
+                self.open
+                    .lock()
+                    .entry(pod.uid.clone())
+                    .and_modify(|(_, used)| _ = used.get_or_insert_with(Instant::now));
+            }
+            (_, Some(pod)) if pod.is_usable() && !old.is_some_and(SandboxPod::is_usable) => {
+                if let Some(link) = self.to(pod) {
+                    tokio::spawn(async move { DaemonServiceClient::new(link.channel.clone()).hello(Empty {}).await });
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+pub async fn close_idle_links(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(MAX_IDLE / 5).await;
+        gateway.links.open.lock().retain(|_, (_, used)| used.is_none_or(|used| used.elapsed() < MAX_IDLE));
+    }
+}
+
+impl Gateway {
+    /// The pod's daemon, once it has the files that it is to start with. `context` need not say what the claim does.
+    pub(super) async fn daemon(&self, pod: &SandboxPod, context: Context) -> tonic::Result<Daemon> {
+        let (link, claim) = self
+            .links
+            .to(pod)
+            .zip(pod.claim.as_ref())
+            .ok_or_else(|| Reason::SessionNotReady.because("The sandbox is restarting."))?;
+        let context = Context {
+            session_uid: claim.session_uid.clone(),
+            memory_bytes: claim.size.memory.whole(),
+            disk_bytes: claim.size.disk.whole(),
+            processes: claim.size.processes,
+            durable: claim.durable,
+            ..context
+        };
+        let daemon = Daemon(InterceptedService::new(
+            link.channel.clone(),
+            ContextHeader(BinaryMetadataValue::from_bytes(&context.encode_to_vec())),
+        ));
+        if let Some(origin) = &claim.origin {
+            // Boxed, or every command would carry room for a restore.
+            link.prepared.get_or_try_init(|| Box::pin(self.restore_origin(daemon.clone(), claim, origin))).await?;
+        }
+        Ok(daemon)
+    }
+
+    /// For saving and restoring on the operator's word. Its file rules deny everything.
+    pub async fn daemon_for_storage(&self, pod: &SandboxPod) -> tonic::Result<Daemon> {
+        let policies =
+            thimble_policy::Policies::new(Arc::new(thimble_policy::Policy::refusing("storage", "")), Vec::new());
+        self.daemon(pod, Context { file_rules: policies.file_rules().to_json(), ..Context::default() }).await
+    }
+}

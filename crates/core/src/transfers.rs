@@ -1,0 +1,96 @@
+//! What bounds the saving and restoring of archives: how many run at once, and a tenant's storage quota.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use object_store::path::Path;
+use parking_lot::Mutex;
+use thimble_model::resources::{Quantity, SandboxTenant};
+use thimble_store::{Store, unavailable};
+use tokio::sync::Semaphore;
+
+use super::{Gateway, archives::snapshots};
+
+/// Listing a tenant's archives for every save would make a round of checkpoints quadratic. So a listing serves for a
+/// while, as long as it leaves far more room than other gateways can fill in that time.
+const RECENT: Duration = Duration::from_secs(10);
+const AMPLE: u64 = 32 << 30;
+
+struct Room {
+    bytes: u64,
+    listed_at: Instant,
+    /// A change of the quota changes it.
+    generation: Option<i64>,
+}
+
+/// Each transfer holds some tens of MiB, so only so many run at once, and no tenant may have them all.
+pub struct Transfers {
+    all: Arc<Semaphore>,
+    by_tenant: Mutex<HashMap<String, Arc<Semaphore>>>,
+    /// By tenant, while it is recent.
+    rooms: Mutex<HashMap<String, Room>>,
+}
+
+impl Default for Transfers {
+    fn default() -> Self {
+        Self { all: Arc::new(Semaphore::new(16)), by_tenant: Mutex::default(), rooms: Mutex::default() }
+    }
+}
+
+impl Transfers {
+    pub async fn turn(&self, tenant: &str) -> impl Send + use<> {
+        let own = {
+            let mut by_tenant = self.by_tenant.lock();
+            by_tenant.retain(|_, places| Arc::strong_count(places) > 1);
+            by_tenant.entry(tenant.to_owned()).or_insert_with(|| Arc::new(Semaphore::new(6))).clone()
+        };
+        (own.acquire_owned().await, self.all.clone().acquire_owned().await)
+    }
+}
+
+impl Gateway {
+    /// How many more bytes the tenant may store, not counting what lies under `ignored`. `taken` are about to be.
+    pub(super) async fn storage_room(&self, tenant: &str, ignored: &Path, taken: u64) -> tonic::Result<u64> {
+        let (account, rooms) = (self.cluster.tenant(tenant)?, &self.transfers.rooms);
+        let (generation, is_recent) = (account.metadata.generation, |room: &Room| room.listed_at.elapsed() < RECENT);
+        let serves = |room: &&mut Room| is_recent(room) && room.generation == generation && room.bytes > AMPLE + taken;
+        if let Some(room) = rooms.lock().get_mut(tenant).filter(serves) {
+            room.bytes -= taken;
+            return Ok(room.bytes + taken);
+        }
+        let (listed_at, bytes) = (Instant::now(), self.measure_room(tenant, &account, ignored).await?);
+        let mut rooms = rooms.lock();
+        rooms.retain(|_, room| is_recent(room));
+        rooms.insert(tenant.to_owned(), Room { bytes: bytes.saturating_sub(taken), listed_at, generation });
+        Ok(bytes)
+    }
+
+    async fn measure_room(&self, tenant: &str, account: &SandboxTenant, ignored: &Path) -> tonic::Result<u64> {
+        let used_by = async |tenant: &str| {
+            let mut sum = 0;
+            for folder in [snapshots(tenant), Store::path(tenant, &["sessions"])] {
+                let objects = self.store.objects(&folder).await.map_err(unavailable)?;
+                sum += objects
+                    .iter()
+                    .filter(|object| !object.location.prefix_matches(ignored))
+                    .map(|object| object.size)
+                    .sum::<u64>();
+            }
+            Ok::<_, tonic::Status>(sum)
+        };
+        let mut room = account.quota().storage.map_or(u64::MAX, Quantity::whole).saturating_sub(used_by(tenant).await?);
+        if let Some(total) = account.spec.total_quota.storage {
+            let mut left = total.whole();
+            for id in self.store.folders(&Store::tenants()).await.map_err(unavailable)? {
+                if self.cluster.tenant(&id).is_ok_and(|other| other.metadata.name == account.metadata.name) {
+                    left = left.saturating_sub(used_by(&id).await?);
+                }
+            }
+            room = room.min(left);
+        }
+        Ok(room)
+    }
+}

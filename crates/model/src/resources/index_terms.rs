@@ -1,0 +1,61 @@
+//! The terms by which the caches find resources.
+
+use super::{Access, SandboxApproval, SandboxSession, SandboxTenant};
+
+impl SandboxSession {
+    /// Whoever may write sessions in one namespace has no say over the threads of another.
+    pub fn of_thread(namespace: &str, tenant: &str, thread: &str) -> String {
+        format!("thread {namespace} {tenant} {thread}")
+    }
+
+    pub fn of_same_thread(&self) -> String {
+        Self::of_thread(self.namespace_name(), &self.spec.tenant, &self.spec.thread)
+    }
+
+    pub fn of_tenant(id: &str) -> String {
+        format!("tenant {id}")
+    }
+
+    pub fn with_uid(uid: &str) -> String {
+        format!("uid {uid}")
+    }
+}
+
+impl SandboxTenant {
+    /// An exact id, or a pattern as it is written.
+    pub fn with_id(id: &str) -> String {
+        format!("id {id}")
+    }
+}
+
+impl Access {
+    pub fn of_service_account(namespace: &str, name: &str) -> String {
+        format!("system:serviceaccount:{namespace}:{name}")
+    }
+
+    pub fn of_issuer(name: &str) -> String {
+        format!("issuer {name}")
+    }
+
+    pub fn of_key(sha256: &str) -> String {
+        format!("key {}", sha256.to_ascii_lowercase())
+    }
+
+    /// The index term of the credentials that it could be about.
+    pub fn holder(&self) -> Option<String> {
+        let account =
+            self.service_account.as_ref().map(|account| Self::of_service_account(&account.namespace, &account.name));
+        let issuer = || self.oidc.as_ref().map(|oidc| Self::of_issuer(&oidc.issuer));
+        account.or_else(issuer).or_else(|| self.api_key.as_ref().map(|key| Self::of_key(&key.sha256)))
+    }
+}
+
+impl SandboxApproval {
+    pub fn of_session(uid: &str) -> String {
+        format!("session {uid}")
+    }
+
+    pub fn of_tenant(id: &str) -> String {
+        format!("tenant {id}")
+    }
+}

@@ -1,0 +1,310 @@
+//! The sandbox pod.
+
+use std::net::IpAddr;
+
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use thimble_model::{
+    entitlements::{Protected, Size, check_template_rules},
+    install::{CONTAINER, TRUST_CONFIG_MAP, annotation, label},
+    names::{random_id, short_hash},
+    resources::{Cause, Problem, Quantity, SandboxSession, SandboxTemplate, VolumeClaim},
+};
+use thimble_policy::{HOME, WORKSPACE};
+use thimble_proto::pod::{BIN_DIR, DATA_DIR, KEPT_DIR, STATE_DIR, TRUST_DIR, UID_VARIABLE, VOLUME_DIR};
+use thimble_runtime::cluster::sandbox::Claim;
+
+use super::{customize::customize, owned_by};
+
+/// On a volume claim: the session's last pod when the claim was made. That pod's files are not on it.
+pub const MADE_AFTER_POD: &str = "thimble.dev/made-after-pod";
+const GROUP: u32 = 1000;
+const PASSWD: &str = "thimble.dev/passwd";
+/// Long enough to save a workspace during a drain. The operator ends the pod as soon as that is done.
+const GRACE_SECONDS: u32 = 120;
+/// The kubelet holds a pod's volumes to the sum of its containers' disk limits. The first container's share is room
+/// for the daemon's own files, and for what a command writes before the daemon stops it.
+const DISK_SLACK: &str = "2Gi";
+/// Autoscalers may take a warm pod away, but not a session's.
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+
+#[derive(Clone, clap::Args)]
+pub struct PodSettings {
+    /// The image that holds /thimbled
+    #[arg(long)]
+    pub daemon_image: String,
+    #[arg(long, default_value = "IfNotPresent")]
+    pub daemon_pull_policy: String,
+    /// Secrets in the sandbox namespaces for pulling it
+    #[arg(long, value_delimiter = ',')]
+    pub daemon_pull_secrets: Vec<String>,
+    /// The runtime classes under which a sandbox may run as root
+    #[arg(long, value_delimiter = ',')]
+    pub sandboxed_runtime_classes: Vec<String>,
+}
+
+/// Pods made from equal blueprints are interchangeable.
+pub struct Blueprint {
+    pod: Value,
+    pub revision: String,
+    /// What such a pod counts against quotas.
+    pub cost: Size,
+}
+
+/// What a session's pod takes from the session, where a warm pod takes it from the template.
+#[derive(Clone, Copy)]
+pub struct Shape<'a> {
+    pub image: &'a str,
+    pub size: Size,
+    /// Whether the files are on a volume claim.
+    pub durable: bool,
+}
+
+impl<'a> Shape<'a> {
+    pub fn of(template: &'a SandboxTemplate) -> Self {
+        let spec = &template.spec;
+        Self { image: &spec.image, size: Size::of(spec), durable: spec.workspace.volume_claim.is_some() }
+    }
+}
+
+impl Blueprint {
+    pub fn new(
+        template: &SandboxTemplate,
+        shape: Shape<'_>,
+        settings: &PodSettings,
+        protected: &Protected,
+        dns: IpAddr,
+    ) -> Result<Self, Problem> {
+        let build = || {
+            Size::of(&template.spec).check_minimum()?;
+            check_template_rules(&template.spec, protected)?;
+            let mut pod = hardened(template, shape, settings, dns);
+            let sidecars = customize(&mut pod, &template.spec, settings)?;
+            let revision = short_hash([template.uid().unwrap_or_default(), pod.to_string()]);
+            pod["metadata"]["labels"][label::REVISION] = json!(revision);
+            Ok(Self { pod, revision, cost: shape.size + sidecars })
+        };
+        build().map_err(|message: String| {
+            Cause::TemplateInvalid.because(format!("Template {}: {message}", template.name_any()))
+        })
+    }
+
+    pub fn warm_pod(&self, template: &SandboxTemplate, term: &str) -> Value {
+        let seed = random_id();
+        let mut pod = self.instance(&pod_name(&seed), &seed, term);
+        pod["metadata"]["ownerReferences"] = json!(owned_by(template));
+        pod
+    }
+
+    pub fn session_pod(&self, name: &str, session: &SandboxSession, claim: &Claim, term: &str) -> Value {
+        let mut pod = self.instance(name, session.id(), term);
+        let metadata = claim_metadata(session, claim);
+        for part in ["labels", "annotations"] {
+            for (key, value) in metadata[part].as_object().into_iter().flatten() {
+                pod["metadata"][part][key] = value.clone();
+            }
+        }
+        pod["metadata"]["ownerReferences"] = json!(owned_by(session));
+        for volume in pod["spec"]["volumes"]
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .filter(|volume| volume["name"] == "thimble-volume")
+        {
+            volume["persistentVolumeClaim"]["claimName"] = json!(session.child_name());
+        }
+        pod
+    }
+
+    /// Each pod has a user id of its own, since the kernel counts a user's processes across the whole node.
+    fn instance(&self, name: &str, user_seed: &str, term: &str) -> Value {
+        let mut pod = self.pod.clone();
+        pod["metadata"]["name"] = json!(name);
+        pod["metadata"]["annotations"][annotation::TERM] = json!(term);
+        let unique = 100_000 + u32::from_str_radix(&short_hash([user_seed])[..7], 16).unwrap_or(0);
+        // A user namespace maps few ids, and has its own count.
+        let user = if pod["spec"]["hostUsers"] == false { 1000 } else { unique };
+        pod["spec"]["securityContext"]["runAsUser"] = json!(user);
+        pod["metadata"]["annotations"][PASSWD] = json!(format!(
+            "root:x:0:0::/root:/bin/sh\nsandbox:x:{user}:{GROUP}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
+        ));
+        pod
+    }
+}
+
+/// Some network plugins treat pods whose names agree up to the last hyphen as one.
+fn pod_name(seed: &str) -> String {
+    format!("sandbox{}-0", &seed[..16])
+}
+
+/// It follows from the session and its last pod, so a repeated write cannot make a second pod.
+pub fn session_pod_name(session: &SandboxSession, is_free: impl Fn(&str) -> bool) -> String {
+    let mut seed = short_hash([session.id(), session.state().pod_uid.as_deref().unwrap_or_default()]);
+    while !is_free(&pod_name(&seed)) {
+        seed = short_hash([&seed]);
+    }
+    pod_name(&seed)
+}
+
+/// What makes a pod a session's.
+pub fn claim_metadata(session: &SandboxSession, claim: &Claim) -> Value {
+    json!({
+        "labels": {label::SESSION: session.name_any(), label::SESSION_UID: session.id()},
+        "annotations": {annotation::CLAIM: json!(claim).to_string(), SAFE_TO_EVICT: "false", "karpenter.sh/do-not-disrupt": "true"},
+        "ownerReferences": owned_by(session),
+    })
+}
+
+pub fn volume_claim(session: &SandboxSession, claim: &VolumeClaim, size: Size) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {
+            "name": session.child_name(),
+            "ownerReferences": owned_by(session),
+            "annotations": {MADE_AFTER_POD: session.state().pod_uid.as_deref().unwrap_or_default()},
+        },
+        "spec": {
+            "accessModes": ["ReadWriteOnce"],
+            "storageClassName": claim.storage_class_name,
+            "resources": {"requests": {"storage": claim.size.unwrap_or(size.disk)}},
+        },
+    })
+}
+
+pub fn restricted() -> Value {
+    json!({"runAsNonRoot": true, "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
+}
+
+fn hardened(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings, dns: IpAddr) -> Value {
+    let Shape { image, size, durable } = shape;
+    let spec = &template.spec;
+    let request = |given: Option<Quantity>, limit: Quantity, parts, step| {
+        given.map_or(limit.share(parts, step), |given| given.min(limit))
+    };
+    let mebibyte = Quantity::mebibytes(1);
+    let files = if durable { "thimble-volume" } else { "thimble-data" };
+    let mut volumes = vec![
+        json!({"name": "thimble-data", "emptyDir": {}}),
+        json!({"name": "thimble-trust", "configMap": {"name": TRUST_CONFIG_MAP}}),
+        json!({"name": "thimble-passwd", "downwardAPI": {"items": [{"path": "passwd", "fieldRef": {"fieldPath": format!("metadata.annotations['{PASSWD}']")}}]}}),
+    ];
+    let mut installer_mounts = vec![json!({"name": "thimble-data", "mountPath": DATA_DIR})];
+    if durable {
+        volumes.push(json!({"name": files, "persistentVolumeClaim": {}}));
+        installer_mounts.push(json!({"name": files, "mountPath": VOLUME_DIR}));
+    }
+    // The first container makes these directories, so that they belong to the sandbox's user, as git requires.
+    let mut mounts = vec![
+        json!({"name": files, "subPath": "workspace", "mountPath": WORKSPACE}),
+        json!({"name": files, "subPath": "home", "mountPath": HOME}),
+        json!({"name": "thimble-data", "subPath": "tmp", "mountPath": "/tmp"}),
+        json!({"name": "thimble-data", "subPath": "state", "mountPath": STATE_DIR}),
+        json!({"name": "thimble-data", "subPath": "bin", "mountPath": BIN_DIR, "readOnly": true}),
+        json!({"name": "thimble-trust", "mountPath": TRUST_DIR, "readOnly": true}),
+    ];
+    if durable {
+        mounts.push(json!({"name": files, "subPath": "kept", "mountPath": KEPT_DIR}));
+    }
+    if !spec.root {
+        mounts
+            .push(json!({"name": "thimble-passwd", "subPath": "passwd", "mountPath": "/etc/passwd", "readOnly": true}));
+    }
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "labels": {label::SANDBOX: "true", label::TEMPLATE: template.name_any()},
+            "annotations": {"kubectl.kubernetes.io/default-container": CONTAINER, SAFE_TO_EVICT: "true"},
+        },
+        "spec": {
+            "hostname": "sandbox",
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "dnsPolicy": "None",
+            "dnsConfig": {"nameservers": [dns]},
+            "runtimeClassName": spec.runtime_class_name,
+            "terminationGracePeriodSeconds": GRACE_SECONDS,
+            "imagePullSecrets": settings.daemon_pull_secrets.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
+            "securityContext": {
+                "runAsNonRoot": true,
+                "runAsGroup": GROUP,
+                "fsGroup": GROUP,
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "volumes": volumes,
+            "containers": [
+                {
+                    "name": "thimble",
+                    "image": settings.daemon_image,
+                    "imagePullPolicy": settings.daemon_pull_policy,
+                    "command": ["/thimbled", "hold"],
+                    "lifecycle": {"postStart": {"exec": {"command": ["/thimbled", "install"]}}},
+                    "resources": {
+                        "requests": {"cpu": "1m", "memory": "4Mi", "ephemeral-storage": "16Mi"},
+                        "limits": {"cpu": "1", "memory": "64Mi", "ephemeral-storage": DISK_SLACK},
+                    },
+                    "securityContext": restricted(),
+                    "volumeMounts": installer_mounts,
+                },
+                {
+                    "name": CONTAINER,
+                    "image": image,
+                    "command": [format!("{BIN_DIR}/thimbled"), "serve", dns],
+                    "workingDir": WORKSPACE,
+                    "env": [
+                        {"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+                        {"name": "HOME", "value": HOME},
+                        {"name": "USER", "value": if spec.root { "root" } else { "sandbox" }},
+                    ],
+                    "resources": {
+                        "requests": {
+                            "cpu": request(spec.requests.cpu, size.cpu, 100, Quantity::millis(1)),
+                            "memory": request(spec.requests.memory, size.memory, 32, mebibyte),
+                            "ephemeral-storage": request(spec.requests.disk, size.disk, 100, mebibyte),
+                        },
+                        "limits": {"cpu": size.cpu, "memory": size.memory, "ephemeral-storage": size.disk},
+                    },
+                    "securityContext": restricted(),
+                    "volumeMounts": mounts,
+                },
+            ],
+        },
+    })
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use thimble_model::testing::template;
+
+    pub fn pod(spec: &str) -> Result<Value, String> {
+        let settings = PodSettings {
+            daemon_image: "thimble".into(),
+            daemon_pull_policy: "Never".into(),
+            daemon_pull_secrets: vec![],
+            sandboxed_runtime_classes: vec!["gvisor".into()],
+        };
+        let template = template(spec);
+        let blueprint =
+            Blueprint::new(&template, Shape::of(&template), &settings, &Protected::default(), [10, 0, 0, 1].into());
+        blueprint.map(|blueprint| blueprint.warm_pod(&template, "term")).map_err(|problem| problem.message)
+    }
+
+    #[test]
+    fn only_what_changes_the_pod_changes_the_revision() {
+        let revision = |spec| pod(spec).unwrap()["metadata"]["labels"][label::REVISION].clone();
+        assert_eq!(
+            revision(""),
+            revision("env: {A: b}, ttl: 1h, egress: [{hosts: [a.test]}], resources: {processes: 9}")
+        );
+        assert_ne!(revision(""), revision("resources: {cpu: 2}"));
+    }
+
+    #[test]
+    fn pods_have_users_of_their_own() {
+        let user = || pod("").unwrap()["spec"]["securityContext"]["runAsUser"].as_u64().unwrap();
+        assert_ne!(user(), user());
+    }
+}

@@ -1,0 +1,172 @@
+//! gRPC connections from one part to another, and to daemons.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use futures::FutureExt;
+use hyper_util::rt::TokioIo;
+use rustls::{
+    ClientConfig, ClientConnection, DigitallySignedStruct, Error, SignatureScheme,
+    client::{
+        Resumption,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::WebPkiSupportedAlgorithms,
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
+use thimble_model::names::sha256;
+use thimble_proto::{
+    Reason, Socket,
+    pod::DAEMON_PORT,
+    transport::{self, Part, TLS_BUFFER},
+};
+use tokio::{net::ToSocketAddrs, task::JoinSet};
+use tokio_rustls::TlsConnector;
+use tonic::{
+    service::Routes,
+    transport::{Channel, Endpoint},
+};
+
+use crate::{
+    cluster::{Cache, sandbox::Inspection},
+    pki::Identity,
+    service::listen,
+};
+
+/// Where the gateway and the egress proxy serve the other parts.
+const INTERNAL_PORT: u16 = 8444;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Connects at the first call, and again whenever the connection is lost, with the certificate of that time.
+#[derive(Clone)]
+pub struct Dialer(pub Arc<Cache<Identity>>);
+
+/// The hash of the one certificate that a daemon may show. If unset, the first that is shown sets it.
+pub type Pin = Arc<OnceLock<String>>;
+
+impl Dialer {
+    pub fn part(&self, part: Part, host: String) -> Channel {
+        self.channel((host, INTERNAL_PORT), part.name(), |identity| Ok(identity.client.clone()))
+    }
+
+    pub fn inspected(&self, daemon: &Inspection) -> Channel {
+        self.daemon(daemon.address, Arc::new(daemon.certificate.clone().into()))
+    }
+
+    pub fn daemon(&self, address: IpAddr, pin: Pin) -> Channel {
+        let algorithms = transport::PROVIDER.signature_verification_algorithms;
+        let verifier = Arc::new(Pinned { pin, algorithms });
+        self.channel(SocketAddr::new(address, DAEMON_PORT), "thimbled", move |identity| {
+            let builder = transport::client_config()?.dangerous().with_custom_certificate_verifier(verifier.clone());
+            let mut config = builder.with_client_cert_resolver(identity.certificate.clone());
+            (config.alpn_protocols, config.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
+            Ok(Arc::new(config))
+        })
+    }
+
+    fn channel(
+        &self,
+        address: impl ToSocketAddrs + Clone + Send + Sync + 'static,
+        name: &'static str,
+        configure: impl Fn(&Identity) -> io::Result<Arc<ClientConfig>> + Send + 'static,
+    ) -> Channel {
+        let identities = self.0.clone();
+        let connector = tower::service_fn(move |_| {
+            let (config, address) = (identities.only().map(|identity| configure(&identity)), address.clone());
+            async move {
+                let config =
+                    config.ok_or_else(|| io::Error::other("the operator has not issued a certificate yet"))??;
+                let address = tokio::net::lookup_host(address).await?.next().ok_or(io::ErrorKind::NotFound)?;
+                let (tcp, _) = transport::connect_eagerly(address).await?;
+                tcp.set_nodelay(true)?;
+                let name = ServerName::try_from(name).map_err(io::Error::other)?;
+                let widen = |tls: &mut ClientConnection| tls.set_buffer_limit(TLS_BUFFER);
+                TlsConnector::from(config).connect_with(name, Socket::from(tcp), widen).await.map(TokioIo::new)
+            }
+        });
+        // Pings go out only while a call is open, so an idle daemon is never woken.
+        transport::tuned(Endpoint::from_static("http://thimble.internal"))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(Duration::from_secs(10))
+            .keep_alive_timeout(Duration::from_secs(20))
+            .connect_with_connector_lazy(connector)
+    }
+}
+
+/// Serves the other parts, for as long as `tasks` lives. Each call must [`require`] the part that it is for.
+pub async fn serve_parts(
+    identity: Arc<Cache<Identity>>,
+    routes: Routes,
+    tasks: &mut JoinSet<()>,
+) -> anyhow::Result<()> {
+    let listener = transport::unpaced(listen(INTERNAL_PORT).await?);
+    let parts = transport::accept_tls(listener, move |_| Some(identity.only()?.server.clone()));
+    let server = transport::server().add_routes(routes).serve_with_incoming(parts);
+    tasks.spawn(server.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
+    Ok(())
+}
+
+pub fn require<T>(request: &tonic::Request<T>, part: Part) -> tonic::Result<()> {
+    let holds = request.peer_certs().is_some_and(|chain| part.holds(&chain));
+    if holds {
+        Ok(())
+    } else {
+        Err(Reason::RoleRequired.because(format!("Only {} may call this.", part.name())).into())
+    }
+}
+
+/// Whether a call failed before anything was sent.
+pub fn never_connected(status: &tonic::Status) -> bool {
+    std::iter::successors(std::error::Error::source(status), |error| error.source())
+        .any(<dyn std::error::Error>::is::<tonic::ConnectError>)
+}
+
+#[derive(Debug)]
+struct Pinned {
+    pin: Pin,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Pinned {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let shown = sha256(certificate);
+        if *self.pin.get_or_init(|| shown.clone()) == shown {
+            Ok(ServerCertVerified::assertion())
+        } else {
+            Err(Error::General("another daemon has this address".into()))
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(Error::General("daemons speak TLS 1.3".into()))
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,61 @@
+//! `thimble-server`: starts one of Thimble's parts. The chart runs it.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use thimble_model::{resources, text::with_causes};
+use thimble_runtime::cluster::{Install, Kubernetes};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Parser)]
+#[command(name = "thimble-server", version)]
+enum Part {
+    /// Reconcile sessions, templates and tenants
+    Operator(Box<thimble_operator::Args>),
+    /// Serve the API
+    Gateway(Box<thimble_gateway::Args>),
+    /// Be the sandboxes' proxy and name server
+    Egress(Box<thimble_egress::Args>),
+    /// Save every session's files and remove the sandbox pods, before an uninstall
+    Uninstall(Install),
+    /// Print the CustomResourceDefinitions, or apply them
+    Crds {
+        #[arg(long)]
+        apply: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    match run_to_end(Part::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("thimble-server: {}", with_causes(&*error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run_to_end(part: Part) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(Box::pin(run(part)));
+    // The part has finished what it must, and a task that blocks must not keep the process.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(part: Part) -> anyhow::Result<()> {
+    match part {
+        Part::Operator(args) => Box::pin(thimble_operator::run(*args)).await,
+        Part::Gateway(args) => thimble_gateway::run(*args).await,
+        Part::Egress(args) => thimble_egress::run(*args).await,
+        Part::Uninstall(install) => thimble_operator::uninstall::run(install).await,
+        Part::Crds { apply: true } => Ok(thimble_operator::install_definitions(&Kubernetes::connect().await?).await?),
+        Part::Crds { apply: false } => {
+            let definitions: Vec<_> = resources::definitions().iter().map(|crd| serde_json::json!(crd)).collect();
+            print!("{}", serde_saphyr::to_string_multiple(&definitions)?);
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! The one store, on a volume or in a bucket, and the audit trail in it. Only the gateway touches either.
+
+mod store;
+pub mod trail;
+mod unfinished;
+
+pub use self::store::{Result, Settings, Store, unavailable};

@@ -1,0 +1,119 @@
+//! The one store, and where things are in it. docs/storage.md describes the layout, which later versions must read.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use futures::{StreamExt, TryStreamExt};
+use object_store::{
+    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem,
+    multipart::MultipartStore, path::Path, prefix::PrefixStore,
+};
+use thimble_proto::{Reason, Refusal};
+
+#[derive(Clone, clap::Args)]
+#[group(id = "store")]
+pub struct Settings {
+    /// Holds the audit spool and, without a bucket, the store
+    #[arg(long)]
+    pub data_dir: PathBuf,
+    /// An S3 bucket. The usual AWS_* variables give its region, endpoint and credentials
+    #[arg(long)]
+    pub s3_bucket: Option<String>,
+    #[arg(long, default_value = "")]
+    pub s3_prefix: String,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pub client: Arc<dyn ObjectStore>,
+    pub(crate) backend: Backend,
+}
+
+#[derive(Clone)]
+pub(crate) enum Backend {
+    Volume(Arc<LocalFileSystem>, Arc<PathBuf>),
+    Bucket(Arc<dyn MultipartStore>),
+}
+
+/// Archives leave this share of a volume free, since without room for audit records no tenant can work.
+const RESERVED_PARTS: u64 = 10;
+const MAX_RESERVED: u64 = 2 << 30;
+
+pub type Result<T> = object_store::Result<T>;
+
+pub fn unavailable(error: impl std::error::Error) -> Refusal {
+    tracing::warn!(error = thimble_model::text::with_causes(&error), "the store failed");
+    Reason::StorageUnavailable.because("The store cannot be reached or written. The gateway's log has the cause.")
+}
+
+impl Store {
+    pub fn open(settings: &Settings) -> anyhow::Result<Self> {
+        let Some(bucket) = &settings.s3_bucket else { return Self::local(&settings.data_dir.join("store")) };
+        let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(15), ..RetryConfig::default() };
+        let s3 = AmazonS3Builder::from_env()
+            .with_bucket_name(bucket)
+            .with_retry(retry)
+            .build()
+            .context("cannot use the bucket")?;
+        let bucket = Arc::new(PrefixStore::new(s3, settings.s3_prefix.as_str()));
+        Ok(Self { client: bucket.clone(), backend: Backend::Bucket(bucket) })
+    }
+
+    pub fn local(directory: &std::path::Path) -> anyhow::Result<Self> {
+        std::fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
+        let volume =
+            Arc::new(LocalFileSystem::new_with_prefix(directory)?.with_automatic_cleanup(true).with_fsync(true));
+        Ok(Self { client: volume.clone(), backend: Backend::Volume(volume, Arc::new(directory.to_owned())) })
+    }
+
+    pub fn has_room(&self) -> bool {
+        let Backend::Volume(_, directory) = &self.backend else { return true };
+        let volume = rustix::fs::statvfs(&**directory).ok();
+        volume
+            .is_none_or(|it| it.f_bavail * it.f_frsize > (it.f_blocks * it.f_frsize / RESERVED_PARTS).min(MAX_RESERVED))
+    }
+
+    pub fn tenants() -> Path {
+        Path::from_iter(["v1", "tenants"])
+    }
+
+    /// Each part becomes one segment, whatever it holds.
+    pub fn path(tenant: &str, parts: &[&str]) -> Path {
+        [tenant].iter().chain(parts).fold(Self::tenants(), |path, part| path.join(*part))
+    }
+
+    pub async fn read(&self, path: &Path) -> Result<Option<bytes::Bytes>> {
+        match self.client.get(path).await {
+            Ok(found) => found.bytes().await.map(Some),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The names of the folders directly below a prefix, in order.
+    pub async fn folders(&self, prefix: &Path) -> Result<Vec<String>> {
+        let found = self.client.list_with_delimiter(Some(prefix)).await?.common_prefixes;
+        let mut names: Vec<_> = found.iter().filter_map(|folder| folder.filename().map(str::to_owned)).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    pub async fn objects(&self, prefix: &Path) -> Result<Vec<ObjectMeta>> {
+        self.client.list(Some(prefix)).try_collect().await
+    }
+
+    /// Deletes unfinished uploads too. Returns how many objects there were.
+    pub async fn delete_all(&self, prefix: &Path) -> Result<u64> {
+        let objects = self.objects(prefix).await?;
+        self.abort_uploads(&objects).await?;
+        let paths = futures::stream::iter(objects).map(|object| Ok(object.location)).boxed();
+        let count = async |count, outcome| match outcome {
+            Ok(_) => Ok(count + 1),
+            Err(object_store::Error::NotFound { .. }) => Ok(count),
+            Err(error) => Err(error),
+        };
+        let deleted = self.client.delete_stream(paths).map(Ok).try_fold(0, count).await?;
+        self.remove_folder(prefix).await?;
+        Ok(deleted)
+    }
+}
