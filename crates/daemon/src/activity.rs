@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use thimble_proto::Reason;
+use thimble_proto::{Reason, Result};
 use tokio::sync::watch;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,7 +53,7 @@ pub struct RestoreWatch {
 
 impl RestoreWatch {
     /// What was read across a restore is a mix of two sets of files, and what was written is gone.
-    pub fn check_none(&self) -> tonic::Result<()> {
+    pub fn check_none(&self) -> Result<()> {
         if self.activity.state.borrow().restores == self.before {
             return Ok(());
         }
@@ -80,7 +80,7 @@ impl Activity {
         Arc::new(Self { state: watch::Sender::new(state), started: SystemTime::now(), restarted })
     }
 
-    pub fn begin(self: &Arc<Self>, work: Work) -> tonic::Result<Busy> {
+    pub fn begin(self: &Arc<Self>, work: Work) -> Result<Busy> {
         let mut outcome = Ok(());
         self.state.send_if_modified(|state| {
             outcome = state.check_open(work);
@@ -98,12 +98,12 @@ impl Activity {
         RestoreWatch { activity: self.clone(), before: self.state.borrow().restores }
     }
 
-    pub fn check_open(&self, work: Work) -> tonic::Result<()> {
+    pub fn check_open(&self, work: Work) -> Result<()> {
         self.state.borrow().check_open(work)
     }
 
     /// Half of a snapshot must be neither worked on nor saved.
-    pub fn check_whole(&self) -> tonic::Result<()> {
+    pub fn check_whole(&self) -> Result<()> {
         self.state.borrow().check_whole()
     }
 
@@ -152,14 +152,14 @@ impl Activity {
 }
 
 impl State {
-    fn check_open(&self, work: Work) -> tonic::Result<()> {
+    fn check_open(&self, work: Work) -> Result<()> {
         if self.frozen {
             return Err(Reason::Suspending.because("The session is being suspended. Call again to resume it."));
         }
         if work == Work::Changing || self.replacing { self.check_whole() } else { Ok(()) }
     }
 
-    fn check_whole(&self) -> tonic::Result<()> {
+    fn check_whole(&self) -> Result<()> {
         if self.replacing {
             Err(Reason::SessionNotReady.because("A snapshot is being restored. Call again."))
         } else if self.torn {
@@ -180,6 +180,13 @@ impl State {
 
     fn idle_for(&self) -> Duration {
         if self.looking + self.changing > 0 { Duration::ZERO } else { self.last.elapsed() }
+    }
+}
+
+impl Busy {
+    /// Fails if a restore has begun since this work did.
+    pub fn check_not_restored(&self) -> Result<()> {
+        self.restores.check_none()
     }
 }
 
@@ -205,7 +212,7 @@ mod tests {
         assert!(!activity.freeze_if_idle(Duration::from_nanos(1)));
         drop(busy);
         assert!(activity.freeze_if_idle(Duration::ZERO));
-        assert_eq!(activity.begin(Work::Looking).err().as_ref().and_then(Reason::of), Some(Reason::Suspending));
+        assert_eq!(activity.begin(Work::Looking).err().map(|refusal| refusal.reason), Some(Reason::Suspending));
         activity.thaw();
         assert!(activity.begin(Work::Looking).is_ok());
     }
@@ -213,7 +220,7 @@ mod tests {
     #[test]
     fn nothing_changes_files_from_the_start_of_a_restore_until_one_has_finished() {
         let activity = Activity::new(false, false);
-        let refusal = |work| activity.begin(work).err().as_ref().and_then(Reason::of);
+        let refusal = |work| activity.begin(work).err().map(|refusal| refusal.reason);
         let restore = activity.begin(Work::Replacing).unwrap();
         assert_eq!([Work::Changing, Work::Looking].map(refusal), [Some(Reason::SessionNotReady); 2]);
         activity.set_torn(true);

@@ -8,10 +8,11 @@ use std::{
     time::Duration,
 };
 
+use futures::Stream;
 use thimble_files::PackOptions;
 use thimble_policy::{HOME, WORKSPACE};
 use thimble_proto::{
-    Reason, Replies,
+    Reason, Replies, Result,
     internal::{ArchiveRequest, Chunk, FreezeResponse, RestoreRequest, Root},
     pod::{KEPT_DIR, STATE_DIR},
     streams::{self, Upload},
@@ -20,7 +21,6 @@ use tokio::{
     runtime::Handle,
     time::{sleep, timeout},
 };
-use tonic::Streaming;
 
 use crate::{
     activity::Work,
@@ -56,7 +56,7 @@ pub fn is_torn() -> bool {
     torn_marker().is_dir()
 }
 
-fn directory(root: Root) -> tonic::Result<&'static Path> {
+fn directory(root: Root) -> Result<&'static Path> {
     match root {
         Root::Workspace => Ok(Path::new(WORKSPACE)),
         Root::Home => Ok(Path::new(HOME)),
@@ -66,7 +66,7 @@ fn directory(root: Root) -> tonic::Result<&'static Path> {
 }
 
 /// What finished commands left running is stopped rather than killed, so that it can go on if saving fails.
-pub async fn freeze(sandbox: &Sandbox, idle: Duration) -> tonic::Result<FreezeResponse> {
+pub async fn freeze(sandbox: &Sandbox, idle: Duration) -> Result<FreezeResponse> {
     if !sandbox.activity.freeze_if_idle(idle) {
         return Ok(FreezeResponse::default());
     }
@@ -89,7 +89,7 @@ pub fn thaw(sandbox: &Sandbox) {
     }
 }
 
-pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> tonic::Result<Replies<Chunk>> {
+pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> Result<Replies<Chunk>> {
     let root = directory(request.root())?;
     sandbox.activity.check_whole()?;
     let restores = sandbox.activity.watch_restores();
@@ -111,7 +111,7 @@ pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> tonic::Result<Repl
 }
 
 /// Returns once nothing but a restore can change the files.
-async fn stop_writers(sandbox: &Sandbox) -> tonic::Result<()> {
+async fn stop_writers(sandbox: &Sandbox) -> Result<()> {
     sandbox.processes.cancel_all();
     let stopped = async {
         // A process that has been killed can still finish the write that it is in.
@@ -126,7 +126,10 @@ async fn stop_writers(sandbox: &Sandbox) -> tonic::Result<()> {
         .map_err(|_| Reason::Interrupted.because("No file was replaced, because an earlier write has not ended."))
 }
 
-pub async fn restore(call: Call, mut requests: Streaming<RestoreRequest>) -> tonic::Result<()> {
+pub async fn restore(
+    call: Call,
+    mut requests: impl Stream<Item = Result<RestoreRequest>> + Send + Unpin + 'static,
+) -> Result<()> {
     let sandbox = call.sandbox;
     let first = streams::first(&mut requests).await?;
     let only_one = sandbox.restoring.clone().lock_owned().await;

@@ -1,108 +1,148 @@
-//! The public file service, as the gateway forwards it.
+//! The gRPC adapter of the public file service, whose calls the gateway forwards to the daemon.
 
 use std::{io::Write, sync::Arc};
 
 use bytes::Bytes;
 use futures::StreamExt;
-use thimble_files::Files;
+use thimble_files::{Files, Guard};
 use thimble_proto::{
-    Replies,
-    streams::{self, Piece, Upload},
-    v1,
-    v1::file_service_server::FileService,
+    streams::{self, GrpcReplies, Piece, Upload},
+    v1::{self, file_service_server::FileService},
 };
 use tonic::{Request, Response, Result, Streaming};
 
 use crate::{
-    activity::{Busy, Work},
+    activity::Work,
     sandbox::{Call, Sandbox, blocking},
+    service::{ReadFailure, begin_call},
 };
 
-pub struct FileApi(pub Arc<Sandbox>);
-
-type Outcome<T> = thimble_files::Result<T>;
+pub struct FileApi {
+    pub sandbox: Arc<Sandbox>,
+}
 
 impl FileApi {
-    async fn unary<Q: Send + 'static, R: Send + 'static>(
+    /// Serves a call with one request and one reply. `operation` runs on a thread that may block.
+    async fn unary<In: Send + 'static, Out: Send + 'static>(
         &self,
-        request: Request<Q>,
+        request: Request<In>,
         work: Work,
-        operate: impl FnOnce(&Call, &Busy, Q) -> Outcome<R> + Send + 'static,
-    ) -> Result<Response<R>> {
-        let (call, busy) = (self.0.enter(&request)?, self.0.activity.begin(work)?);
-        let run = move || {
-            let outcome = operate(&call, &busy, request.into_inner());
-            busy.restores.check_none()?;
+        operation: fn(&Files, &dyn Guard, &In) -> thimble_files::Result<Out>,
+    ) -> Result<Response<Out>> {
+        let call = begin_call(&self.sandbox, request.metadata())?;
+        let busy = self.sandbox.activity.begin(work)?;
+        let reply = blocking(move || {
+            let outcome = operation(&call.sandbox.files, &call, request.get_ref());
+            busy.check_not_restored()?;
             Ok(outcome?)
-        };
-        blocking(run).await.map(Response::new)
+        });
+        Ok(Response::new(reply.await?))
     }
 
-    async fn receive<Q: Send + 'static, R: Send + 'static>(
+    /// Serves an upload. `operation` gets the first request, and a reader of the data in all of them.
+    async fn receive<In: Send + 'static, Out: Send + 'static>(
         &self,
-        mut request: Request<Streaming<Q>>,
-        piece_of: fn(&Q) -> Piece,
-        operate: fn(&Files, &Call, &Q, Upload<'_, Q>) -> Outcome<R>,
-    ) -> Result<Response<R>> {
-        let first = streams::first(request.get_mut()).await?;
-        self.unary(request, Work::Changing, move |call, busy, rest| {
-            // A restore would otherwise wait for as long as the sender takes, only to delete what it sent.
-            let mut rest = rest.take_until(Box::pin(busy.restores.clone().next()));
-            operate(&call.sandbox.files, call, &first, Upload::new(&first, &mut rest, piece_of))
-        })
-        .await
+        request: Request<Streaming<In>>,
+        piece_of: fn(&In) -> Piece,
+        operation: fn(&Files, &Call, &In, Upload<'_, In>) -> thimble_files::Result<Out>,
+    ) -> Result<Response<Out>> {
+        let (metadata, _, requests) = request.into_parts();
+        let (mut requests, failure) = ReadFailure::watch(requests);
+        let first = streams::first(&mut requests).await.map_err(|refusal| failure.status_for(refusal))?;
+        let call = begin_call(&self.sandbox, &metadata)?;
+        let busy = self.sandbox.activity.begin(Work::Changing)?;
+        let reply = blocking(move || {
+            // A restore cuts the upload off. It would otherwise wait for the sender, only to delete what was sent.
+            let mut rest = requests.take_until(Box::pin(busy.restores.clone().next()));
+            let outcome = operation(&call.sandbox.files, &call, &first, Upload::new(&first, &mut rest, piece_of));
+            busy.check_not_restored()?;
+            Ok(outcome?)
+        });
+        Ok(Response::new(reply.await?))
     }
 
-    fn send<Q: Send + 'static, R: Send + 'static>(
+    /// Serves a download. What `operation` writes is sent in messages made by `message`, and what it returns goes last.
+    fn send<In: Send + 'static, Out: Send + 'static>(
         &self,
-        request: Request<Q>,
-        message: fn(Bytes) -> R,
-        operate: fn(&Files, &Call, &Q, &mut dyn Write) -> Outcome<R>,
-    ) -> Result<Response<Replies<R>>> {
-        let (call, busy) = (self.0.enter(&request)?, self.0.activity.begin(Work::Looking)?);
-        Ok(Response::new(streams::download(message, move |out| {
-            let outcome = operate(&call.sandbox.files, &call, request.get_ref(), out);
-            busy.restores.check_none()?;
+        request: Request<In>,
+        message: fn(Bytes) -> Out,
+        operation: fn(&Files, &Call, &In, &mut dyn Write) -> thimble_files::Result<Out>,
+    ) -> Result<Response<GrpcReplies<Out>>> {
+        let call = begin_call(&self.sandbox, request.metadata())?;
+        let busy = self.sandbox.activity.begin(Work::Looking)?;
+        let replies = streams::download(message, move |out| {
+            let outcome = operation(&call.sandbox.files, &call, request.get_ref(), out);
+            busy.check_not_restored()?;
             Ok(Some(outcome?))
-        })))
+        });
+        Ok(Response::new(streams::to_grpc(replies)))
     }
 }
 
-macro_rules! service {
-    ({$($name:ident($request:ident) -> $response:ident = $work:ident $method:ident;)+} $($rest:tt)*) => {
-        #[tonic::async_trait]
-        impl FileService for FileApi {
-            $(async fn $name(&self, request: Request<v1::$request>) -> Result<Response<v1::$response>> {
-                self.unary(request, Work::$work, |call, _, request| call.sandbox.files.$method(call, &request)).await
-            })+
-            $($rest)*
-        }
-    };
-}
+#[tonic::async_trait]
+impl FileService for FileApi {
+    type DownloadStream = GrpcReplies<v1::DownloadResponse>;
+    type DownloadDirectoryStream = GrpcReplies<v1::DownloadDirectoryResponse>;
+    type DiffStream = GrpcReplies<v1::DiffResponse>;
 
-service! {
-    {
-        stat(StatRequest) -> StatResponse = Looking stat;
-        list(ListRequest) -> ListResponse = Looking list;
-        read(ReadRequest) -> ReadResponse = Looking read;
-        glob(GlobRequest) -> GlobResponse = Looking glob;
-        grep(GrepRequest) -> GrepResponse = Looking grep;
-        mark(MarkRequest) -> MarkResponse = Changing mark;
-        write(WriteRequest) -> WriteResponse = Changing write;
-        edit(EditRequest) -> EditResponse = Changing edit;
-        apply_patch(ApplyPatchRequest) -> ApplyPatchResponse = Changing apply_patch;
-        make_directory(MakeDirectoryRequest) -> MakeDirectoryResponse = Changing make_directory;
-        r#move(MoveRequest) -> MoveResponse = Changing move_path;
-        chmod(ChmodRequest) -> ChmodResponse = Changing chmod;
-        delete(DeleteRequest) -> DeleteResponse = Changing delete;
+    async fn stat(&self, request: Request<v1::StatRequest>) -> Result<Response<v1::StatResponse>> {
+        self.unary(request, Work::Looking, Files::stat).await
     }
 
-    type DownloadStream = Replies<v1::DownloadResponse>;
-    type DownloadDirectoryStream = Replies<v1::DownloadDirectoryResponse>;
-    type DiffStream = Replies<v1::DiffResponse>;
+    async fn list(&self, request: Request<v1::ListRequest>) -> Result<Response<v1::ListResponse>> {
+        self.unary(request, Work::Looking, Files::list).await
+    }
+
+    async fn read(&self, request: Request<v1::ReadRequest>) -> Result<Response<v1::ReadResponse>> {
+        self.unary(request, Work::Looking, Files::read).await
+    }
+
+    async fn glob(&self, request: Request<v1::GlobRequest>) -> Result<Response<v1::GlobResponse>> {
+        self.unary(request, Work::Looking, Files::glob).await
+    }
+
+    async fn grep(&self, request: Request<v1::GrepRequest>) -> Result<Response<v1::GrepResponse>> {
+        self.unary(request, Work::Looking, Files::grep).await
+    }
+
+    async fn mark(&self, request: Request<v1::MarkRequest>) -> Result<Response<v1::MarkResponse>> {
+        self.unary(request, Work::Changing, Files::mark).await
+    }
+
+    async fn write(&self, request: Request<v1::WriteRequest>) -> Result<Response<v1::WriteResponse>> {
+        self.unary(request, Work::Changing, Files::write).await
+    }
+
+    async fn edit(&self, request: Request<v1::EditRequest>) -> Result<Response<v1::EditResponse>> {
+        self.unary(request, Work::Changing, Files::edit).await
+    }
+
+    async fn apply_patch(&self, request: Request<v1::ApplyPatchRequest>) -> Result<Response<v1::ApplyPatchResponse>> {
+        self.unary(request, Work::Changing, Files::apply_patch).await
+    }
+
+    async fn make_directory(
+        &self,
+        request: Request<v1::MakeDirectoryRequest>,
+    ) -> Result<Response<v1::MakeDirectoryResponse>> {
+        self.unary(request, Work::Changing, Files::make_directory).await
+    }
+
+    async fn r#move(&self, request: Request<v1::MoveRequest>) -> Result<Response<v1::MoveResponse>> {
+        self.unary(request, Work::Changing, Files::move_path).await
+    }
+
+    async fn chmod(&self, request: Request<v1::ChmodRequest>) -> Result<Response<v1::ChmodResponse>> {
+        self.unary(request, Work::Changing, Files::chmod).await
+    }
+
+    async fn delete(&self, request: Request<v1::DeleteRequest>) -> Result<Response<v1::DeleteResponse>> {
+        self.unary(request, Work::Changing, Files::delete).await
+    }
 
     async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Result<Response<v1::UploadResponse>> {
-        self.receive(request, |part| (part.data.clone(), part.done), |files, call, first, data| files.upload(call, first, data)).await
+        let piece_of = |part: &v1::UploadRequest| (part.data.clone(), part.done);
+        self.receive(request, piece_of, |files, call, first, data| files.upload(call, first, data)).await
     }
 
     async fn upload_directory(

@@ -3,20 +3,22 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use bytes::BytesMut;
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use thimble_proto::{
-    Reason, Replies, streams,
+    Reason, Replies, Result, streams,
     v1::{ForwardRequest, ForwardResponse},
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
-use tonic::Streaming;
 
 use crate::{activity::Busy, sandbox::fault};
 
-pub async fn forward(mut requests: Streaming<ForwardRequest>, busy: Busy) -> tonic::Result<Replies<ForwardResponse>> {
+pub async fn forward(
+    mut requests: impl Stream<Item = Result<ForwardRequest>> + Send + Unpin + 'static,
+    busy: Busy,
+) -> Result<Replies<ForwardResponse>> {
     let first = streams::first(&mut requests).await?;
     let port = u16::try_from(first.port).map_err(fault)?;
     let loopback = [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), SocketAddr::from((Ipv6Addr::LOCALHOST, port))];
@@ -28,7 +30,7 @@ pub async fn forward(mut requests: Streaming<ForwardRequest>, busy: Busy) -> ton
     tokio::spawn(async move {
         let mut data = first.data;
         while writer.write_all(&data).await.is_ok()
-            && let Ok(Some(request)) = requests.message().await
+            && let Some(Ok(request)) = requests.next().await
         {
             data = request.data;
         }

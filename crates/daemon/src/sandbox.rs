@@ -7,15 +7,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use prost::Message;
+
 use thimble_files::{Files, Guard, limits::STORE_BYTES};
 use thimble_policy::{FileRules, Operation, Verdict, WORKSPACE};
 use thimble_proto::{
-    Reason,
+    Reason, Refusal, Result,
     internal::Context,
-    pod::{CONTEXT_HEADER, KEPT_DIR, STATE_DIR},
+    pod::{KEPT_DIR, STATE_DIR},
 };
-use tonic::Request;
 
 use crate::{
     activity::Activity,
@@ -65,9 +64,8 @@ impl Sandbox {
         Ok(sandbox)
     }
 
-    pub fn enter<T>(self: &Arc<Self>, request: &Request<T>) -> tonic::Result<Call> {
-        let header = request.metadata().get_bin(CONTEXT_HEADER).and_then(|header| header.to_bytes().ok());
-        let context = header.and_then(|bytes| Context::decode(bytes).ok()).ok_or_else(|| fault("no context"))?;
+    /// Admits a call, and takes on the limits in its context. The first call binds the pod to its session for good.
+    pub fn begin_call(self: &Arc<Self>, context: Context) -> Result<Call> {
         let session = self.session.get_or_init(|| {
             // On a volume claim, these copies share the session's disk.
             self.files.limit_store(STORE_BYTES.min(context.disk_bytes / 8));
@@ -81,7 +79,7 @@ impl Sandbox {
         Ok(Call { sandbox: self.clone(), rules: self.rules(&context.file_rules)?, context })
     }
 
-    fn rules(&self, json: &str) -> tonic::Result<Arc<FileRules>> {
+    fn rules(&self, json: &str) -> Result<Arc<FileRules>> {
         let mut last = self.last_rules.lock();
         match &*last {
             Some((text, rules)) if text == json => Ok(rules.clone()),
@@ -111,10 +109,10 @@ impl Guard for Call {
     }
 }
 
-pub fn fault(cause: impl std::fmt::Display) -> tonic::Status {
+pub fn fault(cause: impl std::fmt::Display) -> Refusal {
     Reason::SandboxFault.because(format!("The sandbox could not do this: {cause}."))
 }
 
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> tonic::Result<T> + Send + 'static) -> tonic::Result<T> {
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(fault)?
 }

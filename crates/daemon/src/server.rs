@@ -44,8 +44,10 @@ pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
     });
     transport::server()
         .http2_max_header_list_size(MAX_HEADERS)
-        .add_service(DaemonServiceServer::new(Daemon(sandbox.clone())).max_decoding_message_size(MAX_REQUEST))
-        .add_service(FileServiceServer::new(FileApi(sandbox)).max_decoding_message_size(MAX_REQUEST))
+        .add_service(
+            DaemonServiceServer::new(Daemon { sandbox: sandbox.clone() }).max_decoding_message_size(MAX_REQUEST),
+        )
+        .add_service(FileServiceServer::new(FileApi { sandbox }).max_decoding_message_size(MAX_REQUEST))
         .serve_with_incoming(connections)
         .await
         .map_err(io::Error::other)

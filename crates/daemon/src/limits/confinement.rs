@@ -16,6 +16,7 @@ use landlock::{
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags};
 use thimble_policy::{FileRules, HOME, Operation, Verdict, WORKSPACE, WriteScope};
+use thimble_proto::Result;
 
 use crate::sandbox::fault;
 
@@ -31,7 +32,7 @@ pub struct Confinement {
 
 impl Confinement {
     /// One ruleset for each policy that limits writing, or `None` if the kernel has no Landlock.
-    pub fn rulesets(&self, rules: &Arc<FileRules>) -> tonic::Result<Option<Arc<Vec<OwnedFd>>>> {
+    pub fn rulesets(&self, rules: &Arc<FileRules>) -> Result<Option<Arc<Vec<OwnedFd>>>> {
         if !*AVAILABLE {
             return Ok(None);
         }

@@ -14,7 +14,7 @@ use std::{
 
 use rustix::fs::{Mode, OFlags};
 use thimble_files::{Guard, Operation};
-use thimble_proto::{Reason, internal::RunRequest};
+use thimble_proto::{Reason, Result, internal::RunRequest};
 use tokio::sync::oneshot;
 
 use super::{Pipe, Process, program::Program, supervise::Supervisor};
@@ -33,7 +33,7 @@ pub struct Child {
 }
 
 /// Returns the process, and whether an earlier call started it.
-pub async fn start(call: Call, request: RunRequest) -> tonic::Result<(Arc<Process>, bool)> {
+pub async fn start(call: Call, request: RunRequest) -> Result<(Arc<Process>, bool)> {
     let sandbox = call.sandbox.clone();
     if let Some(process) = sandbox.processes.earlier(&request)? {
         return Ok((process, true));
@@ -73,7 +73,7 @@ pub async fn start(call: Call, request: RunRequest) -> tonic::Result<(Arc<Proces
 }
 
 /// The policy judged these paths by their text. Landlock closes the window after this check, where there is Landlock.
-fn check_redirections(call: &Call, request: &RunRequest) -> tonic::Result<()> {
+fn check_redirections(call: &Call, request: &RunRequest) -> Result<()> {
     for redirection in request.redirections.iter().filter(|redirection| !redirection.path.starts_with("/dev/")) {
         let path = Path::new(&redirection.path);
         // The file API never enters /proc, where a command may read.

@@ -19,7 +19,7 @@ use std::{
 use bytes::Bytes;
 use rustix::process::Pid;
 use thimble_proto::{
-    Reason,
+    Reason, Result,
     v1::{self, Control, ExecResponse, control::Action},
 };
 use tokio::sync::{Mutex, watch};
@@ -104,7 +104,7 @@ impl Process {
         }
     }
 
-    pub async fn control(&self, control: Control, policy_version: &str) -> tonic::Result<()> {
+    pub async fn control(&self, control: Control, policy_version: &str) -> Result<()> {
         let action = control.action.ok_or_else(|| Reason::InvalidArgument.because("control: give one action."))?;
         match action {
             Action::Stdin(_) if policy_version != self.policy_version => {
@@ -142,7 +142,7 @@ impl Process {
         Ok(())
     }
 
-    async fn write(&self, data: &[u8]) -> tonic::Result<()> {
+    async fn write(&self, data: &[u8]) -> Result<()> {
         let closed =
             || Reason::NoInput.because("The process's stdin is closed. Start it with open_stdin to write later.");
         let stdin = self.stdin.lock().await;

@@ -12,7 +12,7 @@ use std::{
 
 use rustix::fs::{Access, MemfdFlags, SealFlags};
 use thimble_proto::{
-    Reason,
+    Reason, Result,
     internal::RunRequest,
     pod::{EGRESS_CA, STATE_DIR, TRUST_DIR},
 };
@@ -56,7 +56,7 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn of(request: &RunRequest) -> tonic::Result<Self> {
+    pub fn of(request: &RunRequest) -> Result<Self> {
         let mut env = IMAGE_ENV.clone();
         env.insert("PWD".into(), request.cwd.clone().into());
         if request.terminal.is_some() {
@@ -95,7 +95,7 @@ impl Program {
     }
 }
 
-fn shell(needs_bash: bool) -> tonic::Result<Vec<&'static str>> {
+fn shell(needs_bash: bool) -> Result<Vec<&'static str>> {
     match *BASH {
         Some(bash) => Ok(vec![bash, "--noprofile", "--norc"]),
         None if !needs_bash && is_executable(Path::new("/bin/sh")) => Ok(vec!["/bin/sh"]),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, future, stream};
 use thimble_proto::{
-    Replies,
+    Replies, Result,
     internal::Report,
     transport::CHUNK,
     v1::{Output, ProcessEvent, process_event::Event},
@@ -49,7 +49,7 @@ impl Reader {
     }
 
     /// With a cap of zero, the result has no output.
-    pub async fn result(&self, cap: u32) -> tonic::Result<Report> {
+    pub async fn result(&self, cap: u32) -> Result<Report> {
         self.process.ended().await;
         let mut result = self.process.state.borrow().result.clone().unwrap_or_default();
         if cap > 0 {
@@ -79,7 +79,7 @@ impl Reader {
         stream::once(future::ok(started)).chain(rest).boxed()
     }
 
-    async fn next_output(&self, offsets: &mut [u64; 2]) -> tonic::Result<Option<Event>> {
+    async fn next_output(&self, offsets: &mut [u64; 2]) -> Result<Option<Event>> {
         let mut states = self.process.state.subscribe();
         // Stderr goes first, as it is the smaller and would otherwise wait behind a flood.
         let unread = |state: &super::State| [1, 0].into_iter().find(|&index| offsets[index] < state.logs[index].len());

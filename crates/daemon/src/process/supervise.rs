@@ -171,7 +171,7 @@ impl Supervisor {
         if let Some(observation) = observation {
             match blocking(move || call.sandbox.files.changes(&call, observation, MAX_DIFF).map_err(Into::into)).await {
                 Ok(changes) => result.changes = Some(changes),
-                Err(status) => result.notices.push(format!("The changes could not be listed. {}", status.message())),
+                Err(refusal) => result.notices.push(format!("The changes could not be listed. {}", refusal.message)),
             }
         }
         process.state.send_modify(|state| {

@@ -12,7 +12,7 @@ use std::{
 use aws_lc_rs::digest;
 use parking_lot::Mutex;
 use thimble_proto::{
-    Reason,
+    Reason, Result,
     internal::{Context, RunRequest},
     pod::KEPT_DIR,
 };
@@ -61,7 +61,7 @@ impl Table {
     }
 
     /// The process of an earlier call with the same request id.
-    pub(super) fn earlier(&self, request: &RunRequest) -> tonic::Result<Option<Arc<Process>>> {
+    pub(super) fn earlier(&self, request: &RunRequest) -> Result<Option<Arc<Process>>> {
         let inner = self.inner.lock();
         if request.fingerprint.is_empty() || !inner.used_ids.contains(&short_hash(&request.process_id)) {
             return Ok(None);
@@ -78,7 +78,7 @@ impl Table {
         }
     }
 
-    pub(super) fn add(&self, request: &RunRequest, context: &Context) -> tonic::Result<Arc<Process>> {
+    pub(super) fn add(&self, request: &RunRequest, context: &Context) -> Result<Arc<Process>> {
         let mut inner = self.inner.lock();
         if inner.running.len() >= MAX_RUNNING {
             return Err(Reason::TooManyAtOnce.because(format!("{MAX_RUNNING} commands are running. End some first.")));
@@ -148,7 +148,7 @@ impl Table {
         visible
     }
 
-    pub fn find(&self, agent: &str, id: &str) -> tonic::Result<Arc<Process>> {
+    pub fn find(&self, agent: &str, id: &str) -> Result<Arc<Process>> {
         self.inner.lock().all().find(|process| process.id == id && sees(agent, process)).cloned().ok_or_else(|| {
             Reason::ProcessNotFound
                 .because("No such process. It may be long finished, or lost to a restart or suspension.")
