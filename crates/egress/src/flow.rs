@@ -7,13 +7,12 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use thimble_audit::Record;
-use thimble_model::entitlements::ranges;
 use thimble_policy::Verdict;
 use thimble_runtime::{cluster::Topic, metrics};
 use tokio::{
@@ -23,20 +22,28 @@ use tokio::{
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{
+    checks::Target,
+    sandbox::{Refusal, Sandbox},
     upstream,
-    visitor::{Refusal, Target, Visitor},
+    usage::Slot,
 };
 
-/// The rules are checked again at most this often, and at least this often, which is what notices a TTL.
-const RECHECK: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(5));
+/// A flow's grants are checked again after each change in the cluster, but no more often than this.
+const MIN_RECHECK_INTERVAL: Duration = Duration::from_millis(200);
+/// They are also checked after this long without a change, because nothing announces the end of a session's TTL.
+const MAX_WAIT_FOR_CHANGE: Duration = Duration::from_secs(5);
 
+/// The accounts of one connection. Dropping it writes the audit record.
 pub struct Flow {
-    visitor: Visitor,
+    sandbox: Sandbox,
     target: Target,
     began: Instant,
     pub sent: AtomicU64,
     pub received: AtomicU64,
-    _held: (Arc<()>, TaskTrackerToken),
+    /// Counts against the session's limit on connections.
+    _slot: Slot,
+    /// Makes shutdown wait for this flow's record.
+    _shutdown_guard: TaskTrackerToken,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,30 +53,32 @@ pub enum Purpose {
     PlainHttp,
 }
 
-pub struct Opened {
+/// An open connection to a server.
+pub struct Outbound {
     pub flow: Arc<Flow>,
     pub tcp: TcpStream,
-    /// What the server has already sent.
-    pub early: Bytes,
+    /// Bytes from the server that were read along with a parent proxy's reply.
+    pub already_read: Bytes,
 }
 
-impl Visitor {
-    /// Resolves the name once, checks the addresses, and dials those very addresses.
-    pub async fn open(&self, target: &Target, purpose: Purpose) -> Result<Opened, Refusal> {
-        let (egress, Target { host, port, grants }) = (&self.egress, target);
-        let refuse = |why: &str| self.refuse(host, *port, why);
+impl Sandbox {
+    /// Resolves the name once, checks the addresses, and dials those very addresses, so that a second answer from DNS
+    /// cannot lead elsewhere. A parent proxy is given the name, and resolves it again itself.
+    pub async fn open(&self, target: &Target, purpose: Purpose) -> Result<Outbound, Refusal> {
+        let egress = &self.egress;
+        let host = &target.host;
+        let port = target.port;
+        let refuse = |reason: &str| self.refuse(host, port, reason);
         if egress.audit.is_backed_up() {
             return Err(refuse("connections cannot be recorded now"));
         }
-        let place = egress.guestbook.take_connection(self.session.id()).map_err(|why| refuse(&why))?;
-        let (resolved, parent) = (egress.upstream.resolve(host).await, egress.upstream.parent_for(host));
-        let granted = || grants.iter().flat_map(|grant| &grant.allow_ranges).map(|range| range.0.trunc());
-        if let Some(address) = resolved
-            .iter()
-            .flatten()
-            .find(|&&address| !ranges::may_dial(address, granted(), &egress.cluster.protected.cluster_cidrs))
+        let slot = egress.usage.reserve_connection(self.session.id()).map_err(|reason| refuse(&reason))?;
+        let resolved = egress.upstream.resolve(host).await;
+        let parent = egress.upstream.parent_for(host);
+        if let Ok(addresses) = &resolved
+            && let Some(address) = target.forbidden_address(addresses, &egress.cluster.protected)
         {
-            // The sandbox need not learn the address.
+            // The address goes to the log only, so that the sandbox does not learn it.
             tracing::info!(%host, %address, "an allowed name resolves to a protected range");
             return Err(refuse(
                 "it resolves to a private or cluster address, which the rule's allowRanges do not grant",
@@ -77,83 +86,77 @@ impl Visitor {
         }
         let connected = match (parent, resolved) {
             (Some(parent), _) if purpose == Purpose::PlainHttp => parent.connect().await.map(|tcp| (tcp, Bytes::new())),
-            (Some(parent), _) => parent.tunnel(host, *port).await,
-            (None, Ok(addresses)) => upstream::dial(&addresses, *port).await.map(|tcp| (tcp, Bytes::new())),
+            (Some(parent), _) => parent.tunnel(host, port).await,
+            (None, Ok(addresses)) => upstream::dial(&addresses, port).await.map(|tcp| (tcp, Bytes::new())),
             (None, Err(_)) => Err(io::Error::other("its name does not resolve")),
         };
         metrics::CONNECTIONS.with_label_values(&["allow"]).inc();
-        let (tcp, early) = connected.map_err(|error| self.unreachable(target, &error))?;
+        let (tcp, already_read) = connected.map_err(|error| self.unreachable(target, &error))?;
         let flow = Flow {
-            visitor: self.clone(),
+            sandbox: self.clone(),
             target: target.clone(),
             began: Instant::now(),
             sent: 0.into(),
             received: 0.into(),
-            _held: (place, egress.flows.token()),
+            _slot: slot,
+            _shutdown_guard: egress.flows.token(),
         };
-        Ok(Opened { flow: Arc::new(flow), tcp, early })
+        Ok(Outbound { flow: Arc::new(flow), tcp, already_read })
     }
 
-    pub fn unreachable(&self, Target { host, port, .. }: &Target, error: &dyn std::error::Error) -> Refusal {
+    /// Records that an allowed target could not be reached, and returns the reply to the sandbox.
+    pub fn unreachable(&self, target: &Target, error: &dyn std::error::Error) -> Refusal {
+        let host = &target.host;
+        let port = target.port;
         let message = thimble_model::text::with_causes(error);
-        let refusal = Refusal(
-            http::StatusCode::BAD_GATEWAY,
-            format!("Thimble allows {host}:{port}, but cannot reach it: {message}.\n"),
-        );
+        let refusal = Refusal {
+            status: http::StatusCode::BAD_GATEWAY,
+            message: format!("Thimble allows {host}:{port}, but cannot reach it: {message}.\n"),
+        };
         self.egress.audit.send(Record {
             event: "unreachable".into(),
             message,
-            ..self.record(Verdict::Allow, host, *port)
+            ..self.record(Verdict::Allow, host, port)
         });
         refusal
     }
 }
 
 impl Flow {
-    /// Runs `work` for as long as every rule that allowed the flow stands as it was.
-    pub async fn carry(&self, work: impl Future) {
-        let (egress, target) = (&self.visitor.egress, &self.target);
-        let revoked = async {
-            let session = Topic::Session(self.visitor.session.id().to_owned());
-            let changes =
-                egress.cluster.kubernetes.subscribe([session, Topic::Address(self.visitor.address), Topic::Settings]);
-            loop {
-                tokio::time::sleep(RECHECK.0).await;
-                let now = Target { grants: self.visitor.grants_for(&target.host, target.port), ..target.clone() };
-                if !target.is_covered_by(&now) {
-                    break;
-                }
-                let _ = tokio::time::timeout(RECHECK.1, changes.changed()).await;
-            }
-        };
+    /// Runs `work` until it ends, a grant that allowed the flow is changed or removed, or the proxy shuts down.
+    pub async fn run_while_allowed(&self, work: impl Future) {
         tokio::select! {
             _ = work => {}
-            () = revoked => {}
-            () = egress.closing.cancelled() => {}
+            () = self.revoked() => {}
+            () = self.sandbox.egress.closing.cancelled() => {}
         }
     }
-}
 
-impl Target {
-    /// A rule counts as the same if only its hosts or ports have changed, as it still names this one.
-    fn is_covered_by(&self, now: &Self) -> bool {
-        let stands = |old: &thimble_model::entitlements::Grant| {
-            now.grants.iter().any(|new| {
-                (&new.methods, &new.paths, &new.credential, &new.allow_ranges)
-                    == (&old.methods, &old.paths, &old.credential, &old.allow_ranges)
-            })
-        };
-        self.grants.iter().all(stands)
+    /// Returns once the flow is no longer allowed.
+    async fn revoked(&self) {
+        let sandbox = &self.sandbox;
+        let topics =
+            [Topic::Session(sandbox.session.id().to_owned()), Topic::Address(sandbox.address), Topic::Settings];
+        let changes = sandbox.egress.cluster.kubernetes.subscribe(topics);
+        loop {
+            tokio::time::sleep(MIN_RECHECK_INTERVAL).await;
+            let current = sandbox.grants_for(&self.target.host, self.target.port);
+            if !self.target.is_still_allowed(&current) {
+                return;
+            }
+            let _ = tokio::time::timeout(MAX_WAIT_FOR_CHANGE, changes.changed()).await;
+        }
     }
 }
 
 impl Drop for Flow {
     fn drop(&mut self) {
-        let (bytes_sent, bytes_received) = (*self.sent.get_mut(), *self.received.get_mut());
+        let bytes_sent = *self.sent.get_mut();
+        let bytes_received = *self.received.get_mut();
         metrics::EGRESS_BYTES.with_label_values(&["sent"]).inc_by(bytes_sent);
         metrics::EGRESS_BYTES.with_label_values(&["received"]).inc_by(bytes_received);
-        let record = self.visitor.record(Verdict::Allow, &self.target.host, self.target.port);
-        self.visitor.egress.audit.send(Record {
+        let record = self.sandbox.record(Verdict::Allow, &self.target.host, self.target.port);
+        self.sandbox.egress.audit.send(Record {
             bytes_sent,
             bytes_received,
             duration_seconds: self.began.elapsed().as_secs_f64(),
@@ -163,34 +166,37 @@ impl Drop for Flow {
 }
 
 /// The flow's socket, counting what passes.
-pub struct Counted(pub Arc<Flow>, pub TcpStream);
+pub struct CountingStream {
+    pub flow: Arc<Flow>,
+    pub tcp: TcpStream,
+}
 
-impl AsyncRead for Counted {
+impl AsyncRead for CountingStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        Pin::new(&mut self.1)
-            .poll_read(context, buffer)
-            .map_ok(|()| _ = self.0.received.fetch_add((buffer.filled().len() - before) as u64, Ordering::Relaxed))
+        ready!(Pin::new(&mut self.tcp).poll_read(context, buffer))?;
+        let read = buffer.filled().len() - before;
+        self.flow.received.fetch_add(read as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Counted {
+impl AsyncWrite for CountingStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.1).poll_write(context, data).map_ok(|written| {
-            self.0.sent.fetch_add(written as u64, Ordering::Relaxed);
-            written
-        })
+        let written = ready!(Pin::new(&mut self.tcp).poll_write(context, data))?;
+        self.flow.sent.fetch_add(written as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(written))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.1).poll_flush(context)
+        Pin::new(&mut self.tcp).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.1).poll_shutdown(context)
+        Pin::new(&mut self.tcp).poll_shutdown(context)
     }
 }

@@ -2,17 +2,22 @@
 //!
 //! A sandbox is known by its address. An allowed name resolves to the proxy itself, so tools that ignore the proxy
 //! variables arrive on ports 80 and 443, and are judged by their Host header or TLS name.
+//!
+//! `checks` makes the decisions. `dns`, `http` and `tunnel` serve the sandboxes, and `flow` and `upstream` connect to
+//! the outside.
 
-mod blocked;
+mod cache;
+mod checks;
 mod credentials;
 mod dns;
 mod flow;
 mod http;
 mod relay;
+mod sandbox;
 mod tls;
 mod tunnel;
 mod upstream;
-mod visitor;
+mod usage;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -37,7 +42,14 @@ use tokio::{net::TcpStream, task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
 
-use self::{blocked::Guestbook, tls::Leaves, upstream::Upstream};
+use self::{tls::LeafCertificates, upstream::Upstream, usage::UsageTracker};
+
+/// At shutdown, new connections keep coming until every node has learned that this replica is going.
+const ENDPOINT_REMOVAL_DELAY: Duration = Duration::from_secs(3);
+/// After that, open connections have this long to finish.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
+/// Leaves out two common kinds of Secret that never hold a rule's credential.
+const SECRET_SELECTOR: &str = "type!=helm.sh/release.v1,type!=kubernetes.io/dockerconfigjson";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,18 +66,20 @@ struct Egress {
     cluster: Cluster,
     secrets: Arc<Cache<SecretData>>,
     upstream: Upstream,
-    leaves: Leaves,
-    guestbook: Guestbook,
+    certificates: LeafCertificates,
+    usage: UsageTracker,
     audit: AuditSender,
-    /// The flows to the outside, and the order to end them.
+    /// The open connections to the outside.
     flows: TaskTracker,
+    /// Cancelled at shutdown, to end the flows that have not finished in time.
     closing: CancellationToken,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let service = Service::start().await?;
     let mut tasks = JoinSet::new();
-    let Some(egress) = service.stopping.run_until_cancelled(Egress::start(args, &mut tasks)).await.transpose()? else {
+    let started = service.stopping.run_until_cancelled(Egress::start(args, &mut tasks)).await;
+    let Some(egress) = started.transpose()? else {
         return Ok(());
     };
     service.set_ready();
@@ -73,10 +87,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = service.stopping.cancelled() => {}
         ended = tasks.join_next() => anyhow::bail!("a task of the proxy ended: {ended:?}"),
     }
-    // New connections come until every node has learned that this replica is going.
-    tokio::time::sleep(Duration::from_secs(3)).await;
+    tokio::time::sleep(ENDPOINT_REMOVAL_DELAY).await;
     egress.flows.close();
-    let _ = timeout(Duration::from_secs(20), egress.flows.wait()).await;
+    let _ = timeout(DRAIN_TIMEOUT, egress.flows.wait()).await;
     egress.closing.cancel();
     egress.flows.wait().await;
     egress.audit.flush().await;
@@ -91,38 +104,41 @@ impl Egress {
         identity.first().await;
         let gateway = Dialer(identity.clone()).part(Part::Gateway, args.install.gateway_host());
         let cluster = Cluster::watch(kubernetes, args.install, tasks).await;
+        let secrets = cluster.watch_too(Config::default().fields(SECRET_SELECTOR), tasks).await;
         let egress = Arc::new(Self {
-            secrets: cluster
-                .watch_too(
-                    Config::default().fields("type!=helm.sh/release.v1,type!=kubernetes.io/dockerconfigjson"),
-                    tasks,
-                )
-                .await,
+            secrets,
             upstream: Upstream::new(args.upstream)?,
-            leaves: Leaves::new(identity.clone()),
-            guestbook: Guestbook::new(args.max_connections),
+            certificates: LeafCertificates::new(identity.clone()),
+            usage: UsageTracker::new(args.max_connections),
             audit: AuditSender::start(StorageServiceClient::new(gateway), tasks),
             flows: TaskTracker::new(),
             closing: CancellationToken::new(),
             cluster,
         });
-        let guestbook = egress.guestbook.clone();
-        egress.cluster.sessions.on_change(move |change| _ = change.gone().inspect(|gone| guestbook.forget(gone.id())));
+        let usage = egress.usage.clone();
+        egress.cluster.sessions.on_change(move |change| {
+            if let Some(session) = change.gone() {
+                usage.forget(session.id());
+            }
+        });
         for counter in [&metrics::CONNECTIONS, &metrics::LOOKUPS] {
             metrics::start_at_zero(counter, &["allow", "deny"]);
         }
         metrics::start_at_zero(&metrics::EGRESS_BYTES, &["sent", "received"]);
 
+        // The canary port only accepts and closes. Sandboxes try it to test their isolation.
         egress.serve(CANARY_PORT, tasks, |_, _, _| async {}).await?;
         egress.serve(PROXY_PORT, tasks, http::serve_proxy).await?;
         egress.serve(HTTP_PORT, tasks, http::serve_proxy).await?;
         egress.serve(TLS_PORT, tasks, tunnel::serve_transparent).await?;
         egress.serve(DNS_PORT, tasks, dns::serve_tcp).await?;
         tasks.spawn(dns::serve_udp(egress.clone(), dns::bind().await?));
-        link::serve_parts(identity, Routes::new(EgressServiceServer::new(egress.guestbook.clone())), tasks).await?;
+        let routes = Routes::new(EgressServiceServer::new(egress.usage.clone()));
+        link::serve_parts(identity, routes, tasks).await?;
         Ok(egress)
     }
 
+    /// Listens on a port, and runs `handle` in a task of its own for each connection.
     async fn serve<F>(
         self: &Arc<Self>,
         port: u16,
@@ -132,17 +148,19 @@ impl Egress {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (egress, listener) = (self.clone(), transport::unpaced(listen(port).await?));
+        let egress = self.clone();
+        let listener = transport::unpaced(listen(port).await?);
         tasks.spawn(async move {
             loop {
                 let tcp = transport::accept(&listener).await;
-                let Ok(peer) = tcp.peer_addr().map(|peer| peer.ip().to_canonical()) else { continue };
-                // So that one sandbox cannot take every descriptor with connections that say nothing.
-                let Some(place) = egress.guestbook.take_socket(peer) else { continue };
+                let Ok(peer) = tcp.peer_addr() else { continue };
+                let peer = peer.ip().to_canonical();
+                // Without this limit, one sandbox could use up the file descriptors with idle connections.
+                let Some(slot) = egress.usage.reserve_socket(peer) else { continue };
                 let work = handle(egress.clone(), tcp, peer);
                 tokio::spawn(async move {
                     work.await;
-                    drop(place);
+                    drop(slot);
                 });
             }
         });

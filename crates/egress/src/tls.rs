@@ -1,12 +1,10 @@
-//! Certificates for the hosts whose TLS the proxy ends.
+//! Certificates for the hosts whose TLS the proxy terminates, signed by the CA that sandboxes trust.
 
 use std::{
-    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
 use thimble_model::names::Host;
 use thimble_runtime::{
     cluster::Cache,
@@ -14,33 +12,34 @@ use thimble_runtime::{
 };
 use tokio_rustls::TlsAcceptor;
 
-const LIFETIME: Duration = Duration::from_hours(24);
-const REUSE_FOR: Duration = Duration::from_mins(1);
-const MAX_KEPT: usize = 1000;
+use super::cache::HostCache;
 
-pub struct Leaves {
+const CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24);
+const CACHE_TTL: Duration = Duration::from_mins(1);
+const CACHE_CAPACITY: usize = 1000;
+
+pub struct LeafCertificates {
     identity: Arc<Cache<Identity>>,
-    kept: Mutex<HashMap<Host, (Instant, TlsAcceptor)>>,
+    acceptors: HostCache<TlsAcceptor>,
 }
 
-impl Leaves {
+impl LeafCertificates {
     pub fn new(identity: Arc<Cache<Identity>>) -> Self {
-        Self { identity, kept: Mutex::default() }
+        Self { identity, acceptors: HostCache::new(CACHE_TTL, CACHE_CAPACITY) }
     }
 
+    /// An acceptor with a certificate for the host, or `None` if none can be issued.
     pub fn acceptor(&self, host: &Host) -> Option<TlsAcceptor> {
-        if let Some((_, acceptor)) = self.kept.lock().get(host).filter(|(made, _)| made.elapsed() < REUSE_FOR) {
-            return Some(acceptor.clone());
+        if let Some(acceptor) = self.acceptors.get(host, Instant::now()) {
+            return Some(acceptor);
         }
-        let pair = self.identity.only()?.egress_authority.as_ref()?.issue(&[host.to_string()], LIFETIME).ok()?;
-        let acceptor = TlsAcceptor::from(
-            ServingCertificate::new(pair.certificate.as_bytes(), pair.key.as_bytes(), &[b"http/1.1"]).ok()?.0,
-        );
-        let mut kept = self.kept.lock();
-        if kept.len() >= MAX_KEPT {
-            kept.clear();
-        }
-        kept.insert(host.clone(), (Instant::now(), acceptor.clone()));
+        let identity = self.identity.only()?;
+        let authority = identity.egress_authority.as_ref()?;
+        let issued = authority.issue(&[host.to_string()], CERTIFICATE_LIFETIME).ok()?;
+        let serving =
+            ServingCertificate::new(issued.certificate.as_bytes(), issued.key.as_bytes(), &[b"http/1.1"]).ok()?;
+        let acceptor = TlsAcceptor::from(serving.0);
+        self.acceptors.insert(host.clone(), acceptor.clone(), Instant::now());
         Some(acceptor)
     }
 }

@@ -16,17 +16,19 @@ use tokio::{
 
 use super::{
     Egress,
-    flow::{Opened, Purpose},
-    http::{self, Binding},
+    checks::{Target, TunnelHost, looks_like_http},
+    flow::{Outbound, Purpose},
+    http,
     relay::relay,
-    visitor::{Target, Visitor},
+    sandbox::Sandbox,
 };
 
-const FIRST_WORD_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_HELLO: usize = 64 << 10;
+const FIRST_BYTES_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_HELLO_BYTES: usize = 64 << 10;
+/// The first byte of a TLS connection.
 const TLS_HANDSHAKE: u8 = 0x16;
-/// A fatal "access denied".
-const TLS_REFUSAL: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
+/// A TLS record with the fatal alert "access denied".
+const TLS_ACCESS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
 
 /// A sandbox's connection, with what has been read of it so far.
 pub struct Inbound {
@@ -39,22 +41,24 @@ impl Inbound {
         self.read.reserve(4096);
         match self.tcp.read_buf(&mut self.read).await? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            _ if self.read.len() > MAX_HELLO => Err(io::ErrorKind::InvalidData.into()),
+            _ if self.read.len() > MAX_HELLO_BYTES => Err(io::ErrorKind::InvalidData.into()),
             _ => Ok(()),
         }
     }
 
-    /// The name in the TLS hello, which is empty if it has none.
+    /// Reads the whole TLS hello, and returns its server name (SNI), which is empty if it has none.
     async fn tls_name(&mut self) -> io::Result<String> {
-        let (mut acceptor, mut given) = (Acceptor::default(), 0);
+        let mut acceptor = Acceptor::default();
+        let mut parsed = 0;
         loop {
-            while given < self.read.len() {
-                given += acceptor.read_tls(&mut &self.read[given..])?;
-                if let Some(hello) = acceptor.accept().map_err(|(error, _)| io::Error::other(error))? {
+            while parsed < self.read.len() {
+                parsed += acceptor.read_tls(&mut &self.read[parsed..])?;
+                let accepted = acceptor.accept().map_err(|(error, _)| io::Error::other(error))?;
+                if let Some(hello) = accepted {
                     return Ok(hello.client_hello().server_name().unwrap_or_default().to_owned());
                 }
             }
-            timeout(FIRST_WORD_TIMEOUT, self.read_more()).await??;
+            timeout(FIRST_BYTES_TIMEOUT, self.read_more()).await??;
         }
     }
 
@@ -65,89 +69,99 @@ impl Inbound {
     }
 
     async fn refuse_tls(mut self) {
-        let _ = self.tcp.write_all(&TLS_REFUSAL).await;
+        let _ = self.tcp.write_all(&TLS_ACCESS_DENIED).await;
     }
 }
 
 /// Port 443, for tools that ignore the proxy variables.
 pub async fn serve_transparent(egress: Arc<Egress>, tcp: TcpStream, peer: IpAddr) {
-    let (Some(visitor), mut inbound) = (egress.visitor(peer).await, Inbound { tcp, read: Vec::new() }) else { return };
+    let Some(sandbox) = egress.sandbox_at(peer).await else { return };
+    let mut inbound = Inbound { tcp, read: Vec::new() };
     let name = inbound.tls_name().await.unwrap_or_default();
     if name.is_empty() {
-        visitor.refuse("", 443, "a connection to port 443 must be TLS, and name its host");
+        sandbox.refuse("", 443, "a connection to port 443 must be TLS, and name its host");
         return inbound.refuse_tls().await;
     }
-    match visitor.target(&name, 443) {
-        Ok(target) => carry_tls(visitor, target, inbound, None).await,
+    match sandbox.target(&name, 443) {
+        Ok(target) => serve_tls(sandbox, target, inbound, None).await,
         Err(_) => inbound.refuse_tls().await,
     }
 }
 
-/// What follows a `CONNECT`. `opened` is unset if the proxy is to read the requests.
-pub async fn serve_connect(visitor: Visitor, target: Target, mut inbound: Inbound, opened: Option<Opened>) {
-    let is_web = matches!(target.port, 80 | 443);
-    // On other ports the server may speak first, as with SSH.
+/// Serves the tunnel that follows a `CONNECT`. `outbound` is `None` if the proxy expects to read the requests, in which
+/// case it connects later.
+pub async fn serve_connect(sandbox: Sandbox, target: Target, mut inbound: Inbound, outbound: Option<Outbound>) {
+    let is_web_port = matches!(target.port, 80 | 443);
     if inbound.read.is_empty() {
-        let server_speaks = async {
-            match opened.as_ref().filter(|_| !is_web) {
-                Some(opened) if opened.early.is_empty() => drop(opened.tcp.peek(&mut [0]).await),
-                Some(_) => {}
-                None => std::future::pending().await,
-            }
-        };
+        // On ports other than the web's, the server may speak first, as with SSH.
+        let may_speak_first = if is_web_port { None } else { outbound.as_ref() };
         tokio::select! {
-            read = timeout(FIRST_WORD_TIMEOUT, inbound.read_more()) => if !matches!(read, Ok(Ok(()))) { return },
-            () = server_speaks => {}
+            read = timeout(FIRST_BYTES_TIMEOUT, inbound.read_more()) => {
+                if !matches!(read, Ok(Ok(()))) {
+                    return;
+                }
+            }
+            () = wait_for_server(may_speak_first) => {}
         }
     }
     if inbound.read.first() == Some(&TLS_HANDSHAKE) {
-        if inbound.tls_name().await.is_ok_and(|name| name.trim_end_matches('.').eq_ignore_ascii_case(&target.host)) {
-            return carry_tls(visitor, target, inbound, opened).await;
+        let names_target = inbound.tls_name().await.is_ok_and(|name| target.matches_tls_name(&name));
+        if names_target {
+            return serve_tls(sandbox, target, inbound, outbound).await;
         }
-        visitor.refuse(&target.host, target.port, "the TLS name differs from the host that was allowed");
+        sandbox.refuse(&target.host, target.port, "the TLS name differs from the host that was allowed");
         return inbound.refuse_tls().await;
     }
-    match opened {
-        Some(opened) if !is_web && !looks_like_http(&inbound.read) => splice(inbound, opened).await,
+    match outbound {
+        Some(outbound) if !is_web_port && !looks_like_http(&inbound.read) => pass_through(inbound, outbound).await,
         _ => {
-            http::serve_bound(
-                visitor,
-                Binding { host: target.host, port: target.port, is_tls: false },
-                inbound.rewound(),
-            )
-            .await
+            let tunnel = TunnelHost { host: target.host, port: target.port, is_tls: false };
+            http::serve_in_tunnel(sandbox, tunnel, inbound.rewound()).await;
         }
     }
 }
 
-fn looks_like_http(start: &[u8]) -> bool {
-    let line = start.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-    line.windows(6).any(|window| window == b" HTTP/")
-        || ["GET ", "POST ", "PUT ", "HEAD "].iter().any(|method| line.starts_with(method.as_bytes()))
+/// Returns once the server has sent something or closed. With no server, it never returns.
+async fn wait_for_server(outbound: Option<&Outbound>) {
+    let Some(outbound) = outbound else { return std::future::pending().await };
+    if outbound.already_read.is_empty() {
+        let _ = outbound.tcp.peek(&mut [0]).await;
+    }
 }
 
-async fn carry_tls(visitor: Visitor, target: Target, inbound: Inbound, opened: Option<Opened>) {
+/// Terminates TLS if the target's requests must be read, and otherwise passes it through.
+async fn serve_tls(sandbox: Sandbox, target: Target, inbound: Inbound, outbound: Option<Outbound>) {
     if target.needs_inspection() {
-        let Some(acceptor) = visitor.egress.leaves.acceptor(&target.host) else { return inbound.refuse_tls().await };
-        if let Ok(Ok(tls)) = timeout(FIRST_WORD_TIMEOUT, acceptor.accept(inbound.rewound())).await {
-            http::serve_bound(visitor, Binding { host: target.host, port: target.port, is_tls: true }, tls).await;
+        let Some(acceptor) = sandbox.egress.certificates.acceptor(&target.host) else {
+            return inbound.refuse_tls().await;
+        };
+        let handshake = acceptor.accept(inbound.rewound());
+        if let Ok(Ok(tls)) = timeout(FIRST_BYTES_TIMEOUT, handshake).await {
+            let tunnel = TunnelHost { host: target.host, port: target.port, is_tls: true };
+            http::serve_in_tunnel(sandbox, tunnel, tls).await;
         }
         return;
     }
-    let opened = if opened.is_some() { opened } else { visitor.open(&target, Purpose::Tunnel).await.ok() };
-    match opened {
-        Some(opened) => splice(inbound, opened).await,
-        None => inbound.refuse_tls().await,
+    let outbound = match outbound {
+        Some(outbound) => Ok(outbound),
+        None => sandbox.open(&target, Purpose::Tunnel).await,
+    };
+    match outbound {
+        Ok(outbound) => pass_through(inbound, outbound).await,
+        Err(_) => inbound.refuse_tls().await,
     }
 }
 
-async fn splice(Inbound { mut tcp, read }: Inbound, Opened { flow, tcp: mut server, early }: Opened) {
+/// Gives each side what has already been read from the other, and then relays the rest.
+async fn pass_through(inbound: Inbound, outbound: Outbound) {
+    let Inbound { tcp: mut client, read: from_client } = inbound;
+    let Outbound { flow, tcp: mut server, already_read: from_server } = outbound;
     let copy = async {
-        server.write_all(&read).await?;
-        tcp.write_all(&early).await?;
-        flow.sent.fetch_add(read.len() as u64, Ordering::Relaxed);
-        flow.received.fetch_add(early.len() as u64, Ordering::Relaxed);
-        relay(&tcp, &server, &flow).await
+        server.write_all(&from_client).await?;
+        client.write_all(&from_server).await?;
+        flow.sent.fetch_add(from_client.len() as u64, Ordering::Relaxed);
+        flow.received.fetch_add(from_server.len() as u64, Ordering::Relaxed);
+        relay(&client, &server, &flow).await
     };
-    flow.carry(copy).await;
+    flow.run_while_allowed(copy).await;
 }

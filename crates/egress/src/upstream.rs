@@ -1,7 +1,6 @@
 //! Reaches the outside: directly, or through a company's proxy.
 
 use std::{
-    collections::HashMap,
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
@@ -9,9 +8,9 @@ use std::{
 };
 
 use anyhow::Context;
-use http::HeaderValue;
+use bytes::Bytes;
+use http::{HeaderValue, header};
 use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use thimble_model::names::Host;
 use thimble_proto::transport;
@@ -22,12 +21,15 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::credentials::basic;
+use super::{cache::HostCache, credentials::basic};
 
-const RESOLVED_FOR: Duration = Duration::from_secs(5);
-const MAX_RESOLVED: usize = 10_000;
+const DNS_CACHE_TTL: Duration = Duration::from_secs(5);
+const DNS_CACHE_CAPACITY: usize = 10_000;
+const MAX_ADDRESSES_TRIED: usize = 4;
 /// For each of a name's addresses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const PARENT_TUNNEL_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 #[group(id = "upstream")]
@@ -43,62 +45,70 @@ pub struct Settings {
     extra_ca: Option<String>,
 }
 
-pub struct Parent {
+/// The company's proxy, through which this one reaches the outside.
+pub struct ParentProxy {
     address: String,
     pub authorization: Option<HeaderValue>,
 }
 
 pub struct Upstream {
-    parent: Option<Parent>,
+    parent: Option<ParentProxy>,
     bypass: Vec<Host>,
     tls: TlsConnector,
-    resolved: Mutex<HashMap<Host, (Instant, Vec<IpAddr>)>>,
+    resolved: HostCache<Vec<IpAddr>>,
 }
 
 impl Upstream {
     pub fn new(settings: Settings) -> anyhow::Result<Self> {
-        let mut roots = transport::roots(settings.extra_ca.unwrap_or_default().as_bytes()).context("egress.extraCa")?;
+        let extra_ca = settings.extra_ca.unwrap_or_default();
+        let mut roots = transport::roots(extra_ca.as_bytes()).context("egress.extraCa")?;
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let tls = Arc::new(transport::client_config()?.with_root_certificates(roots).with_no_client_auth()).into();
-        let parent = settings
-            .upstream_proxy
-            .as_deref()
-            .map(str::trim)
-            .filter(|url| !url.is_empty())
-            .map(Parent::parse)
-            .transpose()?;
-        Ok(Self { parent, bypass: settings.upstream_bypass, tls, resolved: Mutex::default() })
+        let config = transport::client_config()?.with_root_certificates(roots).with_no_client_auth();
+        let parent_url = settings.upstream_proxy.as_deref().unwrap_or_default().trim();
+        let parent = if parent_url.is_empty() { None } else { Some(ParentProxy::parse(parent_url)?) };
+        Ok(Self {
+            parent,
+            bypass: settings.upstream_bypass,
+            tls: TlsConnector::from(Arc::new(config)),
+            resolved: HostCache::new(DNS_CACHE_TTL, DNS_CACHE_CAPACITY),
+        })
     }
 
-    pub fn parent_for(&self, host: &Host) -> Option<&Parent> {
-        self.parent.as_ref().filter(|_| !self.bypass.iter().any(|direct| direct.covers(host)))
+    /// The proxy through which to reach the host, or `None` to connect directly.
+    pub fn parent_for(&self, host: &Host) -> Option<&ParentProxy> {
+        let parent = self.parent.as_ref()?;
+        let is_bypassed = self.bypass.iter().any(|pattern| pattern.covers(host));
+        if is_bypassed { None } else { Some(parent) }
     }
 
-    /// With a final dot, so that no search domain is tried.
+    /// Asks the system's resolver. Failures are not cached.
     pub async fn resolve(&self, host: &Host) -> io::Result<Vec<IpAddr>> {
-        if let Some((_, addresses)) = self.resolved.lock().get(host).filter(|(at, _)| at.elapsed() < RESOLVED_FOR) {
-            return Ok(addresses.clone());
+        if let Some(addresses) = self.resolved.get(host, Instant::now()) {
+            return Ok(addresses);
         }
-        let addresses: Vec<_> =
-            tokio::net::lookup_host((format!("{host}."), 0)).await?.map(|found| found.ip()).collect();
-        let mut resolved = self.resolved.lock();
-        if resolved.len() >= MAX_RESOLVED {
-            resolved.clear();
-        }
-        resolved.insert(host.clone(), (Instant::now(), addresses.clone()));
+        // The final dot keeps the resolver from trying the cluster's search domains.
+        let absolute_name = format!("{host}.");
+        let found = tokio::net::lookup_host((absolute_name, 0)).await?;
+        let addresses: Vec<_> = found.map(|address| address.ip()).collect();
+        self.resolved.insert(host.clone(), addresses.clone(), Instant::now());
         Ok(addresses)
     }
 
-    /// Verifies the server as the sandbox would have.
-    pub async fn secure<T: AsyncRead + AsyncWrite + Unpin>(&self, host: &Host, stream: T) -> io::Result<TlsStream<T>> {
+    /// Starts TLS on the stream, and verifies the server as the sandbox would have.
+    pub async fn start_tls<T: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        host: &Host,
+        stream: T,
+    ) -> io::Result<TlsStream<T>> {
         let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
-        timeout(CONNECT_TIMEOUT * 2, self.tls.connect(name, stream)).await?
+        timeout(TLS_HANDSHAKE_TIMEOUT, self.tls.connect(name, stream)).await?
     }
 }
 
+/// Tries the addresses in turn. If none answers, the error is that of the last.
 pub async fn dial(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("it has no address");
-    for &address in addresses.iter().take(4) {
+    for &address in addresses.iter().take(MAX_ADDRESSES_TRIED) {
         match connect(SocketAddr::new(address, port)).await {
             Ok(tcp) => return Ok(tcp),
             Err(error) => failure = error,
@@ -109,44 +119,76 @@ pub async fn dial(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
 
 async fn connect(address: impl tokio::net::ToSocketAddrs) -> io::Result<TcpStream> {
     let tcp = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
-    tcp.set_nodelay(true).map(|()| tcp)
+    tcp.set_nodelay(true)?;
+    Ok(tcp)
 }
 
-impl Parent {
+impl ParentProxy {
     fn parse(text: &str) -> anyhow::Result<Self> {
         let url = reqwest::Url::parse(text)
             .ok()
             .filter(|url| url.scheme() == "http")
             .context("the upstream proxy must be an http:// URL")?;
         let decode = |text: &str| percent_encoding::percent_decode_str(text).collect::<Vec<_>>();
-        let authorization =
-            url.password().map(|password| basic(&decode(url.username()), &decode(password))).map(HeaderValue::try_from);
-        let address = format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(80));
-        Ok(Self { address, authorization: authorization.transpose()? })
+        let authorization = match url.password() {
+            Some(password) => {
+                let value = basic(&decode(url.username()), &decode(password));
+                Some(HeaderValue::try_from(value)?)
+            }
+            None => None,
+        };
+        let host = url.host_str().unwrap_or_default();
+        let port = url.port_or_known_default().unwrap_or(80);
+        Ok(Self { address: format!("{host}:{port}"), authorization })
     }
 
     pub async fn connect(&self) -> io::Result<TcpStream> {
         connect(self.address.as_str()).await
     }
 
-    /// Also returns what the server has already said.
-    pub async fn tunnel(&self, host: &Host, port: u16) -> io::Result<(TcpStream, bytes::Bytes)> {
-        let exchange = async {
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?)).await?;
-            tokio::spawn(connection.with_upgrades());
-            let mut request = http::Request::connect(format!("{host}:{port}"))
-                .header(http::header::HOST, format!("{host}:{port}"))
-                .body(String::new())?;
-            request
-                .headers_mut()
-                .extend(self.authorization.clone().map(|value| (http::header::PROXY_AUTHORIZATION, value)));
-            let response = sender.send_request(request).await?;
-            anyhow::ensure!(response.status().is_success(), "the upstream proxy answered {}", response.status());
-            let parts =
-                hyper::upgrade::on(response).await?.downcast::<TokioIo<TcpStream>>().ok().context("no tunnel")?;
-            Ok((parts.io.into_inner(), parts.read_buf))
-        };
-        timeout(CONNECT_TIMEOUT * 4, exchange).await?.map_err(io::Error::other)
+    /// Opens a tunnel with `CONNECT`. Also returns any bytes of the server's that arrived with the proxy's reply.
+    pub async fn tunnel(&self, host: &Host, port: u16) -> io::Result<(TcpStream, Bytes)> {
+        let outcome = timeout(PARENT_TUNNEL_TIMEOUT, self.request_tunnel(host, port)).await?;
+        outcome.map_err(io::Error::other)
+    }
+
+    async fn request_tunnel(&self, host: &Host, port: u16) -> anyhow::Result<(TcpStream, Bytes)> {
+        let tcp = self.connect().await?;
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(tcp)).await?;
+        tokio::spawn(connection.with_upgrades());
+        let authority = format!("{host}:{port}");
+        let mut request = http::Request::connect(&authority).header(header::HOST, &authority).body(String::new())?;
+        if let Some(authorization) = &self.authorization {
+            request.headers_mut().insert(header::PROXY_AUTHORIZATION, authorization.clone());
+        }
+        let response = sender.send_request(request).await?;
+        anyhow::ensure!(response.status().is_success(), "the upstream proxy answered {}", response.status());
+        let upgraded = hyper::upgrade::on(response).await?;
+        let parts = upgraded.downcast::<TokioIo<TcpStream>>().ok().context("no tunnel")?;
+        Ok((parts.io.into_inner(), parts.read_buf))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parent_proxy_is_an_http_url_with_an_optional_password() {
+        let cases = [
+            ("http://proxy.test", Some(("proxy.test:80", None))),
+            ("http://me@proxy.test:3128", Some(("proxy.test:3128", None))),
+            ("http://me:%61bc@proxy.test:3128", Some(("proxy.test:3128", Some("Basic bWU6YWJj")))),
+            ("https://proxy.test", None),
+            ("proxy.test:3128", None),
+        ];
+        for (url, expected) in cases {
+            let parent = ParentProxy::parse(url).ok();
+            let parsed = parent.as_ref().map(|parent| {
+                let authorization = parent.authorization.as_ref().map(|value| value.to_str().unwrap());
+                (parent.address.as_str(), authorization)
+            });
+            assert_eq!(parsed, expected, "{url}");
+        }
     }
 }
