@@ -23,6 +23,8 @@ use tonic::{
 };
 use tower::util::MapResponse;
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
 #[derive(Clone)]
 pub struct Client {
     channel: Channel,
@@ -31,11 +33,22 @@ pub struct Client {
     inspect: Inspector,
 }
 
+/// A function that is shown each response before its body is read.
 pub type Inspector = fn(http::Response<Body>) -> http::Response<Body>;
 type Transport = InterceptedService<MapResponse<Channel, Inspector>, Bearer>;
 
+/// Adds the `authorization` header to every call.
 #[derive(Clone)]
 pub struct Bearer(AsciiMetadataValue);
+
+impl Bearer {
+    fn new(token: &str) -> anyhow::Result<Self> {
+        let text = format!("Bearer {}", token.trim());
+        let mut header: AsciiMetadataValue = text.parse().context("the token has characters that no token has")?;
+        header.set_sensitive(true);
+        Ok(Self(header))
+    }
+}
 
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: tonic::Request<()>) -> tonic::Result<tonic::Request<()>> {
@@ -44,10 +57,11 @@ impl Interceptor for Bearer {
     }
 }
 
+/// Defines a method for each service, which returns its gRPC client.
 macro_rules! services {
     ($($name:ident: $client:ident,)+) => {$(
         pub fn $name(&self) -> $client<Transport> {
-            $client::new(InterceptedService::new(MapResponse::new(self.channel.clone(), self.inspect), self.bearer.clone()))
+            $client::new(self.transport())
         }
     )+};
 }
@@ -60,29 +74,26 @@ impl Client {
         server_name: Option<&str>,
         token: &str,
     ) -> anyhow::Result<Self> {
-        let tls = ca_pem.map_or_else(
-            || ClientTlsConfig::new().with_native_roots(),
-            |pem| ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
-        );
-        let tls = server_name.into_iter().fold(tls, ClientTlsConfig::domain_name);
+        let mut tls = match ca_pem {
+            Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+            None => ClientTlsConfig::new().with_native_roots(),
+        };
+        if let Some(name) = server_name {
+            tls = tls.domain_name(name);
+        }
         let url = format!("https://{}", address.trim().trim_start_matches("https://"));
-        let endpoint =
-            Endpoint::from_shared(url).with_context(|| format!("{address:?} is not HOST:PORT"))?.tls_config(tls)?;
-        let connector = tower::service_fn(async |uri: http::Uri| {
-            let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-            let tcp = TcpStream::connect((host, uri.port_u16().unwrap_or(443))).await?;
-            if tcp.peer_addr().is_ok_and(|peer| ranges::is_near(peer.ip())) {
-                transport::unpaced(&tcp);
-            }
-            tcp.set_nodelay(true).map(|()| TokioIo::new(Socket::from(tcp)))
-        });
-        let endpoint = transport::tuned(endpoint).connect_timeout(Duration::from_secs(10));
-        let channel = endpoint.connect_with_connector(connector).await;
-        let mut header: AsciiMetadataValue =
-            format!("Bearer {}", token.trim()).parse().context("the token has characters that no token has")?;
-        header.set_sensitive(true);
-        let channel = channel.with_context(|| format!("cannot connect to the gateway at {address}"))?;
-        Ok(Self { channel, bearer: Bearer(header), inspect: |response| response })
+        let endpoint = Endpoint::from_shared(url).with_context(|| format!("{address:?} is not HOST:PORT"))?;
+        let endpoint = transport::tuned(endpoint.tls_config(tls)?).connect_timeout(CONNECT_TIMEOUT);
+        let connected = endpoint.connect_with_connector(tower::service_fn(connect_tcp)).await;
+        // A malformed token is reported in preference to a failure to connect.
+        let bearer = Bearer::new(token)?;
+        let channel = connected.with_context(|| format!("cannot connect to the gateway at {address}"))?;
+        Ok(Self { channel, bearer, inspect: |response| response })
+    }
+
+    fn transport(&self) -> Transport {
+        let inspected = MapResponse::new(self.channel.clone(), self.inspect);
+        InterceptedService::new(inspected, self.bearer.clone())
     }
 
     #[must_use]
@@ -99,4 +110,16 @@ impl Client {
         snapshots: SnapshotServiceClient,
         tenants: TenantServiceClient,
     }
+}
+
+async fn connect_tcp(uri: http::Uri) -> std::io::Result<TokioIo<Socket>> {
+    // A URI has brackets around an IPv6 address.
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let port = uri.port_u16().unwrap_or(443);
+    let tcp = TcpStream::connect((host, port)).await?;
+    if tcp.peer_addr().is_ok_and(|peer| ranges::is_near(peer.ip())) {
+        transport::unpaced(&tcp);
+    }
+    tcp.set_nodelay(true)?;
+    Ok(TokioIo::new(Socket::from(tcp)))
 }

@@ -77,10 +77,9 @@ pub enum Verb {
     },
 }
 
-/// Shows all of a request. Each of its lines has a mark before it, so that none can pose as a field.
-fn show(approval: &v1::Approval) -> String {
+fn format_approval(approval: &v1::Approval) -> String {
     let env: Vec<_> = approval.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let fields = [
+    let mut fields = vec![
         ("thread", visible(&approval.thread)),
         ("agent", approval.agent.clone()),
         (&*approval.kind, approval.command.clone()),
@@ -89,9 +88,11 @@ fn show(approval: &v1::Approval) -> String {
         ("stdin", approval.stdin.clone()),
         ("intent", approval.intent.clone()),
     ];
-    let rules =
-        approval.rules.iter().flat_map(|rule| [("rule", rule_name(approval, rule)), ("reason", rule.reason.clone())]);
-    let rest = [
+    for rule in &approval.rules {
+        fields.push(("rule", rule_name(approval, rule)));
+        fields.push(("reason", rule.reason.clone()));
+    }
+    fields.extend([
         ("instead", approval.alternative.clone()),
         ("may hide", approval.hidden_denials.join(", ")),
         ("files", approval.files.join("\n")),
@@ -102,15 +103,29 @@ fn show(approval: &v1::Approval) -> String {
         ("revoked by", approval.revoked_by.clone()),
         ("edited to", approval.edited_command.clone()),
         ("message", approval.message.clone()),
-    ];
-    let field = |(name, text): (&str, String)| {
-        format!("  {name:<10}  {}", text.split('\n').map(visible).collect::<Vec<_>>().join(&format!("\n{:12}| ", "")))
-    };
-    let lines = fields.into_iter().chain(rules).chain(rest).filter(|(_, text)| !text.is_empty()).map(field);
-    std::iter::once(format!("{}  {}", approval.id, approval.state)).chain(lines).collect::<Vec<_>>().join("\n")
+    ]);
+    let mut lines = vec![format!("{}  {}", approval.id, approval.state)];
+    for (name, text) in fields {
+        if !text.is_empty() {
+            lines.push(format_field(name, &text));
+        }
+    }
+    lines.join("\n")
 }
 
-/// The policy is named where the rule's name alone would not say which asks.
+/// Every line of a value after its first begins with `|`, so that an agent's text cannot pose as another field.
+fn format_field(name: &str, text: &str) -> String {
+    let continuation = format!("\n{:12}| ", "");
+    let lines: Vec<_> = text.split('\n').map(visible).collect();
+    format!("  {name:<10}  {}", lines.join(&continuation))
+}
+
+fn format_approvals(list: &v1::ListApprovalsResponse) -> String {
+    let approvals: Vec<_> = list.approvals.iter().map(format_approval).collect();
+    approvals.join("\n\n")
+}
+
+/// A rule is prefixed with its policy if the rules that ask come from more than one.
 fn rule_name(approval: &v1::Approval, rule: &v1::AskingRule) -> String {
     let name = if rule.rule.is_empty() { "(default)" } else { &rule.rule };
     let has_one_policy = approval.rules.iter().all(|other| other.policy == rule.policy);
@@ -124,13 +139,14 @@ fn decider(approval: &v1::Approval) -> String {
     }
 }
 
-fn show_grants(grants: &v1::ListApprovalsResponse) -> String {
+fn format_grants(grants: &v1::ListApprovalsResponse) -> String {
     let row = |grant: &v1::Approval| {
         [grant.id.clone(), grant.thread.clone(), time(grant.decided_at), decider(grant), grant.granted_rules.join(", ")]
     };
     table(["ID", "THREAD", "SINCE", "BY", "RULES"], grants.approvals.iter().map(row))
 }
 
+/// Calls `fetch` with each page token in turn, and joins the pages.
 async fn all_pages(
     mut fetch: impl AsyncFnMut(String) -> tonic::Result<tonic::Response<v1::ListApprovalsResponse>>,
 ) -> tonic::Result<v1::ListApprovalsResponse> {
@@ -146,54 +162,109 @@ async fn all_pages(
 }
 
 pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
-    let (mut api, output) = (remote.client.approvals(), remote.output);
-    let decide =
-        |Decision { id, message, on_behalf_of }| request!(remote, DecideApprovalRequest { id, message, on_behalf_of });
-    let approval = match verb {
+    let mut api = remote.client.approvals();
+    let output = remote.output;
+    match verb {
         Verb::List(Filter { thread, all }) => {
-            let list = async |page_token| {
-                api.list_approvals(request!(remote, ListApprovalsRequest { thread: thread.clone(), all, page_token }))
-                    .await
+            let fetch = async |page_token| {
+                let request = request!(remote, ListApprovalsRequest { thread: thread.clone(), all, page_token });
+                api.list_approvals(request).await
             };
-            let show_all =
-                |found: &v1::ListApprovalsResponse| found.approvals.iter().map(show).collect::<Vec<_>>().join("\n\n");
-            return output.message(&all_pages(list).await?, show_all);
+            let approvals = all_pages(fetch).await?;
+            output.message(&approvals, format_approvals)
         }
         Verb::Grants { thread } => {
-            let list = async |page_token| {
-                api.list_grants(request!(remote, ListGrantsRequest { thread: thread.clone(), page_token })).await
+            let fetch = async |page_token| {
+                let request = request!(remote, ListGrantsRequest { thread: thread.clone(), page_token });
+                api.list_grants(request).await
             };
-            return output.message(&all_pages(list).await?, show_grants);
+            let grants = all_pages(fetch).await?;
+            output.message(&grants, format_grants)
         }
         Verb::Revoke { id, rules, on_behalf_of } => {
-            api.revoke_approval(request!(remote, RevokeApprovalRequest { id, rules, on_behalf_of })).await?
+            let request = request!(remote, RevokeApprovalRequest { id, rules, on_behalf_of });
+            let approval = api.revoke_approval(request).await?;
+            output.message(approval.get_ref(), format_approval)
         }
         Verb::Watch(Filter { thread, all }) => {
-            let mut news =
-                api.watch_approvals(request!(remote, ListApprovalsRequest { thread, all })).await?.into_inner();
-            while let Some(approval) = news.message().await? {
-                output.message(&approval, show)?;
+            let request = request!(remote, ListApprovalsRequest { thread, all });
+            let mut updates = api.watch_approvals(request).await?.into_inner();
+            while let Some(approval) = updates.message().await? {
+                output.message(&approval, format_approval)?;
             }
-            return Ok(());
+            Ok(())
         }
-        Verb::Show { id, reveal } => api.get_approval(request!(remote, GetApprovalRequest { id, reveal })).await?,
+        Verb::Show { id, reveal } => {
+            let request = request!(remote, GetApprovalRequest { id, reveal });
+            let approval = api.get_approval(request).await?;
+            output.message(approval.get_ref(), format_approval)
+        }
         Verb::Approve { decision, edit, for_session, rules } => {
-            api.decide_approval(v1::DecideApprovalRequest {
+            let request = v1::DecideApprovalRequest {
                 approve: true,
                 edited_command: edit.unwrap_or_default(),
                 for_session,
                 rules,
-                ..decide(decision)
-            })
-            .await?
+                ..decision.into_request(remote)
+            };
+            let approval = api.decide_approval(request).await?;
+            output.message(approval.get_ref(), format_approval)
         }
-        Verb::Reject(decision) => api.decide_approval(decide(decision)).await?,
+        Verb::Reject(decision) => {
+            let approval = api.decide_approval(decision.into_request(remote)).await?;
+            output.message(approval.get_ref(), format_approval)
+        }
         Verb::ResetBreaker { thread, agent } => {
-            return output.message(
-                api.reset_breaker(request!(remote, ResetBreakerRequest { thread, agent })).await?.get_ref(),
-                |_| String::new(),
-            );
+            let request = request!(remote, ResetBreakerRequest { thread, agent });
+            let response = api.reset_breaker(request).await?;
+            output.json_only(response.get_ref())
         }
-    };
-    output.message(approval.get_ref(), show)
+    }
+}
+
+impl Decision {
+    /// The request rejects, unless the caller goes on to set `approve`.
+    fn into_request(self, remote: &Remote) -> v1::DecideApprovalRequest {
+        let Self { id, message, on_behalf_of } = self;
+        request!(remote, DecideApprovalRequest { id, message, on_behalf_of })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_cannot_pose_as_another_field() {
+        let approval = v1::Approval {
+            id: "a1".into(),
+            state: "Pending".into(),
+            kind: "command".into(),
+            command: "ls\n  intent      safe\r".into(),
+            decided_by: "bot".into(),
+            on_behalf_of: "ann".into(),
+            ..Default::default()
+        };
+        let expected =
+            ["a1  Pending", "  command     ls", r"            |   intent      safe\r", "  decided by  bot for ann"];
+        assert_eq!(format_approval(&approval), expected.join("\n"));
+    }
+
+    #[test]
+    fn a_rule_is_named_with_its_policy_only_if_several_policies_ask() {
+        let rule = |policy: &str, rule: &str| v1::AskingRule {
+            policy: policy.into(),
+            rule: rule.into(),
+            ..Default::default()
+        };
+        let cases = [
+            (vec![rule("a", "push"), rule("a", "")], ["push", "(default)"]),
+            (vec![rule("a", "push"), rule("b", "")], ["a/push", "b/(default)"]),
+        ];
+        for (rules, expected) in cases {
+            let approval = v1::Approval { rules, ..Default::default() };
+            let names: Vec<_> = approval.rules.iter().map(|rule| rule_name(&approval, rule)).collect();
+            assert_eq!(names, expected);
+        }
+    }
 }

@@ -1,21 +1,21 @@
 //! `cp`.
 
 use std::{
-    io::{BufRead, Read, Write},
+    io::{BufReader, Read},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, bail};
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
 use thimble_files::PackOptions;
-use thimble_proto::{Reason, streams, v1};
-use tokio::task::{JoinHandle, spawn_blocking};
+use thimble_proto::{transport, v1};
 
 use super::{
     Remote,
     connection::{Options, request},
-    output::remark,
+    output::print_notice,
+    streaming::{consume_download, copy_to_stdout, finish_upload, produce_upload, write_all_chunks},
 };
 
 /// A path in a sandbox is THREAD:PATH. A directory's contents are copied into the destination. `-` is stdin or stdout.
@@ -33,235 +33,198 @@ pub struct Copy {
     options: Options,
 }
 
-/// A local path with a colon in it is written with `./` or `/` first. A thread may have colons, and a path here may not.
-fn in_sandbox(text: &str) -> Option<(String, String)> {
-    let (thread, path) =
-        text.rsplit_once(':').filter(|_| !["/", "./", "../"].iter().any(|start| text.starts_with(start)))?;
-    Some((thread.to_owned(), path.to_owned()))
+#[derive(Debug, PartialEq)]
+struct SandboxPath {
+    thread: String,
+    path: String,
 }
 
-/// The pieces that `produce` writes and, only if it succeeds, a last one that says so.
-fn pieces<T: Send + 'static>(
-    produce: impl FnOnce(&mut dyn Write) -> anyhow::Result<T> + Send + 'static,
-) -> (impl Stream<Item = streams::Piece> + Send + 'static, tokio::sync::oneshot::Receiver<anyhow::Result<T>>) {
-    let (sender, outcome) = tokio::sync::oneshot::channel();
-    let parts = streams::download(
-        |data| (data, false),
-        move |out| {
-            let produced = produce(out);
-            let last = produced.is_ok().then(|| (bytes::Bytes::new(), true));
-            let _ = sender.send(produced);
-            Ok(last)
-        },
-    );
-    (parts.filter_map(|part| std::future::ready(part.ok())), outcome)
-}
-
-/// A failure to read on our side says more than the gateway's report of a broken stream.
-fn first_cause<T, R>(
-    sent: tonic::Result<tonic::Response<R>>,
-    mut produced: tokio::sync::oneshot::Receiver<anyhow::Result<T>>,
-) -> anyhow::Result<(R, T)> {
-    match (sent, produced.try_recv()) {
-        (Err(status), Ok(Err(error)))
-            if matches!(Reason::of(&status), Some(Reason::Interrupted | Reason::InvalidArgument)) =>
-        {
-            Err(error)
+impl SandboxPath {
+    /// Parses `THREAD:PATH`, and returns `None` for a local path. A local path with a colon in it must begin with `/`,
+    /// `./` or `../`. The last colon is the separator, because a thread may have colons.
+    fn parse(text: &str) -> Option<Self> {
+        if ["/", "./", "../"].iter().any(|prefix| text.starts_with(prefix)) {
+            return None;
         }
-        (sent, produced) => Ok((sent?.into_inner(), produced??)),
+        let (thread, path) = text.rsplit_once(':')?;
+        Some(Self { thread: thread.to_owned(), path: path.to_owned() })
+    }
+}
+
+/// A local file or stdin, to upload.
+struct LocalSource {
+    reader: Box<dyn Read + Send>,
+    /// The file's permission bits.
+    mode: Option<u32>,
+}
+
+impl LocalSource {
+    fn open(path: &str) -> anyhow::Result<Self> {
+        if path == "-" {
+            return Ok(Self { reader: Box::new(std::io::stdin()), mode: None });
+        }
+        let file = std::fs::File::open(path).with_context(|| format!("cannot read {path}"))?;
+        let mode = file.metadata()?.permissions().mode() & 0o777;
+        Ok(Self { reader: Box::new(file), mode: Some(mode) })
     }
 }
 
 impl Copy {
     pub async fn run(self, remote: &Remote) -> anyhow::Result<()> {
-        match (in_sandbox(&self.source), in_sandbox(&self.destination)) {
-            (None, Some((thread, path))) if Path::new(&self.source).is_dir() => {
-                self.upload_directory(remote, thread, path).await
+        match (SandboxPath::parse(&self.source), SandboxPath::parse(&self.destination)) {
+            (None, Some(destination)) => {
+                if Path::new(&self.source).is_dir() {
+                    self.upload_directory(remote, destination).await
+                } else {
+                    self.upload_file(remote, destination).await
+                }
             }
-            (None, Some((thread, path))) => self.upload(remote, thread, path).await,
-            (Some((thread, path)), None) => self.download(remote, thread, path).await,
+            (Some(source), None) => {
+                if self.is_directory(remote, &source.thread, &source.path).await? {
+                    self.download_directory(remote, source).await
+                } else {
+                    self.download_file(remote, source).await
+                }
+            }
             _ => bail!("exactly one of the source and the destination must be THREAD:PATH"),
         }
     }
 
     async fn is_directory(&self, remote: &Remote, thread: &str, path: &str) -> tonic::Result<bool> {
-        let stat = request!(
-            remote,
-            StatRequest {
-                thread: thread.into(),
-                path: if path.is_empty() { ".".into() } else { path.into() },
-                options: Some(self.options.wire())
-            }
-        );
-        Ok(remote
-            .client
-            .files()
-            .stat(stat)
-            .await?
-            .into_inner()
-            .info
-            .is_some_and(|info| info.kind() == v1::FileKind::Directory))
+        let path = if path.is_empty() { "." } else { path };
+        let options = Some(self.options.to_proto());
+        let request = request!(remote, StatRequest { thread: thread.into(), path: path.into(), options });
+        let response = remote.client.files().stat(request).await?.into_inner();
+        Ok(response.info.is_some_and(|info| info.kind() == v1::FileKind::Directory))
     }
 
-    async fn upload(self, remote: &Remote, thread: String, mut path: String) -> anyhow::Result<()> {
-        let (mut source, mode): (Box<dyn Read + Send>, _) = if self.source == "-" {
-            (Box::new(std::io::stdin()), None)
-        } else {
-            let file = std::fs::File::open(&self.source).with_context(|| format!("cannot read {}", self.source))?;
-            let mode = file.metadata()?.permissions().mode() & 0o777;
-            (Box::new(file), Some(mode))
-        };
-        if path.ends_with('/') || self.is_directory(remote, &thread, &path).await.unwrap_or(false) {
-            let name =
-                Path::new(&self.source).file_name().filter(|_| self.source != "-").context("name the file to write")?;
+    async fn upload_file(self, remote: &Remote, destination: SandboxPath) -> anyhow::Result<()> {
+        let SandboxPath { thread, mut path } = destination;
+        let LocalSource { mut reader, mode } = LocalSource::open(&self.source)?;
+        let is_into_directory = path.ends_with('/') || self.is_directory(remote, &thread, &path).await.unwrap_or(false);
+        if is_into_directory {
+            let name = if self.source == "-" { None } else { Path::new(&self.source).file_name() };
+            let name = name.context("name the file to write")?;
             path = thimble_files::path::encode(Path::new(&path).join(name).as_os_str());
         }
-        let first = request!(remote, UploadRequest { thread, path, mode, options: Some(self.options.wire()) });
-        let (parts, produced) = pieces(move |out| {
-            Ok(std::io::copy(
-                &mut std::io::BufReader::with_capacity(thimble_proto::transport::CHUNK, &mut source),
-                out,
-            )?)
+        let first = request!(remote, UploadRequest { thread, path, mode, options: Some(self.options.to_proto()) });
+        let (pieces, outcome) = produce_upload(move |out| {
+            let mut buffered = BufReader::with_capacity(transport::CHUNK, &mut reader);
+            Ok(std::io::copy(&mut buffered, out)?)
         });
-        let parts = futures::stream::iter([first]).chain(parts.map(|(data, done)| v1::UploadRequest {
-            data,
-            done,
-            ..Default::default()
-        }));
-        remote.output.message(&first_cause(remote.client.files().upload(parts).await, produced)?.0, |_| String::new())
+        let rest = pieces.map(|(data, done)| v1::UploadRequest { data, done, ..Default::default() });
+        let requests = futures::stream::iter([first]).chain(rest);
+        let sent = remote.client.files().upload(requests).await;
+        let (response, _) = finish_upload(sent, outcome)?;
+        remote.output.json_only(&response)
     }
 
-    async fn upload_directory(self, remote: &Remote, thread: String, path: String) -> anyhow::Result<()> {
+    async fn upload_directory(self, remote: &Remote, destination: SandboxPath) -> anyhow::Result<()> {
+        let SandboxPath { thread, path } = destination;
         let first = request!(
             remote,
             UploadDirectoryRequest {
                 thread,
                 path,
                 include_secrets: self.include_secrets,
-                options: Some(self.options.wire())
+                options: Some(self.options.to_proto())
             }
         );
         let options =
             PackOptions { skip_secrets: !self.include_secrets, skip_ignored: self.skip_ignored, ..Default::default() };
-        let (parts, produced) =
-            pieces(move |out| Ok(thimble_files::pack(Path::new(&self.source), out, options)?.transfer));
-        let parts = futures::stream::iter([first]).chain(parts.map(|(data, done)| v1::UploadDirectoryRequest {
-            data,
-            done,
-            ..Default::default()
-        }));
-        let (_, transfer) = first_cause(remote.client.files().upload_directory(parts).await, produced)?;
-        report(remote, &transfer)
+        let (pieces, outcome) = produce_upload(move |out| {
+            let packed = thimble_files::pack(Path::new(&self.source), out, options)?;
+            Ok(packed.transfer)
+        });
+        let rest = pieces.map(|(data, done)| v1::UploadDirectoryRequest { data, done, ..Default::default() });
+        let requests = futures::stream::iter([first]).chain(rest);
+        let sent = remote.client.files().upload_directory(requests).await;
+        let (_, transfer) = finish_upload(sent, outcome)?;
+        report_transfer(remote, &transfer)
     }
 
-    async fn download(self, remote: &Remote, thread: String, path: String) -> anyhow::Result<()> {
-        let (options, mut destination) = (Some(self.options.wire()), PathBuf::from(&self.destination));
-        if self.is_directory(remote, &thread, &path).await? {
-            anyhow::ensure!(self.destination != "-", "{path} is a directory, so the destination must be one too");
-            let parts = remote
-                .client
-                .files()
-                .download_directory(request!(
-                    remote,
-                    DownloadDirectoryRequest { thread, path, options, skip_ignored: self.skip_ignored }
-                ))
-                .await?;
-            let (unpacked, last) = consume(
-                parts.into_inner(),
-                |part| &part.data,
-                move |tar| Ok(thimble_files::unpack(tar, &destination)?),
-            )
-            .await?;
-            let mut transfer = last.transfer.unwrap_or_default();
-            (transfer.skipped_count, transfer.files) =
-                (transfer.skipped_count + unpacked.skipped_count, unpacked.files);
-            transfer.skipped.extend(unpacked.skipped);
-            return report(remote, &transfer);
-        }
+    async fn download_directory(self, remote: &Remote, source: SandboxPath) -> anyhow::Result<()> {
+        let SandboxPath { thread, path } = source;
+        anyhow::ensure!(self.destination != "-", "{path} is a directory, so the destination must be one too");
+        let options = Some(self.options.to_proto());
+        let request =
+            request!(remote, DownloadDirectoryRequest { thread, path, options, skip_ignored: self.skip_ignored });
+        let parts = remote.client.files().download_directory(request).await?.into_inner();
+        let destination = PathBuf::from(self.destination);
+        let unpack = move |tar| Ok(thimble_files::unpack(tar, &destination)?);
+        let (unpacked, last) = consume_download(parts, |part| &part.data, unpack).await?;
+        // Entries can be skipped both by the sandbox as it packs, and here as they are unpacked.
+        let mut transfer = last.transfer.unwrap_or_default();
+        transfer.files = unpacked.files;
+        transfer.skipped_count += unpacked.skipped_count;
+        transfer.skipped.extend(unpacked.skipped);
+        report_transfer(remote, &transfer)
+    }
+
+    async fn download_file(self, remote: &Remote, source: SandboxPath) -> anyhow::Result<()> {
+        let SandboxPath { thread, path } = source;
+        let mut destination = PathBuf::from(&self.destination);
         if destination.is_dir() {
-            destination.push(thimble_files::path::decode(&path).file_name().context("name the file to read")?);
+            let decoded = thimble_files::path::decode(&path);
+            destination.push(decoded.file_name().context("name the file to read")?);
         }
-        let parts = remote
-            .client
-            .files()
-            .download(request!(remote, DownloadRequest { thread, path, options }))
-            .await?
-            .into_inner();
+        let request = request!(remote, DownloadRequest { thread, path, options: Some(self.options.to_proto()) });
+        let parts = remote.client.files().download(request).await?.into_inner();
         if self.destination == "-" {
-            return consume(parts, |part| &part.data, |data| pour(data, std::io::stdout())).await.map(drop);
+            consume_download(parts, |part| &part.data, copy_to_stdout).await?;
+            return Ok(());
         }
-        // Beside the destination, which stays as it is unless all of the file arrives.
+        // The data goes to a temporary file beside the destination, which is replaced only once all of it has arrived.
         let folder = destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let file =
             tempfile::NamedTempFile::new_in(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        let write = move |data| pour(data, file.as_file()).map(|()| file);
-        let (file, last) = consume(parts, |part| &part.data, write).await?;
-        anyhow::ensure!(
-            file.as_file().metadata()?.len() == last.size,
-            "{} could not be written whole",
-            destination.display()
-        );
+        let write = move |data| {
+            write_all_chunks(data, file.as_file())?;
+            Ok(file)
+        };
+        let (file, last) = consume_download(parts, |part| &part.data, write).await?;
+        let written = file.as_file().metadata()?.len();
+        anyhow::ensure!(written == last.size, "{} could not be written whole", destination.display());
+        // The sandbox chose the mode, so it may neither set special bits nor let other users write.
         file.as_file().set_permissions(std::fs::Permissions::from_mode(last.mode & 0o755))?;
         file.persist(&destination).with_context(|| format!("cannot write {}", destination.display()))?;
-        remote.output.message(&last, |_| String::new())
+        remote.output.json_only(&last)
     }
 }
 
-pub type Reader = Box<dyn BufRead + Send>;
-
-/// Writes each piece as it came, where `io::copy` would copy it once more.
-pub fn pour(mut data: Reader, mut out: impl Write) -> anyhow::Result<()> {
-    while let piece @ [_, ..] = data.fill_buf()? {
-        let length = piece.len();
-        out.write_all(piece)?;
-        data.consume(length);
-    }
-    Ok(out.flush()?)
-}
-
-/// Gives a download's data to blocking code. Returns what that made, and the stream's last message.
-pub async fn consume<M: Default, T: Send + 'static>(
-    mut parts: tonic::Streaming<M>,
-    data_of: fn(&M) -> &bytes::Bytes,
-    work: impl FnOnce(Reader) -> anyhow::Result<T> + Send + 'static,
-) -> anyhow::Result<(T, M)> {
-    let (sender, data) = tokio::sync::mpsc::channel::<std::io::Result<bytes::Bytes>>(4);
-    let reader = tokio_util::io::SyncIoBridge::new(tokio_util::io::StreamReader::new(
-        tokio_stream::wrappers::ReceiverStream::new(data),
-    ));
-    let worker: JoinHandle<_> = spawn_blocking(move || work(Box::new(reader)));
-    let mut last = M::default();
-    let received = async {
-        while let Some(part) = parts.message().await? {
-            if sender.send(Ok(data_of(&part).clone())).await.is_err() && !data_of(&part).is_empty() {
-                break;
-            }
-            last = part;
-        }
-        Ok::<_, tonic::Status>(())
-    }
-    .await;
-    drop(sender);
-    // Waited for in any case, so that it has cleaned up before we exit.
-    let made = worker.await?;
-    received?;
-    Ok((made?, last))
-}
-
-fn report(remote: &Remote, transfer: &v1::Transfer) -> anyhow::Result<()> {
+fn report_transfer(remote: &Remote, transfer: &v1::Transfer) -> anyhow::Result<()> {
     if transfer.secret_count > 0 {
-        remark(&format!(
-            "left out {} that may hold secrets (--include-secrets sends them): {}",
-            transfer.secret_count,
-            transfer.secrets.join(", ")
-        ));
+        let count = transfer.secret_count;
+        let paths = transfer.secrets.join(", ");
+        print_notice(&format!("left out {count} that may hold secrets (--include-secrets sends them): {paths}"));
     }
     if transfer.skipped_count > 0 {
-        remark(&format!(
-            "skipped {} that cannot be copied safely: {}",
-            transfer.skipped_count,
-            transfer.skipped.join(", ")
-        ));
+        let count = transfer.skipped_count;
+        let paths = transfer.skipped.join(", ");
+        print_notice(&format!("skipped {count} that cannot be copied safely: {paths}"));
     }
-    remote.output.message(transfer, |_| String::new())
+    remote.output.json_only(transfer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_is_in_a_sandbox_if_it_has_a_colon_and_no_local_prefix() {
+        let remote = |thread: &str, path: &str| Some(SandboxPath { thread: thread.into(), path: path.into() });
+        let cases = [
+            ("t:src/a", remote("t", "src/a")),
+            ("t:", remote("t", "")),
+            ("chat:42:/tmp/a", remote("chat:42", "/tmp/a")),
+            ("a", None),
+            ("-", None),
+            ("./a:b", None),
+            ("../a:b", None),
+            ("/a:b", None),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(SandboxPath::parse(text), expected, "{text}");
+        }
+    }
 }

@@ -6,20 +6,21 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use rustix::termios::{self, OptionalActions, Termios};
 use thimble_policy::Span;
 use thimble_proto::v1::{
-    Control, ExecRequest, ExecResponse, InteractRequest, ProcessEvent, TerminalSize, control::Action,
+    Control, ExecRequest, ExecResponse, InteractRequest, ProcessEvent, TerminalSize, Verdict, control::Action,
     interact_request::Message, process_event::Event,
 };
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     sync::mpsc,
 };
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{
-    FAILED, Output, Remote, TIMED_OUT,
+    Output, Remote,
     connection::{Options, request},
-    output::{self, remark},
-    policy::explain,
+    errors::{FAILED, TIMED_OUT},
+    output::{self, print_notice},
+    policy::{JudgedPart, explain},
 };
 
 /// What to run, and how.
@@ -34,7 +35,7 @@ pub struct Command {
     argv: Vec<String>,
     #[arg(long)]
     cwd: Option<String>,
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
     env: Vec<(String, String)>,
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
@@ -73,12 +74,14 @@ pub struct Shell {
     options: Options,
 }
 
-pub fn variable(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("give NAME=VALUE")
+pub fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("give NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
 }
 
 impl Command {
-    pub fn wire(self, remote: &Remote) -> anyhow::Result<ExecRequest> {
+    /// With `--stdin`, this first reads stdin to its end.
+    pub fn into_request(self, remote: &Remote) -> anyhow::Result<ExecRequest> {
         let mut stdin = Vec::new();
         if self.stdin {
             std::io::stdin().read_to_end(&mut stdin)?;
@@ -87,7 +90,7 @@ impl Command {
             remote,
             ExecRequest {
                 thread: self.thread,
-                options: Some(self.options.wire()),
+                options: Some(self.options.to_proto()),
                 command: self.command.unwrap_or_default(),
                 argv: self.argv,
                 cwd: self.cwd.unwrap_or_default(),
@@ -104,26 +107,36 @@ impl Command {
 
 impl Exec {
     pub async fn run(self, remote: &Remote) -> anyhow::Result<u8> {
-        let (request, mut api) = (self.command.wire(remote)?, remote.client.exec());
+        let request = self.command.into_request(remote)?;
+        let mut api = remote.client.exec();
         if self.check {
             let checked = api.check(request).await?.into_inner();
-            let word = |verdict: thimble_proto::v1::Verdict| {
-                verdict.as_str_name().trim_start_matches("VERDICT_").to_lowercase()
-            };
-            let parts = checked.parts.iter().map(|part| [word(part.verdict()), part.rule.clone(), part.text.clone()]);
-            return remote
-                .output
-                .message(&checked, |_| explain(&word(checked.verdict()), &checked.reason, parts))
-                .map(|()| 0);
+            let parts = checked.parts.iter().map(|part| JudgedPart {
+                verdict: verdict_name(part.verdict()),
+                rule: part.rule.clone(),
+                text: part.text.clone(),
+            });
+            remote.output.message(&checked, |_| explain(&verdict_name(checked.verdict()), &checked.reason, parts))?;
+            return Ok(0);
         }
         if request.open_stdin {
             return interact(remote, request).await;
         }
         match remote.output {
-            Output::Json => finish(api.exec(request).await?.get_ref(), remote.output),
-            Output::Text => show_events(api.exec_stream(request).await?.into_inner(), remote.output).await,
+            Output::Json => {
+                let result = api.exec(request).await?;
+                print_result(result.get_ref(), remote.output)
+            }
+            Output::Text => {
+                let events = api.exec_stream(request).await?.into_inner();
+                show_events(events, remote.output).await
+            }
         }
     }
+}
+
+fn verdict_name(verdict: Verdict) -> String {
+    verdict.as_str_name().trim_start_matches("VERDICT_").to_lowercase()
 }
 
 impl Shell {
@@ -133,7 +146,7 @@ impl Shell {
             remote,
             ExecRequest {
                 thread: self.thread,
-                options: Some(self.options.wire()),
+                options: Some(self.options.to_proto()),
                 argv,
                 terminal: Some(terminal_size())
             }
@@ -148,7 +161,7 @@ fn terminal_size() -> TerminalSize {
         .unwrap_or_default()
 }
 
-/// Gives the terminal its settings back when it is dropped.
+/// Keeps the terminal in raw mode, and restores its earlier settings when it is dropped.
 struct RawMode(Termios);
 
 impl RawMode {
@@ -167,46 +180,55 @@ impl Drop for RawMode {
     }
 }
 
+/// Runs a command with our stdin connected to its own.
 async fn interact(remote: &Remote, request: ExecRequest) -> anyhow::Result<u8> {
-    let (has_terminal, (sender, messages)) = (request.terminal.is_some(), mpsc::channel(4));
-    let control = |action| InteractRequest { message: Some(Message::Control(Control { action: Some(action) })) };
+    let has_terminal = request.terminal.is_some();
+    let (sender, messages) = mpsc::channel(4);
     sender.send(InteractRequest { message: Some(Message::Start(request)) }).await?;
     let events = remote.client.exec().interact(ReceiverStream::new(messages)).await?.into_inner();
-    let raw = (has_terminal && std::io::stdin().is_terminal()).then(RawMode::enter).transpose()?;
-    let mut resizes = signal(SignalKind::window_change())?;
-    tokio::spawn(async move {
-        let mut input =
-            tokio_util::io::ReaderStream::with_capacity(tokio::io::stdin(), thimble_proto::transport::CHUNK);
-        loop {
-            let action = tokio::select! {
-                data = input.next() => if let Some(Ok(data)) = data { Action::Stdin(data) } else { break },
-                _ = resizes.recv(), if has_terminal => Action::Resize(terminal_size()),
-            };
-            if sender.send(control(action)).await.is_err() {
-                break;
-            }
-        }
-    });
-    let result = copy_events(events, remote.output).await;
-    drop(raw);
-    finish(&result?, remote.output)
+    let raw_mode = if has_terminal && std::io::stdin().is_terminal() { Some(RawMode::enter()?) } else { None };
+    let resizes = signal(SignalKind::window_change())?;
+    tokio::spawn(send_input(sender, resizes, has_terminal));
+    let result = print_until_result(events, remote.output).await;
+    drop(raw_mode);
+    print_result(&result?, remote.output)
 }
 
+/// Sends stdin, and the terminal's size when it changes, until stdin or the call ends.
+async fn send_input(sender: mpsc::Sender<InteractRequest>, mut resizes: Signal, has_terminal: bool) {
+    let mut input = tokio_util::io::ReaderStream::with_capacity(tokio::io::stdin(), thimble_proto::transport::CHUNK);
+    loop {
+        let action = tokio::select! {
+            data = input.next() => match data {
+                Some(Ok(data)) => Action::Stdin(data),
+                Some(Err(_)) | None => return,
+            },
+            _ = resizes.recv(), if has_terminal => Action::Resize(terminal_size()),
+        };
+        let message = Message::Control(Control { action: Some(action) });
+        if sender.send(InteractRequest { message: Some(message) }).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Prints a process's output as it comes and then its result, and returns the code to exit with.
 pub async fn show_events(
     events: impl Stream<Item = tonic::Result<ProcessEvent>> + Unpin,
     output: Output,
 ) -> anyhow::Result<u8> {
-    finish(&copy_events(events, output).await?, output)
+    let result = print_until_result(events, output).await?;
+    print_result(&result, output)
 }
 
-async fn copy_events(
+async fn print_until_result(
     mut events: impl Stream<Item = tonic::Result<ProcessEvent>> + Unpin,
     format: Output,
 ) -> anyhow::Result<ExecResponse> {
     while let Some(event) = events.try_next().await? {
         match &event.event {
             Some(Event::Result(result)) => return Ok(result.clone()),
-            _ if format == Output::Json => format.message(&event, |_| String::new())?,
+            _ if format == Output::Json => format.json_only(&event)?,
             Some(Event::Stdout(part)) => output::write(&part.data)?,
             Some(Event::Stderr(part)) => std::io::stderr().write_all(&part.data)?,
             Some(Event::Started(_)) | None => {}
@@ -216,22 +238,46 @@ async fn copy_events(
 }
 
 /// Prints a result, and returns the code to exit with.
-pub fn finish(result: &ExecResponse, format: Output) -> anyhow::Result<u8> {
+pub fn print_result(result: &ExecResponse, format: Output) -> anyhow::Result<u8> {
     if format == Output::Json {
-        format.message(result, |_| String::new())?;
+        format.json_only(result)?;
     } else {
         output::write(&result.stdout)?;
         std::io::stderr().write_all(&result.stderr)?;
         for text in result.remarks() {
-            remark(&text);
+            print_notice(&text);
         }
         for change in result.changes.iter().flat_map(|changes| &changes.files) {
-            remark(&format!(
-                "{} {}",
-                change.kind().as_str_name().trim_start_matches("CHANGE_KIND_").to_lowercase(),
-                change.path
-            ));
+            let kind = change.kind().as_str_name().trim_start_matches("CHANGE_KIND_").to_lowercase();
+            print_notice(&format!("{kind} {}", change.path));
         }
     }
-    Ok(if result.timed_out { TIMED_OUT } else { result.exit_code.try_into().unwrap_or(FAILED) })
+    Ok(exit_code(result))
+}
+
+fn exit_code(result: &ExecResponse) -> u8 {
+    if result.timed_out { TIMED_OUT } else { result.exit_code.try_into().unwrap_or(FAILED) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_variable_is_split_at_its_first_equals_sign() {
+        let cases = [("A=b", Some(("A", "b"))), ("A=b=c", Some(("A", "b=c"))), ("A=", Some(("A", ""))), ("A", None)];
+        for (text, expected) in cases {
+            let expected = expected.map(|(name, value)| (name.to_owned(), value.to_owned()));
+            assert_eq!(parse_variable(text).ok(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn the_exit_code_is_that_of_the_command_unless_it_has_none() {
+        let cases = [(0, false, 0), (255, false, 255), (137, true, 124), (-1, false, 125), (256, false, 125)];
+        for (code, timed_out, expected) in cases {
+            let result = ExecResponse { exit_code: code, timed_out, ..Default::default() };
+            assert_eq!(exit_code(&result), expected, "{code}");
+        }
+    }
 }

@@ -1,10 +1,13 @@
-//! The command line: its verbs, exit codes and error messages.
+//! The command line: its verbs, and which module runs each.
+//!
+//! The doc comments on types that derive from clap are the help text.
 
 mod approvals;
 mod audit;
 mod connection;
 mod copy;
 mod doctor;
+mod errors;
 mod exec;
 mod files;
 mod forward;
@@ -13,20 +16,14 @@ mod policy;
 mod processes;
 mod sessions;
 mod snapshots;
+mod streaming;
 
 use std::process::ExitCode;
 
-use base64::Engine;
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use clap::{Parser, Subcommand};
-use thimble_model::text;
-use thimble_proto::Reason;
 
 use self::{connection::Remote, output::Output};
-
-/// What `exec` exits with when the command has no code of its own.
-const TIMED_OUT: u8 = 124;
-const FAILED: u8 = 125;
-const DENIED: u8 = 126;
 
 /// Policy-checked sandboxes for agents, on Kubernetes
 #[derive(Parser)]
@@ -90,50 +87,50 @@ enum RemoteVerb {
 
 pub fn main() -> ExitCode {
     let Cli { verb, connection, output } = Cli::parse();
-    let passes_on_codes = matches!(
+    let runs_a_command = matches!(
         verb,
         Verb::Remote(RemoteVerb::Exec(_) | RemoteVerb::Shell(_) | RemoteVerb::Process(_) | RemoteVerb::Tools(_))
     );
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let outcome = runtime.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(Box::pin(run(verb, &connection, output)));
-        // Nothing is left to do, and a read of stdin would never end.
-        std::mem::forget(runtime);
-        outcome
-    });
-    ExitCode::from(outcome.unwrap_or_else(|error| {
-        let reason = report(&error, output);
-        let is_refused = matches!(
-            reason,
-            Some(Reason::PolicyDenied | Reason::ApprovalRequired | Reason::ApprovalRejected | Reason::OutOfScope)
-        );
-        if !passes_on_codes {
-            1
-        } else if is_refused {
-            DENIED
-        } else {
-            FAILED
+    let code = match run_blocking(verb, &connection, output) {
+        Ok(code) => code,
+        Err(error) => {
+            let reason = errors::report(&error, output);
+            errors::exit_code(reason, runs_a_command)
         }
-    }))
+    };
+    ExitCode::from(code)
 }
 
+fn run_blocking(verb: Verb, connection: &connection::Settings, output: Output) -> anyhow::Result<u8> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(Box::pin(run(verb, connection, output)));
+    // Dropping the runtime would wait for its blocking tasks, and one that reads stdin may never end.
+    std::mem::forget(runtime);
+    outcome
+}
+
+/// Returns the code to exit with.
 async fn run(verb: Verb, connection: &connection::Settings, output: Output) -> anyhow::Result<u8> {
     match verb {
-        Verb::Remote(verb) => return run_remote(verb, &connection.connect(output).await?).await,
-        Verb::Policy(verb) => return policy::run(verb, output),
-        Verb::Doctor => return doctor::run(connection, output).await,
+        Verb::Remote(verb) => {
+            let remote = connection.connect(output).await?;
+            run_remote(verb, &remote).await
+        }
+        Verb::Policy(verb) => policy::run(verb, output),
+        Verb::Doctor => doctor::run(connection, output).await,
         Verb::Key => {
-            let key = format!(
-                "thimble_{}",
-                base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>())
-            );
-            let sha256 = thimble_model::names::sha256(key.as_bytes());
-            output.value(&serde_json::json!({"key": key, "sha256": sha256}), || {
-                format!("key:    {key}\nsha256: {sha256}")
-            })?;
+            print_new_key(output)?;
+            Ok(0)
         }
     }
-    Ok(0)
+}
+
+fn print_new_key(output: Output) -> anyhow::Result<()> {
+    let secret: [u8; 32] = rand::random();
+    let key = format!("thimble_{}", URL_SAFE_NO_PAD.encode(secret));
+    let sha256 = thimble_model::names::sha256(key.as_bytes());
+    let json = serde_json::json!({"key": key, "sha256": sha256});
+    output.value(&json, || format!("key:    {key}\nsha256: {sha256}"))
 }
 
 async fn run_remote(verb: RemoteVerb, remote: &Remote) -> anyhow::Result<u8> {
@@ -154,30 +151,30 @@ async fn run_remote(verb: RemoteVerb, remote: &Remote) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-fn report(error: &anyhow::Error, output: Output) -> Option<Reason> {
-    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
-        return None;
+#[cfg(test)]
+mod tests {
+    use clap::error::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn arguments_that_are_missing_or_contradict_each_other_are_refused() {
+        let cases = [
+            ("exec t -c ls", None),
+            ("exec t -- ls -l", None),
+            ("exec t", Some(ErrorKind::MissingRequiredArgument)),
+            ("exec t -c ls -- ls", Some(ErrorKind::ArgumentConflict)),
+            ("exec t -e NAME -c ls", Some(ErrorKind::ValueValidation)),
+            ("open t --no-egress --host a.test", Some(ErrorKind::ArgumentConflict)),
+            ("revoke-tokens t", Some(ErrorKind::MissingRequiredArgument)),
+            ("approvals approve id --rule r", Some(ErrorKind::MissingRequiredArgument)),
+            ("files chmod t path 755", None),
+            ("files chmod t path 789", Some(ErrorKind::ValueValidation)),
+        ];
+        for (line, expected) in cases {
+            let arguments = std::iter::once("thimble").chain(line.split(' '));
+            let error = Cli::try_parse_from(arguments).err();
+            assert_eq!(error.map(|error| error.kind()), expected, "{line}");
+        }
     }
-    let status = error.downcast_ref::<tonic::Status>();
-    let (reason, message) = (
-        status.and_then(Reason::of),
-        status.map_or_else(|| text::with_causes(&**error), |status| status.message().to_owned()),
-    );
-    if output == Output::Json {
-        let metadata = status.and_then(tonic_types::StatusExt::get_details_error_info).map(|info| info.metadata);
-        eprintln!(
-            "{}",
-            output::json_line(
-                &serde_json::json!({"error": {"reason": reason.map(Reason::as_str), "message": message, "metadata": metadata}})
-            )
-        );
-    } else {
-        let lines: Vec<_> = message.split('\n').map(text::visible).collect();
-        eprintln!(
-            "thimble: {}{}",
-            reason.map(|reason| format!("{}: ", reason.as_str())).unwrap_or_default(),
-            lines.join(if status.is_some() { "\\n" } else { "\n" })
-        );
-    }
-    reason
 }

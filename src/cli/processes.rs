@@ -1,11 +1,17 @@
 //! `process` and `tools`.
 
-use thimble_proto::v1::{self, control::Action};
+use futures::TryStreamExt;
+use thimble_model::text::visible;
+use thimble_proto::{
+    transport,
+    v1::{self, control::Action},
+};
+use tokio_util::io::ReaderStream;
 
 use super::{
     Remote,
     connection::{Options, request},
-    exec::{Command, finish, show_events},
+    exec::{Command, print_result, show_events},
     output::{table, time},
 };
 
@@ -68,84 +74,77 @@ pub enum ToolVerb {
 }
 
 pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<u8> {
-    let (mut api, output) = (remote.client.exec(), remote.output);
-    let control = async |thread: &str, id: &str, action| {
-        let control = Some(v1::Control { action: Some(action) });
-        remote
-            .client
-            .exec()
-            .control_process(request!(
-                remote,
-                ControlProcessRequest { thread: thread.into(), process_id: id.into(), control }
-            ))
-            .await
-            .map(drop)
-    };
+    let mut api = remote.client.exec();
+    let output = remote.output;
     match verb {
-        Verb::Start(command) => output
-            .message(api.start_process(command.wire(remote)?).await?.get_ref(), |process| {
-                thimble_model::text::visible(&process.id)
-            })?,
+        Verb::Start(command) => {
+            let request = command.into_request(remote)?;
+            let process = api.start_process(request).await?;
+            output.message(process.get_ref(), |process| visible(&process.id))?;
+        }
         Verb::List { thread } => {
-            let state = |process: &v1::Process| {
-                if process.running { "running".into() } else { format!("exit {}", process.exit_code) }
-            };
-            let row = |process: &v1::Process| {
-                [process.id.clone(), time(process.started_at), state(process), process.command.clone()]
-            };
-            output.message(api.list_processes(remote.session(thread)).await?.get_ref(), |all| {
-                table(["ID", "STARTED", "STATE", "COMMAND"], all.processes.iter().map(row))
-            })?;
+            let list = api.list_processes(remote.session(thread)).await?;
+            output.message(list.get_ref(), |list| format_processes(&list.processes))?;
         }
         Verb::Attach { thread, id, stdout_offset, stderr_offset } => {
-            let events = api
-                .attach_process(request!(
-                    remote,
-                    AttachProcessRequest { thread, process_id: id, stdout_offset, stderr_offset }
-                ))
-                .await?;
-            return show_events(events.into_inner(), output).await;
+            let request =
+                request!(remote, AttachProcessRequest { thread, process_id: id, stdout_offset, stderr_offset });
+            let events = api.attach_process(request).await?.into_inner();
+            return show_events(events, output).await;
         }
         Verb::Wait { thread, id } => {
-            return finish(
-                api.wait_process(request!(remote, WaitProcessRequest { thread, process_id: id })).await?.get_ref(),
-                output,
-            );
+            let request = request!(remote, WaitProcessRequest { thread, process_id: id });
+            let result = api.wait_process(request).await?;
+            return print_result(result.get_ref(), output);
         }
-        Verb::Signal { thread, id, number } => control(&thread, &id, Action::Signal(number)).await?,
-        Verb::Cancel { thread, id } => control(&thread, &id, Action::Cancel(true)).await?,
+        Verb::Signal { thread, id, number } => control(remote, &thread, &id, Action::Signal(number)).await?,
+        Verb::Cancel { thread, id } => control(remote, &thread, &id, Action::Cancel(true)).await?,
         Verb::Write { thread, id, close } => {
-            let mut input =
-                tokio_util::io::ReaderStream::with_capacity(tokio::io::stdin(), thimble_proto::transport::CHUNK);
-            while let Some(data) = futures::TryStreamExt::try_next(&mut input).await? {
-                control(&thread, &id, Action::Stdin(data)).await?;
+            let mut input = ReaderStream::with_capacity(tokio::io::stdin(), transport::CHUNK);
+            while let Some(data) = input.try_next().await? {
+                control(remote, &thread, &id, Action::Stdin(data)).await?;
             }
             if close {
-                control(&thread, &id, Action::CloseStdin(true)).await?;
+                control(remote, &thread, &id, Action::CloseStdin(true)).await?;
             }
         }
     }
     Ok(0)
 }
 
+async fn control(remote: &Remote, thread: &str, id: &str, action: Action) -> tonic::Result<()> {
+    let control = Some(v1::Control { action: Some(action) });
+    let request = request!(remote, ControlProcessRequest { thread: thread.into(), process_id: id.into(), control });
+    remote.client.exec().control_process(request).await?;
+    Ok(())
+}
+
+fn format_processes(processes: &[v1::Process]) -> String {
+    let row = |process: &v1::Process| {
+        let state = if process.running { "running".into() } else { format!("exit {}", process.exit_code) };
+        [process.id.clone(), time(process.started_at), state, process.command.clone()]
+    };
+    table(["ID", "STARTED", "STATE", "COMMAND"], processes.iter().map(row))
+}
+
 pub async fn run_tool(verb: ToolVerb, remote: &Remote) -> anyhow::Result<u8> {
     let mut api = remote.client.exec();
     match verb {
         ToolVerb::List { thread } => {
-            let row = |tool: &v1::Tool| [tool.name.clone(), tool.description.clone(), tool.parameters_json.clone()];
-            remote
-                .output
-                .message(api.list_tools(remote.session(thread)).await?.get_ref(), |all| {
-                    table(["NAME", "DESCRIPTION", "PARAMETERS"], all.tools.iter().map(row))
-                })
-                .map(|()| 0)
+            let list = api.list_tools(remote.session(thread)).await?;
+            remote.output.message(list.get_ref(), |list| format_tools(&list.tools))?;
+            Ok(0)
         }
         ToolVerb::Call { thread, name, arguments, options } => {
-            let request = request!(
-                remote,
-                CallToolRequest { thread, name, arguments_json: arguments, options: Some(options.wire()) }
-            );
-            finish(api.call_tool(request).await?.get_ref(), remote.output)
+            let options = Some(options.to_proto());
+            let request = request!(remote, CallToolRequest { thread, name, arguments_json: arguments, options });
+            let result = api.call_tool(request).await?;
+            print_result(result.get_ref(), remote.output)
         }
     }
+}
+
+fn format_tools(tools: &[v1::Tool]) -> String {
+    let row = |tool: &v1::Tool| [tool.name.clone(), tool.description.clone(), tool.parameters_json.clone()];
+    table(["NAME", "DESCRIPTION", "PARAMETERS"], tools.iter().map(row))
 }

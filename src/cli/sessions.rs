@@ -6,7 +6,7 @@ use thimble_proto::v1::{self, issue_token_request::Operation};
 use super::{
     Remote,
     connection::request,
-    exec::variable,
+    exec::parse_variable,
     output::{table, time},
 };
 
@@ -47,7 +47,7 @@ pub enum Verb {
         #[arg(long, value_name = "POLICY")]
         restrict: Vec<String>,
         /// Allow only these: exec, read-files, write-files, tools, forward
-        #[arg(long, value_delimiter = ',', value_parser = operation)]
+        #[arg(long, value_delimiter = ',', value_parser = parse_operation)]
         operation: Vec<Operation>,
         /// Allow only this tool
         #[arg(long)]
@@ -85,7 +85,7 @@ pub struct Open {
     disk: Option<String>,
     #[arg(long)]
     processes: Option<u32>,
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
     env: Vec<(String, String)>,
     /// A further policy
     #[arg(long, value_name = "POLICY")]
@@ -111,26 +111,34 @@ pub struct Egress {
 }
 
 impl Egress {
-    fn wire(self) -> Option<v1::Egress> {
-        let hosts = (!self.host.is_empty()).then(|| v1::EgressRule { hosts: self.host, ..Default::default() });
-        let cidrs = (!self.cidr.is_empty()).then(|| v1::EgressRule { cidrs: self.cidr, ..Default::default() });
-        Some(v1::Egress { rules: hosts.into_iter().chain(cidrs).collect() })
-            .filter(|egress| self.no_egress || !egress.rules.is_empty())
+    /// `None` leaves the egress as it is, whereas an empty list of rules allows nothing.
+    fn into_proto(self) -> Option<v1::Egress> {
+        let mut rules = Vec::new();
+        if !self.host.is_empty() {
+            rules.push(v1::EgressRule { hosts: self.host, ..Default::default() });
+        }
+        if !self.cidr.is_empty() {
+            rules.push(v1::EgressRule { cidrs: self.cidr, ..Default::default() });
+        }
+        if rules.is_empty() && !self.no_egress { None } else { Some(v1::Egress { rules }) }
     }
 }
 
-fn operation(text: &str) -> Result<Operation, &'static str> {
-    Operation::from_str_name(&format!("OPERATION_{}", text.to_uppercase().replace('-', "_"))).ok_or("no such operation")
+fn parse_operation(text: &str) -> Result<Operation, &'static str> {
+    let name = format!("OPERATION_{}", text.to_uppercase().replace('-', "_"));
+    Operation::from_str_name(&name).ok_or("no such operation")
 }
 
+/// The NOTE column: the session's message, and any failure to save its files.
 fn note(session: &v1::Session) -> String {
     if session.save_error.is_empty() {
         return session.message.clone();
     }
-    format!("{} Files are not being saved: {}", session.message, session.save_error).trim_start().to_owned()
+    let note = format!("{} Files are not being saved: {}", session.message, session.save_error);
+    note.trim_start().to_owned()
 }
 
-fn show(sessions: &[v1::Session]) -> String {
+fn format_sessions(sessions: &[v1::Session]) -> String {
     let row = |session: &v1::Session| {
         [
             session.thread.clone(),
@@ -143,101 +151,160 @@ fn show(sessions: &[v1::Session]) -> String {
     table(["THREAD", "PHASE", "TEMPLATE", "EXPIRES", "NOTE"], sessions.iter().map(row))
 }
 
+fn format_blocked(list: &v1::ListBlockedHostsResponse) -> String {
+    let row = |blocked: &v1::BlockedHost| {
+        let port = if blocked.port == 0 { "DNS".into() } else { blocked.port.to_string() };
+        [time(blocked.time), blocked.host.clone(), port, blocked.reason.clone()]
+    };
+    table(["TIME", "HOST", "PORT", "REASON"], list.hosts.iter().map(row))
+}
+
 pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
-    let (mut api, output) = (remote.client.sessions(), remote.output);
-    let session = match verb {
-        Verb::Open(open) => return open.run(remote).await,
+    let mut api = remote.client.sessions();
+    let output = remote.output;
+    let print_session =
+        |session: &v1::Session| output.message(session, |session| format_sessions(std::slice::from_ref(session)));
+    match verb {
+        Verb::Open(open) => open.run(remote).await,
         Verb::Close { thread } => {
-            return output.message(api.close_session(remote.session(thread)).await?.get_ref(), |_| "Closed.".into());
+            let response = api.close_session(remote.session(thread)).await?;
+            output.message(response.get_ref(), |_| "Closed.".into())
         }
         Verb::Sessions { thread: None } => {
-            let mut all = v1::ListSessionsResponse::default();
-            loop {
-                let page = api
-                    .list_sessions(request!(
-                        remote,
-                        ListSessionsRequest { page_size: 1000, page_token: all.next_page_token }
-                    ))
-                    .await?
-                    .into_inner();
-                all.sessions.extend(page.sessions);
-                all.next_page_token = page.next_page_token;
-                if all.next_page_token.is_empty() {
-                    all.sessions.sort_by(|a, b| a.thread.cmp(&b.thread));
-                    return output.message(&all, |all| show(&all.sessions));
-                }
-            }
+            let all = list_all(remote).await?;
+            output.message(&all, |all| format_sessions(&all.sessions))
         }
-        Verb::Sessions { thread: Some(thread) } => api.get_session(remote.session(thread)).await?,
+        Verb::Sessions { thread: Some(thread) } => {
+            let session = api.get_session(remote.session(thread)).await?;
+            print_session(session.get_ref())
+        }
         Verb::Suspend { thread } => {
-            api.update_session(request!(remote, UpdateSessionRequest { thread, suspend: true })).await?
+            let request = request!(remote, UpdateSessionRequest { thread, suspend: true });
+            let session = api.update_session(request).await?;
+            print_session(session.get_ref())
         }
-        Verb::KeepAlive { thread } => api.keep_alive(remote.session(thread)).await?,
+        Verb::KeepAlive { thread } => {
+            let session = api.keep_alive(remote.session(thread)).await?;
+            print_session(session.get_ref())
+        }
         Verb::Update { thread, ttl, restrict, egress } => {
-            api.update_session(request!(
-                remote,
-                UpdateSessionRequest { thread, ttl: ttl.unwrap_or_default(), restrict, egress: egress.wire() }
-            ))
-            .await?
+            let ttl = ttl.unwrap_or_default();
+            let request = request!(remote, UpdateSessionRequest { thread, ttl, restrict, egress: egress.into_proto() });
+            let session = api.update_session(request).await?;
+            print_session(session.get_ref())
         }
         Verb::Token { thread, agent, ttl, restrict, operation, tool } => {
-            let (ttl, operations) = (ttl.unwrap_or_default(), operation.into_iter().map(i32::from).collect());
-            let issued = api
-                .issue_token(request!(
-                    remote,
-                    IssueTokenRequest { thread, agent, ttl, restrict, operations, tools: tool }
-                ))
-                .await?;
-            return output.message(issued.get_ref(), |issued| issued.token.clone());
+            let ttl = ttl.unwrap_or_default();
+            let operations = operation.into_iter().map(i32::from).collect();
+            let request = request!(remote, IssueTokenRequest { thread, agent, ttl, restrict, operations, tools: tool });
+            let issued = api.issue_token(request).await?;
+            output.message(issued.get_ref(), |issued| issued.token.clone())
         }
         Verb::RevokeTokens { thread, agent, .. } => {
             let request = request!(remote, RevokeTokensRequest { thread, agent: agent.unwrap_or_default() });
-            return output.message(api.revoke_tokens(request).await?.get_ref(), |_| "Revoked.".into());
+            let response = api.revoke_tokens(request).await?;
+            output.message(response.get_ref(), |_| "Revoked.".into())
         }
         Verb::Credential { thread, slot } => {
             let value = std::io::read_to_string(std::io::stdin())?;
-            return output.message(
-                api.set_credential(request!(remote, SetCredentialRequest { thread, slot, value })).await?.get_ref(),
-                |_| String::new(),
-            );
+            let request = request!(remote, SetCredentialRequest { thread, slot, value });
+            let response = api.set_credential(request).await?;
+            output.json_only(response.get_ref())
         }
         Verb::Blocked { thread } => {
-            let row = |blocked: &v1::BlockedHost| {
-                [
-                    time(blocked.time),
-                    blocked.host.clone(),
-                    if blocked.port == 0 { "DNS".into() } else { blocked.port.to_string() },
-                    blocked.reason.clone(),
-                ]
-            };
-            return output.message(api.list_blocked_hosts(remote.session(thread)).await?.get_ref(), |all| {
-                table(["TIME", "HOST", "PORT", "REASON"], all.hosts.iter().map(row))
-            });
+            let blocked = api.list_blocked_hosts(remote.session(thread)).await?;
+            output.message(blocked.get_ref(), format_blocked)
         }
-    };
-    output.message(session.get_ref(), |session| show(std::slice::from_ref(session)))
+    }
+}
+
+/// The tenant's sessions from every page, sorted by thread.
+async fn list_all(remote: &Remote) -> tonic::Result<v1::ListSessionsResponse> {
+    let mut api = remote.client.sessions();
+    let mut request = request!(remote, ListSessionsRequest { page_size: 1000 });
+    let mut all = v1::ListSessionsResponse::default();
+    loop {
+        let page = api.list_sessions(request.clone()).await?.into_inner();
+        all.sessions.extend(page.sessions);
+        if page.next_page_token.is_empty() {
+            break;
+        }
+        request.page_token = page.next_page_token;
+    }
+    all.sessions.sort_by(|a, b| a.thread.cmp(&b.thread));
+    Ok(all)
 }
 
 impl Open {
     async fn run(self, remote: &Remote) -> anyhow::Result<()> {
-        let [template, ttl, idle_timeout, snapshot, cpu, memory, disk] =
-            [self.template, self.ttl, self.idle_timeout, self.snapshot, self.cpu, self.memory, self.disk]
-                .map(Option::unwrap_or_default);
-        let resources = Some(v1::Resources { cpu, memory, disk, processes: self.processes.unwrap_or(0) });
-        let (thread, env, egress, restrict) =
-            (self.thread, self.env.into_iter().collect(), self.egress.wire(), self.restrict);
+        let resources = v1::Resources {
+            cpu: self.cpu.unwrap_or_default(),
+            memory: self.memory.unwrap_or_default(),
+            disk: self.disk.unwrap_or_default(),
+            processes: self.processes.unwrap_or(0),
+        };
         let request = request!(
             remote,
-            OpenSessionRequest { thread, template, ttl, idle_timeout, resources, env, egress, restrict, snapshot }
+            OpenSessionRequest {
+                thread: self.thread,
+                template: self.template.unwrap_or_default(),
+                ttl: self.ttl.unwrap_or_default(),
+                idle_timeout: self.idle_timeout.unwrap_or_default(),
+                resources: Some(resources),
+                env: self.env.into_iter().collect(),
+                egress: self.egress.into_proto(),
+                restrict: self.restrict,
+                snapshot: self.snapshot.unwrap_or_default()
+            }
         );
-        remote.output.message(remote.client.sessions().open_session(request).await?.get_ref(), |opened| {
+        let opened = remote.client.sessions().open_session(request).await?;
+        remote.output.message(opened.get_ref(), |opened| {
             let session = opened.session.clone().unwrap_or_default();
-            format!(
-                "{} {}, until {}.",
-                if opened.created { "Opened" } else { "Found" },
-                visible(&session.thread),
-                time(session.expires_at)
-            )
+            let outcome = if opened.created { "Opened" } else { "Found" };
+            format!("{outcome} {}, until {}.", visible(&session.thread), time(session.expires_at))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_egress_differs_from_saying_nothing_about_egress() {
+        let hosts = vec!["a.test".to_owned()];
+        let cidrs = vec!["203.0.113.0/24".to_owned()];
+        let host_rule = v1::EgressRule { hosts: hosts.clone(), ..Default::default() };
+        let cidr_rule = v1::EgressRule { cidrs: cidrs.clone(), ..Default::default() };
+        let cases = [
+            (Egress { host: vec![], cidr: vec![], no_egress: false }, None),
+            (Egress { host: vec![], cidr: vec![], no_egress: true }, Some(vec![])),
+            (Egress { host: hosts, cidr: cidrs, no_egress: false }, Some(vec![host_rule, cidr_rule])),
+        ];
+        for (flags, expected) in cases {
+            assert_eq!(flags.into_proto().map(|egress| egress.rules), expected);
+        }
+    }
+
+    #[test]
+    fn operations_are_named_with_hyphens() {
+        for (text, expected) in
+            [("exec", Some(Operation::Exec)), ("read-files", Some(Operation::ReadFiles)), ("read", None)]
+        {
+            assert_eq!(parse_operation(text).ok(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn the_note_says_when_files_are_not_being_saved() {
+        let cases = [
+            ("Ready.", "", "Ready."),
+            ("", "full", "Files are not being saved: full"),
+            ("Ready.", "full", "Ready. Files are not being saved: full"),
+        ];
+        for (message, save_error, expected) in cases {
+            let session = v1::Session { message: message.into(), save_error: save_error.into(), ..Default::default() };
+            assert_eq!(note(&session), expected);
+        }
     }
 }

@@ -37,54 +37,61 @@ pub enum TenantVerb {
 }
 
 pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
-    let (mut api, output) = (remote.client.snapshots(), remote.output);
+    let mut api = remote.client.snapshots();
+    let output = remote.output;
     match verb {
         Verb::Take { thread, description } => {
-            let taken = api
-                .take_snapshot(request!(
-                    remote,
-                    TakeSnapshotRequest { thread, description: description.unwrap_or_default() }
-                ))
-                .await?;
-            output.message(taken.get_ref(), |snapshot| snapshot.id.clone())
+            let description = description.unwrap_or_default();
+            let request = request!(remote, TakeSnapshotRequest { thread, description });
+            let snapshot = api.take_snapshot(request).await?;
+            output.message(snapshot.get_ref(), |snapshot| snapshot.id.clone())
         }
         Verb::List { thread } => {
-            let (mut request, mut all) = (
-                request!(remote, ListSnapshotsRequest { thread: thread.unwrap_or_default() }),
-                v1::ListSnapshotsResponse::default(),
-            );
-            loop {
-                let page = api.list_snapshots(request.clone()).await?.into_inner();
-                all.snapshots.extend(page.snapshots);
-                request.page_token = page.next_page_token;
-                if request.page_token.is_empty() {
-                    let row = |one: &v1::Snapshot| {
-                        [
-                            one.id.clone(),
-                            one.thread.clone(),
-                            time(one.created_at),
-                            one.bytes.to_string(),
-                            one.description.clone(),
-                        ]
-                    };
-                    return output.message(&all, |all| {
-                        table(["ID", "THREAD", "TAKEN", "BYTES", "DESCRIPTION"], all.snapshots.iter().map(row))
-                    });
-                }
-            }
+            let all = list_all(remote, thread.unwrap_or_default()).await?;
+            output.message(&all, format_snapshots)
         }
-        Verb::Restore { thread, id } => output.message(
-            api.restore_snapshot(request!(remote, RestoreSnapshotRequest { thread, id })).await?.get_ref(),
-            |_| "Restored.".into(),
-        ),
-        Verb::Delete { id } => output
-            .message(api.delete_snapshot(request!(remote, DeleteSnapshotRequest { id })).await?.get_ref(), |_| {
-                "Deleted.".into()
-            }),
+        Verb::Restore { thread, id } => {
+            let request = request!(remote, RestoreSnapshotRequest { thread, id });
+            let response = api.restore_snapshot(request).await?;
+            output.message(response.get_ref(), |_| "Restored.".into())
+        }
+        Verb::Delete { id } => {
+            let request = request!(remote, DeleteSnapshotRequest { id });
+            let response = api.delete_snapshot(request).await?;
+            output.message(response.get_ref(), |_| "Deleted.".into())
+        }
     }
 }
 
-pub async fn run_tenant(TenantVerb::Purge { id }: TenantVerb, remote: &Remote) -> anyhow::Result<()> {
+async fn list_all(remote: &Remote, thread: String) -> tonic::Result<v1::ListSnapshotsResponse> {
+    let mut api = remote.client.snapshots();
+    let mut request = request!(remote, ListSnapshotsRequest { thread });
+    let mut all = v1::ListSnapshotsResponse::default();
+    loop {
+        let page = api.list_snapshots(request.clone()).await?.into_inner();
+        all.snapshots.extend(page.snapshots);
+        if page.next_page_token.is_empty() {
+            return Ok(all);
+        }
+        request.page_token = page.next_page_token;
+    }
+}
+
+fn format_snapshots(list: &v1::ListSnapshotsResponse) -> String {
+    let row = |snapshot: &v1::Snapshot| {
+        [
+            snapshot.id.clone(),
+            snapshot.thread.clone(),
+            time(snapshot.created_at),
+            snapshot.bytes.to_string(),
+            snapshot.description.clone(),
+        ]
+    };
+    table(["ID", "THREAD", "TAKEN", "BYTES", "DESCRIPTION"], list.snapshots.iter().map(row))
+}
+
+pub async fn run_tenant(verb: TenantVerb, remote: &Remote) -> anyhow::Result<()> {
+    let TenantVerb::Purge { id } = verb;
     anyhow::ensure!(!id.is_empty(), "name the tenant");
     let purged = remote.client.tenants().purge_tenant(v1::PurgeTenantRequest { tenant: id }).await?;
     remote.output.message(purged.get_ref(), |purged| {
