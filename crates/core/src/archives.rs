@@ -1,6 +1,6 @@
 //! A sandbox's workspace and home in the store: a tar of each, and a manifest that is written last.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
@@ -8,16 +8,19 @@ use object_store::{ObjectStoreExt, WriteMultipart, path::Path};
 use serde::{Deserialize, Serialize};
 use thimble_model::text::{clip, visible};
 use thimble_proto::{
-    Reason,
-    internal::{ArchiveRequest, Empty, RestoreRequest, Root},
+    Reason, Refusal, Result,
+    internal::{ArchiveRequest, RestoreRequest, Root},
     transport::CHUNK,
 };
-use thimble_runtime::cluster::sandbox::{Claim, Origin};
+use thimble_runtime::cluster::{
+    Cluster,
+    sandbox::{Claim, Origin},
+};
 use thimble_store::{Store, unavailable};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{Gateway, pipeline::Daemon};
+use crate::{pipeline::ArchiveLink, transfers::Transfers};
 
 pub const MANIFEST: &str = "manifest.json";
 /// What a deleted snapshot's manifest is called while sessions that were opened from it still need its files.
@@ -61,21 +64,27 @@ pub fn new_id() -> String {
     format!("{}-{}", Timestamp::now().strftime("%Y%m%d-%H%M%S-%3f"), &thimble_model::names::random_id()[..12])
 }
 
-fn daemon_failed(status: &tonic::Status) -> tonic::Status {
+fn daemon_failed(status: &tonic::Status) -> Refusal {
     Reason::Interrupted
         .because(format!("The sandbox's files could not be transferred: {}", visible(&clip(status.message(), 500))))
 }
 
-impl Gateway {
+pub struct Archives {
+    pub cluster: Arc<Cluster>,
+    pub store: Store,
+    pub transfers: Transfers,
+}
+
+impl Archives {
     /// With `must_be_whole` it fails rather than leave out what cannot be read.
-    pub(super) async fn save_archive(
+    pub async fn save_archive(
         &self,
-        daemon: &Daemon,
+        daemon: &ArchiveLink,
         claim: &Claim,
         to: &Path,
         (thread, description): (&str, &str),
         must_be_whole: bool,
-    ) -> tonic::Result<Manifest> {
+    ) -> Result<Manifest> {
         let mut unfinished = Unfinished(Some((self.store.clone(), to.clone())));
         // Boxed, as the callers' futures would otherwise be as large.
         let outcome = Box::pin(async {
@@ -121,24 +130,16 @@ impl Gateway {
     /// Returns the size of the tar, and what it leaves out.
     async fn save_root(
         &self,
-        daemon: &Daemon,
+        daemon: &ArchiveLink,
         request: ArchiveRequest,
         to: &Path,
         room: u64,
-    ) -> tonic::Result<(u64, Vec<String>)> {
+    ) -> Result<(u64, Vec<String>)> {
         let mut writer =
             WriteMultipart::new_with_chunk_size(self.store.start_upload(to).await.map_err(unavailable)?, PART);
         let copy = async {
-            let (mut bytes, mut chunks) = (
-                0,
-                daemon
-                    .clone()
-                    .processes()
-                    .archive(request)
-                    .await
-                    .map_err(|status| daemon_failed(&status))?
-                    .into_inner(),
-            );
+            let mut bytes = 0;
+            let mut chunks = daemon.archive(request).await.map_err(|error| daemon_failed(&error))?;
             let silent = |_| Reason::Interrupted.because("The sandbox stopped sending its files.");
             while let Some(chunk) =
                 timeout(SILENCE, chunks.message()).await.map_err(silent)?.map_err(|status| daemon_failed(&status))?
@@ -171,34 +172,34 @@ impl Gateway {
     }
 
     /// `None` if there is no such archive, and `Some(None)` if its manifest cannot be read.
-    pub(super) async fn read_manifest(&self, archive: &Path) -> tonic::Result<Option<Option<Manifest>>> {
+    pub async fn read_manifest(&self, archive: &Path) -> Result<Option<Option<Manifest>>> {
         self.read_manifest_at(&archive.clone().join(MANIFEST)).await
     }
 
-    async fn read_manifest_at(&self, path: &Path) -> tonic::Result<Option<Option<Manifest>>> {
+    async fn read_manifest_at(&self, path: &Path) -> Result<Option<Option<Manifest>>> {
         let json = self.store.read(path).await.map_err(unavailable)?;
         let is_known = |manifest: &Manifest| manifest.format == FORMAT && manifest.bytes.len() >= 2;
         Ok(json.map(|json| serde_json::from_slice(&json).ok().filter(is_known)))
     }
 
-    pub(super) async fn find_snapshot(&self, tenant: &str, id: &str) -> tonic::Result<(Path, Option<Manifest>)> {
+    pub async fn find_snapshot(&self, tenant: &str, id: &str) -> Result<(Path, Option<Manifest>)> {
         let missing = || Reason::SnapshotNotFound.because("This tenant has no snapshot with that id.");
         let path = snapshots(tenant).join(&*id.parse::<thimble_model::names::Id>().map_err(|_| missing())?);
         let manifest = self.read_manifest(&path).await?.ok_or_else(missing)?;
         Ok((path, manifest))
     }
 
-    pub(super) async fn snapshot_manifest(&self, tenant: &str, id: &str) -> tonic::Result<(Path, Manifest)> {
+    pub async fn snapshot_manifest(&self, tenant: &str, id: &str) -> Result<(Path, Manifest)> {
         let (path, manifest) = self.find_snapshot(tenant, id).await?;
         Ok((path, manifest.ok_or_else(damaged)?))
     }
 
     /// Gives a new pod its session's files, unless it has them already.
-    pub(super) async fn restore_origin(&self, daemon: Daemon, claim: &Claim, origin: &Origin) -> tonic::Result<()> {
-        match daemon.clone().processes().status(Empty {}).await {
-            Ok(status) if status.get_ref().restored => return Ok(()),
+    pub async fn restore_origin(&self, daemon: ArchiveLink, claim: &Claim, origin: &Origin) -> Result<()> {
+        match daemon.is_restored().await {
+            Ok(true) => return Ok(()),
             Err(_) => return Err(Reason::SessionNotReady.because("The sandbox does not answer.")),
-            Ok(_) => {}
+            Ok(false) => {}
         }
         let (path, what) = match origin {
             Origin::Snapshot(id) => (snapshots(&claim.tenant).join(id.as_str()), format!("snapshot {id}")),
@@ -219,14 +220,14 @@ impl Gateway {
         self.restore_archive(daemon, &claim.tenant, &path, &manifest, true).await
     }
 
-    pub(super) async fn restore_archive(
+    pub async fn restore_archive(
         &self,
-        daemon: Daemon,
+        daemon: ArchiveLink,
         tenant: &str,
         from: &Path,
         manifest: &Manifest,
         once: bool,
-    ) -> tonic::Result<()> {
+    ) -> Result<()> {
         // All are looked at first, so that the daemon deletes nothing for an archive that is not whole.
         let mut tars = Vec::new();
         for ((root, name), bytes) in ROOTS.into_iter().zip(manifest.bytes.iter().copied()) {
@@ -256,14 +257,8 @@ impl Gateway {
             }
             Ok(())
         };
-        let restore = async {
-            daemon
-                .processes()
-                .restore(ReceiverStream::new(requests))
-                .await
-                .map(drop)
-                .map_err(|status| daemon_failed(&status))
-        };
+        let restore =
+            async { daemon.restore(ReceiverStream::new(requests)).await.map_err(|error| daemon_failed(&error)) };
         let (mut send, mut restore) = (Box::pin(send), Box::pin(restore));
         tokio::select! {
             outcome = &mut restore => outcome,
@@ -275,12 +270,12 @@ impl Gateway {
     }
 }
 
-fn over_quota() -> tonic::Status {
+fn over_quota() -> Refusal {
     Reason::QuotaExceeded
         .because("The tenant's storage quota has no room for these files. Delete snapshots or close sessions.")
 }
 
-fn damaged() -> tonic::Status {
+fn damaged() -> Refusal {
     Reason::StorageUnavailable.because(DAMAGED)
 }
 

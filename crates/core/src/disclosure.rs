@@ -17,7 +17,7 @@ use thimble_model::{
 use thimble_policy::{Command, Decision, HOME, Outline, Request, Stdin, WORKSPACE};
 use thimble_proto::v1;
 
-use super::sealing::Sealer;
+use crate::sealing::Sealer;
 
 /// How many of the variables that a command names are tested for their effect. The others are withheld.
 const MAX_TESTED: usize = 8;

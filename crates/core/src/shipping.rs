@@ -4,45 +4,64 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use thimble_proto::{internal::storage_service_client::StorageServiceClient, transport::Part};
+use thimble_runtime::link::Dialer;
+use thimble_store::trail::{Spool, Trail};
 use tokio::{
     task::{AbortHandle, JoinSet},
     time::{sleep, timeout},
 };
 
-use super::{Args, Gateway, internal_host};
-
 /// With the time for draining, this must stay within the pod's grace period.
 const LAST_CHANCE: Duration = Duration::from_secs(90);
 const ATTEMPT: Duration = Duration::from_secs(10);
 
-pub fn start(gateway: &Arc<Gateway>, tasks: &mut JoinSet<()>) -> AbortHandle {
-    let (printer, shipper) = (gateway.clone(), gateway.clone());
-    std::thread::spawn(move || {
-        loop {
-            std::thread::sleep(Duration::from_millis(100));
-            printer.spool.print();
-            printer.spool.update_gauges();
-        }
-    });
-    tasks.spawn(async move {
-        loop {
-            sleep(Duration::from_secs(1)).await;
-            if let Err(error) = shipper.trail.ship(&shipper.spool).await {
-                tracing::warn!(error = format!("{error:#}"), "cannot ship audit records");
-            }
-        }
-    })
+#[derive(Clone)]
+pub struct Shipper {
+    pub spool: Arc<Spool>,
+    pub trail: Trail,
+    pub dialer: Dialer,
+    /// Resolves to every gateway that is ready.
+    pub gateway_host: String,
+    /// The spool is on the pod's own disk, and not on a volume that the next pod gets.
+    pub goes_with_pod: bool,
 }
 
-impl Gateway {
+impl Shipper {
+    pub fn start(&self, tasks: &mut JoinSet<()>) -> AbortHandle {
+        let printer = self.clone();
+        let shipper = self.clone();
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(Duration::from_millis(100));
+                printer.spool.print();
+                printer.spool.update_gauges();
+            }
+        });
+        tasks.spawn(async move {
+            loop {
+                sleep(Duration::from_secs(1)).await;
+                if let Err(error) = shipper.trail.ship(&shipper.spool).await {
+                    tracing::warn!(error = format!("{error:#}"), "cannot ship audit records");
+                }
+            }
+        })
+    }
+
+    /// Ships what is in the spool now, and says whether that was done in time.
+    pub async fn flush(&self, patience: Duration) -> bool {
+        let shipper = self.clone();
+        // A task of its own, so that no caller can cancel it halfway.
+        let shipping = tokio::spawn(async move { shipper.trail.ship(&shipper.spool).await });
+        matches!(timeout(patience, shipping).await, Ok(Ok(Ok(()))))
+    }
+
     /// A spool that goes with its pod is handed to another gateway, if the store does not take it.
-    pub(super) async fn empty_spool(&self, args: &Args) -> anyhow::Result<()> {
-        let goes_with_pod = args.store.s3_bucket.is_some();
+    pub async fn empty_spool(&self) -> anyhow::Result<()> {
         self.spool.close();
         let emptied = async {
             loop {
                 let shipped = timeout(ATTEMPT, self.trail.ship(&self.spool)).await.context("timed out").flatten();
-                if shipped.is_ok() || !goes_with_pod {
+                if shipped.is_ok() || !self.goes_with_pod {
                     return shipped;
                 }
                 let Err(error) = self.hand_over().await else { return Ok(()) };
@@ -57,8 +76,7 @@ impl Gateway {
 
     async fn hand_over(&self) -> anyhow::Result<()> {
         // A new connection each time, as the last may have led to a gateway that is going too.
-        let mut other =
-            StorageServiceClient::new(self.links.dialer.part(Part::Gateway, internal_host(&self.cluster.install)));
+        let mut other = StorageServiceClient::new(self.dialer.part(Part::Gateway, self.gateway_host.clone()));
         // Shipping goes in order, so it has got no further than the oldest file.
         let mut was_tried = true;
         while let Some((batch, _)) = self.spool.oldest().await? {

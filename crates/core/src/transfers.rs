@@ -9,10 +9,11 @@ use std::{
 use object_store::path::Path;
 use parking_lot::Mutex;
 use thimble_model::resources::{Quantity, SandboxTenant};
+use thimble_proto::{Refusal, Result};
 use thimble_store::{Store, unavailable};
 use tokio::sync::Semaphore;
 
-use super::{Gateway, archives::snapshots};
+use crate::archives::{Archives, snapshots};
 
 /// Listing a tenant's archives for every save would make a round of checkpoints quadratic. So a listing serves for a
 /// while, as long as it leaves far more room than other gateways can fill in that time.
@@ -51,9 +52,9 @@ impl Transfers {
     }
 }
 
-impl Gateway {
+impl Archives {
     /// How many more bytes the tenant may store, not counting what lies under `ignored`. `taken` are about to be.
-    pub(super) async fn storage_room(&self, tenant: &str, ignored: &Path, taken: u64) -> tonic::Result<u64> {
+    pub(super) async fn storage_room(&self, tenant: &str, ignored: &Path, taken: u64) -> Result<u64> {
         let (account, rooms) = (self.cluster.tenant(tenant)?, &self.transfers.rooms);
         let (generation, is_recent) = (account.metadata.generation, |room: &Room| room.listed_at.elapsed() < RECENT);
         let serves = |room: &&mut Room| is_recent(room) && room.generation == generation && room.bytes > AMPLE + taken;
@@ -68,7 +69,7 @@ impl Gateway {
         Ok(bytes)
     }
 
-    async fn measure_room(&self, tenant: &str, account: &SandboxTenant, ignored: &Path) -> tonic::Result<u64> {
+    async fn measure_room(&self, tenant: &str, account: &SandboxTenant, ignored: &Path) -> Result<u64> {
         let used_by = async |tenant: &str| {
             let mut sum = 0;
             for folder in [snapshots(tenant), Store::path(tenant, &["sessions"])] {
@@ -79,7 +80,7 @@ impl Gateway {
                     .map(|object| object.size)
                     .sum::<u64>();
             }
-            Ok::<_, tonic::Status>(sum)
+            Ok::<_, Refusal>(sum)
         };
         let mut room = account.quota().storage.map_or(u64::MAX, Quantity::whole).saturating_sub(used_by(tenant).await?);
         if let Some(total) = account.spec.total_quota.storage {

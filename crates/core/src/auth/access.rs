@@ -8,10 +8,9 @@ use thimble_model::{
     names::{Id, short_hash},
     resources::{Access, Cause, Role, SandboxTenant},
 };
-use thimble_proto::Reason;
+use thimble_proto::{Reason, Result};
 
-use super::{Caller, Principal, Scope};
-use crate::Gateway;
+use super::{Authenticator, Caller, Principal, Scope};
 
 /// A caller that has a role for a tenant.
 #[derive(Clone)]
@@ -30,7 +29,7 @@ impl Member {
         self.caller.scope()
     }
 
-    pub fn check_not_sub_agent(&self) -> tonic::Result<()> {
+    pub fn check_not_sub_agent(&self) -> Result<()> {
         self.scope().map_or(Ok(()), |_| Err(Reason::OutOfScope.because("A sub-agent's token cannot do this.")))
     }
 
@@ -104,9 +103,9 @@ impl Principal {
     }
 }
 
-impl Gateway {
+impl Authenticator {
     /// `named` may be empty if the credential serves one tenant.
-    pub fn authorize(&self, caller: Caller, named: &str, roles: &[Role]) -> tonic::Result<Member> {
+    pub(crate) fn authorize(&self, caller: Caller, named: &str, roles: &[Role]) -> Result<Member> {
         let principal = caller.principal.clone();
         let refuse = |tenant: &str, access, status| {
             let record = Record {
@@ -114,7 +113,7 @@ impl Gateway {
                 trace_id: caller.trace_id.clone(),
                 ..Record::new(Kind::Authentication, tenant)
             };
-            self.turn_away(record, status)
+            self.record_refusal(record, status)
         };
         // It reads the same whether or not the tenant exists.
         let stranger =
@@ -156,7 +155,7 @@ impl Gateway {
         })
     }
 
-    fn only_tenant(&self, principal: &Principal) -> tonic::Result<Option<String>> {
+    fn only_tenant(&self, principal: &Principal) -> Result<Option<String>> {
         if let Principal::SubAgent(scope) = principal {
             return Ok(Some(scope.tenant.clone()));
         }

@@ -13,13 +13,12 @@ use anyhow::{Context, ensure};
 use futures::FutureExt;
 use governor::DefaultDirectRateLimiter;
 use jiff::Timestamp;
-use jsonwebtoken::{Algorithm, DecodingKey, Validation, errors::ErrorKind};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::{Api, api::PostParams};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
-use thimble_proto::Reason;
+use thimble_proto::{Reason, Result};
 use thimble_runtime::{cluster::Kubernetes, metrics};
 
 use super::{Principal, access::texts, key_set::KeySet, limiter, unauthenticated};
@@ -57,7 +56,7 @@ pub struct Verifier {
 
 #[derive(Clone)]
 struct Answer {
-    principal: tonic::Result<Arc<Principal>>,
+    principal: Result<Arc<Principal>>,
     expires_at: i64,
     given: Instant,
     /// When checking it again was last begun, and whether that failed for want of an answer.
@@ -86,7 +85,7 @@ impl Verifier {
         }))
     }
 
-    pub fn remembered(self: &Arc<Self>, hash: &str, token: &str) -> Option<tonic::Result<Arc<Principal>>> {
+    pub fn remembered(self: &Arc<Self>, hash: &str, token: &str) -> Option<Result<Arc<Principal>>> {
         let mut remembered = self.remembered.lock();
         let answer = remembered.get_mut(hash)?;
         if Timestamp::now().as_second() >= answer.expires_at {
@@ -111,7 +110,7 @@ impl Verifier {
         Some(answer.principal.clone())
     }
 
-    pub async fn verify(self: &Arc<Self>, hash: String, token: &str) -> tonic::Result<Arc<Principal>> {
+    pub async fn verify(self: &Arc<Self>, hash: String, token: &str) -> Result<Arc<Principal>> {
         let _turn = self.turns[usize::from_str_radix(&hash[..1], 16).unwrap_or(0)].lock().await;
         if let Some(answer) = self.remembered(&hash, token) {
             return answer;
@@ -121,7 +120,7 @@ impl Verifier {
         self.remembered(&hash, token).unwrap_or(outcome)
     }
 
-    async fn check(&self, hash: String, token: &str) -> tonic::Result<Arc<Principal>> {
+    async fn check(&self, hash: String, token: &str) -> Result<Arc<Principal>> {
         let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(token)
             .map_err(|_| unauthenticated("it is not a known API key or a token"))?;
         let expires_at = claims["exp"].as_i64().ok_or_else(|| unauthenticated("it has no expiry"))?;
@@ -148,7 +147,7 @@ impl Verifier {
         principal
     }
 
-    async fn review(&self, token: &str, claims: &Value) -> tonic::Result<Principal> {
+    async fn review(&self, token: &str, claims: &Value) -> Result<Principal> {
         if !claims["sub"].as_str().is_some_and(|subject| subject.starts_with("system:serviceaccount:")) {
             return Err(unauthenticated("its issuer is not known here"));
         }
@@ -158,10 +157,9 @@ impl Verifier {
         let (algorithm, key_id) = header(token)?;
         match self.cluster_keys.find(key_id.as_deref()).await.filter(|keys| !keys.is_empty()) {
             Some(keys) => validate(token, algorithm, &keys, AUDIENCE)?,
-            None => self
-                .doubtful_reviews
-                .check()
-                .map_err(|_| Reason::RateLimited.retry_after("Too many unknown tokens.", Duration::from_secs(1)))?,
+            None => self.doubtful_reviews.check().map_err(|_| {
+                Reason::RateLimited.because("Too many unknown tokens.").retry_after(Duration::from_secs(1))
+            })?,
         }
         metrics::IDENTITY_LOOKUPS.with_label_values(&["review"]).inc();
         let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: Some(vec![AUDIENCE.into()]) };
@@ -197,7 +195,7 @@ async fn fetch_keys(http: reqwest::Client, issuer: String) -> anyhow::Result<Val
     .await
 }
 
-async fn check_oidc(issuer: &IssuerSettings, keys: &KeySet, token: &str, claims: Value) -> tonic::Result<Principal> {
+async fn check_oidc(issuer: &IssuerSettings, keys: &KeySet, token: &str, claims: Value) -> Result<Principal> {
     let (algorithm, key_id) = header(token)?;
     let keys = keys.find(key_id.as_deref()).await;
     let keys = keys.ok_or_else(|| {
@@ -212,13 +210,13 @@ async fn check_oidc(issuer: &IssuerSettings, keys: &KeySet, token: &str, claims:
 }
 
 /// With a shared-secret algorithm, a public key would be the secret.
-fn header(token: &str) -> tonic::Result<(Algorithm, Option<String>)> {
+fn header(token: &str) -> Result<(Algorithm, Option<String>)> {
     let header = jsonwebtoken::decode_header(token).ok();
     let header = header.filter(|header| !matches!(header.alg, Algorithm::HS256 | Algorithm::HS384 | Algorithm::HS512));
     header.map(|header| (header.alg, header.kid)).ok_or_else(|| unauthenticated("its algorithm is not accepted"))
 }
 
-fn validate(token: &str, algorithm: Algorithm, keys: &[DecodingKey], audience: &str) -> tonic::Result<()> {
+fn validate(token: &str, algorithm: Algorithm, keys: &[DecodingKey], audience: &str) -> Result<()> {
     let mut validation = Validation::new(algorithm);
     validation.set_audience(&[audience]);
     validation.set_required_spec_claims(&["exp", "aud", "iss", "sub"]);

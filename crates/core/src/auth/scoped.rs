@@ -5,7 +5,7 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use thimble_model::resources::SandboxSession;
-use thimble_proto::v1::issue_token_request::Operation;
+use thimble_proto::{Result, v1::issue_token_request::Operation};
 
 use super::{Revocations, unauthenticated};
 
@@ -61,7 +61,7 @@ impl Scope {
     }
 
     /// `None` if it is another kind of token.
-    pub(super) fn read(token: &str, key: &hmac::Key) -> Option<tonic::Result<Self>> {
+    pub(super) fn read(token: &str, key: &hmac::Key) -> Option<Result<Self>> {
         let bytes = URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).unwrap_or_default();
         let claims = bytes.split_at_checked(32).filter(|(tag, claims)| hmac::verify(key, claims, tag).is_ok());
         Some(match claims.and_then(|(_, claims)| serde_json::from_slice::<Self>(claims).ok()) {

@@ -13,21 +13,14 @@ use std::{
 };
 
 use futures::StreamExt;
-use jiff::Timestamp;
 use parking_lot::Mutex;
 use thimble_model::resources::SandboxSession;
 use thimble_policy::{Rate, Span, ToolInfo};
-use thimble_proto::Reason;
-use thimble_runtime::{
-    cluster::{ApiError, Cluster},
-    metrics,
-};
+use thimble_proto::{Reason, Refusal, Result};
+use thimble_runtime::metrics;
 
 use self::{anomalies::Anomalies, throttle::Throttle, usage::Ledger};
-use super::{
-    Gateway,
-    auth::{Member, ScopeLimits},
-};
+use crate::auth::{Member, ScopeLimits};
 
 pub use self::{
     anomalies::MEASURES,
@@ -73,9 +66,9 @@ impl Meter {
     }
 }
 
-pub(super) fn refuse(reason: Reason, message: &str, retry_after: Option<Duration>) -> tonic::Status {
+pub(super) fn refuse(reason: Reason, message: &str, retry_after: Option<Duration>) -> Refusal {
     metrics::REFUSALS.with_label_values(&[reason.as_str()]).inc();
-    retry_after.map_or_else(|| reason.because(message), |delay| reason.retry_after(message, delay))
+    retry_after.map_or_else(|| reason.because(message), |delay| reason.because(message).retry_after(delay))
 }
 
 impl Brakes {
@@ -87,7 +80,7 @@ impl Brakes {
         act(tenants.entry(member.tenant.to_string()).or_default())
     }
 
-    pub fn pass_tenant(&self, member: &Member) -> tonic::Result<()> {
+    pub fn pass_tenant(&self, member: &Member) -> Result<()> {
         self.with_tenant(member, |throttle| {
             throttle.pass(member.account.spec.limits.rate.unwrap_or(TENANT_RATE), "This tenant")
         })
@@ -108,7 +101,7 @@ impl Brakes {
         session: &SandboxSession,
         limits: &thimble_policy::Brakes,
         tool: Option<&ToolInfo>,
-    ) -> tonic::Result<Vec<Slot>> {
+    ) -> Result<Vec<Slot>> {
         let (meter, agent) = (self.meter(session), member.agent());
         if let Some(wait) = meter.ledger.lock().pause(session, agent) {
             let message = "Work is paused after too many denials, timeouts or failures. Do not repeat what failed: change \
@@ -140,13 +133,13 @@ impl Brakes {
         Ok(slots)
     }
 
-    pub fn occupy_tenant(&self, member: &Member) -> tonic::Result<Slot> {
+    pub fn occupy_tenant(&self, member: &Member) -> Result<Slot> {
         let most = member.account.spec.limits.concurrency.map_or(TENANT_CONCURRENCY, NonZeroU32::get);
         self.with_tenant(member, |throttle| throttle.occupy(most, "This tenant"))
     }
 
     /// For watching approvals, and for following or reading the audit trail.
-    pub fn occupy_watch(&self, member: &Member) -> tonic::Result<Slot> {
+    pub fn occupy_watch(&self, member: &Member) -> Result<Slot> {
         self.with_tenant(member, |throttle| throttle.occupy_watch(TENANT_WATCHES))
     }
 
@@ -157,7 +150,7 @@ impl Brakes {
         session: &SandboxSession,
         limits: &thimble_policy::Brakes,
         amount: Used,
-    ) -> tonic::Result<()> {
+    ) -> Result<()> {
         check_budgets(&mut self.meter(session).ledger.lock(), session, budgets(member, limits), amount)
     }
 
@@ -168,7 +161,7 @@ impl Brakes {
         session: &SandboxSession,
         limits: &thimble_policy::Brakes,
         amount: Used,
-    ) -> tonic::Result<()> {
+    ) -> Result<()> {
         let meter = self.meter(session);
         let mut ledger = meter.ledger.lock();
         check_budgets(&mut ledger, session, budgets(member, limits), amount)?;
@@ -240,10 +233,10 @@ impl Brakes {
     }
 }
 
-pub async fn keep_saved(gateway: Arc<Gateway>) {
+pub async fn keep_saved(brakes: Arc<Brakes>, cluster: Arc<Cluster>) {
     loop {
-        let _ = tokio::time::timeout(Duration::from_secs(5), gateway.brakes.urgent.notified()).await;
-        gateway.brakes.save(&gateway.cluster, false).await;
+        let _ = tokio::time::timeout(Duration::from_secs(5), brakes.urgent.notified()).await;
+        brakes.save(&cluster, false).await;
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }
@@ -260,7 +253,7 @@ fn check_budgets<'a>(
     session: &SandboxSession,
     budgets: impl Iterator<Item = (&'a str, Used)>,
     amount: Used,
-) -> tonic::Result<()> {
+) -> Result<()> {
     for (name, budget) in budgets {
         if let Some(what) = ledger.used(session, name).lacks(amount, budget) {
             let whose = if name.is_empty() { "session" } else { "sub-agent" };

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter, clock::Clock};
 use thimble_policy::Rate;
-use thimble_proto::Reason;
+use thimble_proto::{Reason, Result};
 
 use super::refuse;
 
@@ -20,13 +20,13 @@ pub struct Slot(#[expect(dead_code, reason = "its references are the count")] Ar
 
 impl Throttle {
     /// Applies the rate and then the cap, each if there is one.
-    pub fn admit(&mut self, rate: Option<Rate>, most: Option<u32>, who: &str) -> tonic::Result<Option<Slot>> {
+    pub fn admit(&mut self, rate: Option<Rate>, most: Option<u32>, who: &str) -> Result<Option<Slot>> {
         rate.map(|rate| self.pass(rate, who)).transpose()?;
         most.map(|most| self.occupy(most, who)).transpose()
     }
 
     /// A whole period's calls may come at once.
-    pub fn pass(&mut self, rate: Rate, who: &str) -> tonic::Result<()> {
+    pub fn pass(&mut self, rate: Rate, who: &str) -> Result<()> {
         self.limiter.take_if(|(known, _)| *known != rate);
         let (_, limiter) = self.limiter.get_or_insert_with(|| {
             let quota = Quota::with_period(rate.per.get() / rate.calls.get())
@@ -39,11 +39,11 @@ impl Throttle {
         })
     }
 
-    pub fn occupy(&mut self, most: u32, who: &str) -> tonic::Result<Slot> {
+    pub fn occupy(&mut self, most: u32, who: &str) -> Result<Slot> {
         take_slot(&self.under_way, most, who, "calls under way")
     }
 
-    pub fn occupy_watch(&mut self, most: u32) -> tonic::Result<Slot> {
+    pub fn occupy_watch(&mut self, most: u32) -> Result<Slot> {
         take_slot(&self.watches, most, "This tenant", "watches and reads of the audit trail")
     }
 
@@ -52,7 +52,7 @@ impl Throttle {
     }
 }
 
-fn take_slot(taken: &Arc<()>, most: u32, who: &str, what: &str) -> tonic::Result<Slot> {
+fn take_slot(taken: &Arc<()>, most: u32, who: &str, what: &str) -> Result<Slot> {
     if Arc::strong_count(taken) > most as usize {
         let message = format!("{who} may have {most} {what} at once. Wait for one to end, or cancel it.");
         return Err(refuse(Reason::TooManyAtOnce, &message, Some(Duration::from_secs(1))));

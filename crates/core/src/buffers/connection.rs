@@ -1,20 +1,16 @@
-//! A client's connection that the gateway can close from outside the server.
+//! The handle by which a client's connection is closed when its calls hold too much memory.
 
 use std::{
-    io::{self, IoSlice},
-    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    task::{Context, Poll},
+    task::Waker,
 };
 
 use futures::task::AtomicWaker;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tonic::transport::server::Connected;
 
-/// Each request has that of its connection among its extensions.
+/// A front makes one for each connection, and ends the connection once this is closed.
 #[derive(Clone, Default)]
 pub struct Connection(Arc<State>);
 
@@ -25,7 +21,7 @@ struct State {
 }
 
 impl Connection {
-    pub fn close(&self) {
+    pub(super) fn close(&self) {
         self.0.is_closed.store(true, Ordering::SeqCst);
         self.0.server.wake();
     }
@@ -34,66 +30,11 @@ impl Connection {
         self.0.is_closed.load(Ordering::SeqCst)
     }
 
-    pub fn id(&self) -> usize {
+    pub fn wake_when_closed(&self, waker: &Waker) {
+        self.0.server.register(waker);
+    }
+
+    pub(super) fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
-    }
-}
-
-pub struct Closable<T> {
-    io: T,
-    connection: Connection,
-}
-
-impl<T: Unpin> Closable<T> {
-    pub fn new(io: T) -> Self {
-        Self { io, connection: Connection::default() }
-    }
-
-    fn if_open(self: Pin<&mut Self>, context: &Context<'_>) -> io::Result<Pin<&mut T>> {
-        self.connection.0.server.register(context.waker());
-        if self.connection.is_closed() {
-            return Err(io::ErrorKind::ConnectionAborted.into());
-        }
-        Ok(Pin::new(&mut self.get_mut().io))
-    }
-}
-
-impl<T> Connected for Closable<T> {
-    type ConnectInfo = Connection;
-
-    fn connect_info(&self) -> Connection {
-        self.connection.clone()
-    }
-}
-
-impl<T: AsyncRead + Unpin> AsyncRead for Closable<T> {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.if_open(context)?.poll_read(context, out)
-    }
-}
-
-impl<T: AsyncWrite + Unpin> AsyncWrite for Closable<T> {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        self.if_open(context)?.poll_write(context, data)
-    }
-
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        data: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.if_open(context)?.poll_write_vectored(context, data)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.io.is_write_vectored()
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.if_open(context)?.poll_flush(context)
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.if_open(context)?.poll_shutdown(context)
     }
 }

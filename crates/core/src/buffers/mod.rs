@@ -5,7 +5,6 @@
 //! no new work. If memory runs short all the same, the connection that holds most for the largest holder is closed,
 //! which is the only way to take back what is queued for a client.
 
-mod bodies;
 mod connection;
 
 use std::{
@@ -20,16 +19,13 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 use thimble_proto::{
-    Reason,
+    Reason, Result,
     transport::{CHUNK, STREAM_WINDOW},
 };
 
 use super::brakes::refuse;
 
-pub use self::{
-    bodies::{meter_request, meter_response},
-    connection::{Closable, Connection},
-};
+pub use self::connection::Connection;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// What piles up on the way from a daemon while a client does not read.
@@ -69,13 +65,18 @@ pub struct Held {
 }
 
 impl CallBuffers {
-    pub fn assign(&self, account: &str, tenant: &str) {
+    pub(crate) fn assign(&self, account: &str, tenant: &str) {
         self.owner.get_or_init(|| Owner { account: account.to_owned(), tenant: tenant.to_owned() });
     }
 
     /// Its reply is a daemon's stream.
-    pub fn note_relay(&self) {
+    pub(crate) fn note_relay(&self) {
         self.relays.store(true, Relaxed);
+    }
+
+    /// Whether the reply's next part waits for the client to make room.
+    pub fn set_waiting(&self, is_waiting: bool) {
+        self.is_waiting.store(is_waiting, Relaxed);
     }
 
     pub fn hold(self: &Arc<Self>, bytes: usize) -> Held {
@@ -101,7 +102,7 @@ impl Drop for Held {
 }
 
 impl Buffers {
-    pub fn new(memory_limit: u64) -> Self {
+    pub(crate) fn new(memory_limit: u64) -> Self {
         Self { memory_limit, calls: Mutex::default(), over_share: RwLock::default() }
     }
 
@@ -116,7 +117,7 @@ impl Buffers {
         call
     }
 
-    pub fn check_share(&self, tenant: &str) -> tonic::Result<()> {
+    pub(crate) fn check_share(&self, tenant: &str) -> Result<()> {
         if !self.over_share.read().contains(tenant) {
             return Ok(());
         }
@@ -124,7 +125,7 @@ impl Buffers {
         Err(refuse(Reason::TooManyAtOnce, message, Some(Duration::from_secs(1))))
     }
 
-    pub async fn keep_bounded(&self) {
+    pub(crate) async fn keep_bounded(&self) {
         loop {
             tokio::time::sleep(INTERVAL).await;
             self.enforce(resident_bytes);

@@ -16,7 +16,7 @@ use thimble_model::{
     text::clip,
 };
 use thimble_policy::{Decision, Verdict};
-use thimble_proto::{Reason, v1};
+use thimble_proto::{Reason, Refusal, Result, v1};
 use thimble_runtime::{cluster::Key, service::without_stalling};
 use tokio::time::{Instant, timeout_at};
 
@@ -48,7 +48,7 @@ impl Call {
         action: &Action<'_>,
         mut decision: Decision,
         record: &mut Record,
-    ) -> tonic::Result<(Self, Decision)> {
+    ) -> Result<(Self, Decision)> {
         let mut call = self;
         let deadline = Instant::now() + Duration::from_secs(call.options.approval_wait_seconds.into());
         while decision.verdict == Verdict::Ask {
@@ -87,7 +87,7 @@ impl Call {
     }
 
     /// The decision that `permit` would act on now, and the approval that it rests on. It changes nothing.
-    pub async fn foresee(&self, action: &Action<'_>) -> tonic::Result<(Decision, String)> {
+    pub(super) async fn foresee(&self, action: &Action<'_>) -> Result<(Decision, String)> {
         let decision = (action.judge)(&self.policies, None)?;
         if decision.verdict != Verdict::Ask {
             return Ok((decision, String::new()));
@@ -96,9 +96,7 @@ impl Call {
         let (verdict, reason, approval) = match &standing {
             Standing::Unasked => return Ok((decision, String::new())),
             Standing::Pending(approval) => return Ok((decision, approval.name_any())),
-            Standing::Rejected(approval) => {
-                (Verdict::Deny, rejection(approval).message().to_owned(), approval.name_any())
-            }
+            Standing::Rejected(approval) => (Verdict::Deny, rejection(approval).message, approval.name_any()),
             Standing::Granted(grants) => {
                 let grant = grants.last().map(|grant| grant.name_any()).unwrap_or_default();
                 (Verdict::Allow, "An approver has allowed its rules for this session.".to_owned(), grant)
@@ -119,12 +117,12 @@ impl Call {
         Ok((Decision { verdict, reason, ..decision }, approval))
     }
 
-    async fn look_up(&self, action: &Action<'_>, decision: &Decision) -> tonic::Result<Lookup> {
-        let approvals = &self.gateway.approvals;
+    async fn look_up(&self, action: &Action<'_>, decision: &Decision) -> Result<Lookup> {
+        let approvals = &self.pipeline.catalog.approvals;
         let record = &action.record;
         let unkeyed =
             short_hash([self.session.id(), self.member.agent(), record.kind.as_str(), &(action.fingerprint)()]);
-        let fingerprint = self.gateway.sealer.hash(&unkeyed);
+        let fingerprint = self.pipeline.sealer.hash(&unkeyed);
         // An approval that is not sealed has its request in the open, and a fingerprint that needs no key.
         let is_for_it = |approval: &&Arc<SandboxApproval>| {
             approval.spec.fingerprint == *if approval.spec.sealed.is_empty() { &unkeyed } else { &fingerprint }
@@ -149,8 +147,8 @@ impl Call {
         })
     }
 
-    fn edit_of(&self, approval: &SandboxApproval) -> tonic::Result<String> {
-        disclosure::exact_edit(approval, &self.gateway.sealer).ok_or_else(|| {
+    fn edit_of(&self, approval: &SandboxApproval) -> Result<String> {
+        disclosure::exact_edit(approval, &self.pipeline.sealer).ok_or_else(|| {
             Reason::ApprovalClosed.because("The approver's edit cannot be read. Have it revoked, and ask again.")
         })
     }
@@ -163,11 +161,11 @@ impl Call {
         action: &Action<'_>,
         record: &Record,
         user: &str,
-    ) -> tonic::Result<bool> {
+    ) -> Result<bool> {
         self.await_pod().await?;
-        self.gateway.spool.check_room()?;
+        self.pipeline.spool.check_room()?;
         let affordable =
-            self.gateway.brakes.check_budget(&self.member, &self.session, &self.limits.brakes, action.cost);
+            self.pipeline.brakes.check_budget(&self.member, &self.session, &self.limits.brakes, action.cost);
         affordable.map_err(|status| self.refuse(record.clone(), status, false))?;
         let used = json!({"state": ApprovalState::Used, "deliveredAt": Timestamp::now(), "usedBy": user});
         Ok(self.mark(approval, used).await?.is_some())
@@ -178,9 +176,9 @@ impl Call {
         &self,
         approval: &SandboxApproval,
         status: serde_json::Value,
-    ) -> tonic::Result<Option<Arc<SandboxApproval>>> {
+    ) -> Result<Option<Arc<SandboxApproval>>> {
         let (key, version) = (Key::of(&approval.metadata), approval.resource_version().unwrap_or_default());
-        Ok(self.gateway.approvals.patch_unchanged(&key, &version, json!({"status": status})).await?)
+        Ok(self.pipeline.catalog.approvals.patch_unchanged(&key, &version, json!({"status": status})).await?)
     }
 
     async fn await_decision(
@@ -189,25 +187,33 @@ impl Call {
         decision: &Decision,
         deadline: Instant,
         record: &Record,
-    ) -> tonic::Result<()> {
-        let (gateway, key, id) = (&self.gateway, Key::of(&approval.metadata), approval.name_any());
+    ) -> Result<()> {
+        let (pipeline, key, id) = (&self.pipeline, Key::of(&approval.metadata), approval.name_any());
         let is_settled = || {
-            gateway
+            pipeline
+                .catalog
                 .approvals
                 .get(&key)
                 .is_none_or(|now| now.state(Timestamp::now()) != ApprovalState::Pending)
                 .then_some(())
         };
-        let waited = gateway
+        let waited = pipeline
             .draining
-            .run_until_cancelled(timeout_at(deadline, gateway.cluster.changes_to(self.session.id()).until(is_settled)))
+            .run_until_cancelled(timeout_at(
+                deadline,
+                pipeline.catalog.cluster.changes_to(self.session.id()).until(is_settled),
+            ))
             .await;
-        let has_expired =
-            gateway.approvals.get(&key).is_some_and(|now| now.state(Timestamp::now()) == ApprovalState::Expired);
+        let has_expired = pipeline
+            .catalog
+            .approvals
+            .get(&key)
+            .is_some_and(|now| now.state(Timestamp::now()) == ApprovalState::Expired);
         let record = Record { approval: id.clone(), ..record.clone() };
         if has_expired {
             let status = Reason::ApprovalClosed
-                .with("Nobody decided in time. Repeat the call to ask again.", &[("approval", &id)]);
+                .because("Nobody decided in time. Repeat the call to ask again.")
+                .with("approval", &id);
             return Err(self.refuse(record, status, false));
         }
         if matches!(waited, Some(Ok(()))) {
@@ -219,19 +225,18 @@ impl Call {
             reasons.join(" ")
         );
         let spec = &approval.spec;
-        let metadata = [
-            ("approval", &*id),
-            ("policy", &spec.policy),
-            ("rule", &spec.rule),
-            ("rules", &record.asking_rules.join(",")),
-            ("alternative", &spec.alternative),
-        ];
-        let status = Reason::ApprovalRequired.with(message, &metadata);
+        let status = Reason::ApprovalRequired
+            .because(message)
+            .with("approval", &id)
+            .with("policy", &spec.policy)
+            .with("rule", &spec.rule)
+            .with("rules", record.asking_rules.join(","))
+            .with("alternative", &spec.alternative);
         Err(self.refuse(Record { message: decision.summary.clone(), ..record }, status, false))
     }
 
-    async fn ask(&self, action: &Action<'_>, decision: &Decision, lookup: &Lookup) -> tonic::Result<()> {
-        let gateway = &self.gateway;
+    async fn ask(&self, action: &Action<'_>, decision: &Decision, lookup: &Lookup) -> Result<()> {
+        let pipeline = &self.pipeline;
         let Lookup { fingerprint, next_number: number, .. } = lookup;
         if lookup.pending >= MAX_PENDING {
             return Err(Reason::TooManyAtOnce.because(format!(
@@ -244,7 +249,7 @@ impl Call {
             thread: self.session.spec.thread.to_string(),
             session_uid: self.session.id().to_owned(),
             fingerprint: fingerprint.clone(),
-            sealed: gateway.sealer.seal(fingerprint, exact.encode_to_vec()),
+            sealed: pipeline.sealer.seal(fingerprint, exact.encode_to_vec()),
             hidden_denials: few(decision.hidden_denials.iter()),
             caller: self.member.name.clone(),
             holder: self.member.holder(),
@@ -254,11 +259,14 @@ impl Call {
         };
         let mut approval = SandboxApproval::new(&format!("a-{}-{number}", &fingerprint[..16]), spec);
         approval.metadata.owner_references = thimble_runtime::cluster::owned_by(&*self.session);
-        match gateway.approvals.create(self.session.namespace_name(), &approval).await {
-            Ok(made) => gateway.spool.note(self.sign(Record::approval(&made, "requested"))),
+        match pipeline.catalog.approvals.create(self.session.namespace_name(), &approval).await {
+            Ok(made) => pipeline.spool.note(self.sign(Record::approval(&made, "requested"))),
             Err(error) if error.is_conflict() => {
-                let other =
-                    gateway.approvals.refresh(&Key::new(self.session.namespace_name(), &approval.name_any())).await?;
+                let other = pipeline
+                    .catalog
+                    .approvals
+                    .refresh(&Key::new(self.session.namespace_name(), &approval.name_any()))
+                    .await?;
                 if other.is_none_or(|other| other.spec.fingerprint != *fingerprint) {
                     return Err(error.into());
                 }
@@ -269,7 +277,7 @@ impl Call {
     }
 
     /// The request as an approver may see it, secrets included.
-    fn describe(&self, action: &Action<'_>, decision: &Decision) -> tonic::Result<v1::Approval> {
+    fn describe(&self, action: &Action<'_>, decision: &Decision) -> Result<v1::Approval> {
         let stdin = (action.stdin)();
         if decision.normalized.len() + stdin.len() + action.env.values().map(String::len).sum::<usize>() > MAX_SHOWN {
             let message = format!(
@@ -303,10 +311,10 @@ fn few<'a>(items: impl Iterator<Item = &'a String>) -> Vec<String> {
     items.take(100).map(|item| clip(item, 1024)).collect()
 }
 
-fn rejection(approval: &SandboxApproval) -> tonic::Status {
+fn rejection(approval: &SandboxApproval) -> Refusal {
     let why = approval.decision().message;
     let message = format!("An approver rejected this. Do not try to get around it. {why}");
-    Reason::ApprovalRejected.with(message.trim(), &[("approval", &approval.name_any()), ("message", &why)])
+    Reason::ApprovalRejected.because(message.trim()).with("approval", approval.name_any()).with("message", why)
 }
 
 fn sequence(approval: &SandboxApproval) -> u64 {

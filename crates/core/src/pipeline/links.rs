@@ -8,9 +8,13 @@ use std::{
 
 use parking_lot::Mutex;
 use prost::Message;
+use thimble_policy::{Policies, Policy};
 use thimble_proto::{
-    Reason,
-    internal::{Context, Empty, daemon_service_client::DaemonServiceClient},
+    Reason, Result,
+    internal::{
+        ArchiveRequest, Chunk, Context, Empty, FreezeRequest, FreezeResponse, RestoreRequest,
+        daemon_service_client::DaemonServiceClient,
+    },
     pod::CONTEXT_HEADER,
     v1::file_service_client::FileServiceClient,
 };
@@ -19,19 +23,22 @@ use thimble_runtime::{
     link::Dialer,
 };
 use tokio::sync::OnceCell;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{
+    Streaming,
     metadata::BinaryMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
     transport::Channel,
 };
 
-use crate::Gateway;
+use crate::archives::Archives;
 
 /// Bounds the memory for connections by the sessions in use, rather than by all that there are.
 const MAX_IDLE: Duration = Duration::from_mins(5);
 
 pub struct Links {
-    pub dialer: Dialer,
+    dialer: Dialer,
+    archives: Arc<Archives>,
     /// By pod UID, with when each was last used.
     open: Mutex<HashMap<String, (Arc<Link>, Option<Instant>)>>,
 }
@@ -43,7 +50,7 @@ struct Link {
     prepared: OnceCell<()>,
 }
 
-/// A pod's daemon, called in one context.
+/// A pod's daemon, called in one context. It can do anything, so only the pipeline can use it.
 #[derive(Clone)]
 pub struct Daemon(InterceptedService<Channel, ContextHeader>);
 
@@ -58,18 +65,40 @@ impl Interceptor for ContextHeader {
 }
 
 impl Daemon {
-    pub fn processes(self) -> DaemonServiceClient<InterceptedService<Channel, ContextHeader>> {
+    pub(super) fn processes(self) -> DaemonServiceClient<InterceptedService<Channel, ContextHeader>> {
         DaemonServiceClient::new(self.0)
     }
 
-    pub fn files(self) -> FileServiceClient<InterceptedService<Channel, ContextHeader>> {
+    pub(super) fn files(self) -> FileServiceClient<InterceptedService<Channel, ContextHeader>> {
         FileServiceClient::new(self.0)
     }
 }
 
+/// A daemon that can only be asked to save and restore its files.
+#[derive(Clone)]
+pub struct ArchiveLink(pub(super) Daemon);
+
+impl ArchiveLink {
+    pub async fn is_restored(&self) -> tonic::Result<bool> {
+        Ok(self.0.clone().processes().status(Empty {}).await?.into_inner().restored)
+    }
+
+    pub async fn freeze(&self, request: FreezeRequest) -> tonic::Result<FreezeResponse> {
+        Ok(self.0.clone().processes().freeze(request).await?.into_inner())
+    }
+
+    pub async fn archive(&self, request: ArchiveRequest) -> tonic::Result<Streaming<Chunk>> {
+        Ok(self.0.clone().processes().archive(request).await?.into_inner())
+    }
+
+    pub async fn restore(self, pieces: ReceiverStream<RestoreRequest>) -> tonic::Result<()> {
+        self.0.processes().restore(pieces).await.map(drop)
+    }
+}
+
 impl Links {
-    pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, open: Mutex::default() }
+    pub fn new(dialer: Dialer, archives: Arc<Archives>) -> Self {
+        Self { dialer, archives, open: Mutex::default() }
     }
 
     fn to(&self, pod: &SandboxPod) -> Option<Arc<Link>> {
@@ -116,20 +145,17 @@ impl Links {
             _ => {}
         }
     }
-}
 
-pub async fn close_idle_links(gateway: Arc<Gateway>) {
-    loop {
-        tokio::time::sleep(MAX_IDLE / 5).await;
-        gateway.links.open.lock().retain(|_, (_, used)| used.is_none_or(|used| used.elapsed() < MAX_IDLE));
+    pub async fn keep_closing_idle(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(MAX_IDLE / 5).await;
+            self.open.lock().retain(|_, (_, used)| used.is_none_or(|used| used.elapsed() < MAX_IDLE));
+        }
     }
-}
 
-impl Gateway {
     /// The pod's daemon, once it has the files that it is to start with. `context` need not say what the claim does.
-    pub(super) async fn daemon(&self, pod: &SandboxPod, context: Context) -> tonic::Result<Daemon> {
+    pub(super) async fn daemon(&self, pod: &SandboxPod, context: Context) -> Result<Daemon> {
         let (link, claim) = self
-            .links
             .to(pod)
             .zip(pod.claim.as_ref())
             .ok_or_else(|| Reason::SessionNotReady.because("The sandbox is restarting."))?;
@@ -147,15 +173,17 @@ impl Gateway {
         ));
         if let Some(origin) = &claim.origin {
             // Boxed, or every command would carry room for a restore.
-            link.prepared.get_or_try_init(|| Box::pin(self.restore_origin(daemon.clone(), claim, origin))).await?;
+            link.prepared
+                .get_or_try_init(|| Box::pin(self.archives.restore_origin(ArchiveLink(daemon.clone()), claim, origin)))
+                .await?;
         }
         Ok(daemon)
     }
 
     /// For saving and restoring on the operator's word. Its file rules deny everything.
-    pub async fn daemon_for_storage(&self, pod: &SandboxPod) -> tonic::Result<Daemon> {
-        let policies =
-            thimble_policy::Policies::new(Arc::new(thimble_policy::Policy::refusing("storage", "")), Vec::new());
-        self.daemon(pod, Context { file_rules: policies.file_rules().to_json(), ..Context::default() }).await
+    pub async fn for_archives(&self, pod: &SandboxPod) -> Result<ArchiveLink> {
+        let policies = Policies::new(Arc::new(Policy::refusing("storage", "")), Vec::new());
+        let context = Context { file_rules: policies.file_rules().to_json(), ..Context::default() };
+        self.daemon(pod, context).await.map(ArchiveLink)
     }
 }

@@ -1,15 +1,18 @@
 //! The one way to a sandbox.
 //!
-//! An authenticated [`Caller`] becomes a [`Call`] on a session, the call's [`Action`] is limited, decided and recorded,
-//! and only then is there a [`Permit`], which alone reaches a daemon for a caller. Its fields are private to this
-//! module. The one other way is `daemon_for_storage`, for saving and restoring on the operator's word.
+//! An authenticated caller enters the [`Pipeline`] and becomes a [`Call`] on a session. What the call wants is limited,
+//! decided and recorded, and only then is there a [`Permit`]. The permit holds the request that was judged, and is the
+//! only way to send it: no client of a daemon leaves this module, but for one that can only save and restore files.
 
 mod approval;
+mod command;
+mod file;
+mod file_actions;
 mod links;
-mod lookup;
-mod notices;
 mod permit;
-mod readiness;
+mod port;
+mod processes;
+mod receipt;
 mod standing;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -19,94 +22,129 @@ use thimble_audit::{Kind, Record};
 use thimble_model::{
     entitlements::Entitlements,
     resources::{AskingRule, Role, SandboxSession},
+    text::clip,
 };
 use thimble_policy::{Ask, Decision, Limits, Policies, ToolInfo, Verdict};
 use thimble_proto::{
-    Reason,
+    Addressed, Reason, Refusal, Result,
     v1::{CallOptions, issue_token_request::Operation},
 };
-use thimble_runtime::metrics;
+use thimble_runtime::{cluster::SandboxPod, metrics};
+use thimble_store::trail::Spool;
+use tokio_util::sync::CancellationToken;
 
-use super::{
-    Gateway,
-    auth::{Caller, Member},
-    brakes::{Trouble, Used},
+use crate::{
+    auth::{Admission, Caller, Member},
+    brakes::{Brakes, Trouble, Used},
+    buffers::Buffers,
+    catalog::Catalog,
+    sealing::Sealer,
 };
 
 pub use self::{
-    links::{Daemon, Links, close_idle_links},
-    lookup::parse_thread,
+    command::{Mode, Order},
+    file::{DaemonStream, FileAction},
     permit::Permit,
-    readiness::CATCH_UP,
+    receipt::Receipt,
+};
+pub(crate) use self::{
+    command::{absolute, output_cap, process_of},
+    file::MAX_RECORDED_PATHS,
+    links::{ArchiveLink, Links},
 };
 
 const MAX_INTENT: usize = 2 << 10;
 
-/// An agent's call on a live session.
+pub struct Pipeline {
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) brakes: Arc<Brakes>,
+    pub(crate) buffers: Arc<Buffers>,
+    pub(crate) links: Arc<Links>,
+    pub(crate) spool: Arc<Spool>,
+    pub(crate) sealer: Arc<Sealer>,
+    /// Cancelled once the gateway takes no new call.
+    pub(crate) draining: CancellationToken,
+}
+
+/// An agent's call on a live session. Its fields are private, so that no service can swap the policies that judge it.
 #[derive(Clone)]
 pub struct Call {
-    pub gateway: Arc<Gateway>,
-    pub member: Member,
-    pub session: Arc<SandboxSession>,
-    pub terms: Option<Arc<Entitlements>>,
-    pub policies: Policies,
-    pub limits: Limits,
-    pub options: CallOptions,
+    pipeline: Arc<Pipeline>,
+    member: Member,
+    session: Arc<SandboxSession>,
+    entitlements: Option<Arc<Entitlements>>,
+    policies: Policies,
+    limits: Limits,
+    options: CallOptions,
 }
 
 /// What a call wants done.
-pub struct Action<'a> {
+struct Action<'a> {
     /// Judges it, or an approver's replacement for it, under the given policies.
-    pub judge: &'a (dyn Fn(&Policies, Option<&str>) -> tonic::Result<Decision> + Sync),
+    judge: &'a (dyn Fn(&Policies, Option<&str>) -> Result<Decision> + Sync),
     /// With what is particular to the action. Its `call` must be unique, but for a retry with the same request id.
-    pub record: Record,
+    record: Record,
     /// Stands for the exact request. It is worked out only if an approval is needed.
-    pub fingerprint: &'a (dyn Fn() -> String + Sync),
-    pub env: &'a BTreeMap<String, String>,
+    fingerprint: &'a (dyn Fn() -> String + Sync),
+    env: &'a BTreeMap<String, String>,
     /// The input or content, for an approver.
-    pub stdin: &'a (dyn Fn() -> Vec<u8> + Sync),
-    pub cost: Used,
+    stdin: &'a (dyn Fn() -> Vec<u8> + Sync),
+    cost: Used,
     /// A tool has a rate and a cap of its own.
-    pub tool: Option<&'a ToolInfo>,
+    tool: Option<&'a ToolInfo>,
 }
 
-impl Gateway {
-    /// Authorizes a call, and counts it against its tenant's rate.
-    pub fn admit(&self, caller: Caller, tenant: &str, roles: &[Role]) -> tonic::Result<Member> {
-        let member = self.authorize(caller, tenant, roles)?;
-        member.caller.buffers.assign(&member.account.name_any(), &member.tenant);
-        self.brakes.pass_tenant(&member)?;
-        Ok(member)
+impl Pipeline {
+    /// Admits an agent to the session that the request names. `operation` is what a sub-agent's token must allow.
+    pub fn enter(
+        self: &Arc<Self>,
+        caller: Caller,
+        request: &impl Addressed,
+        operation: Option<Operation>,
+    ) -> Result<Call> {
+        let address = request.address();
+        let member = self.admission.admit(caller, address.tenant, &[Role::Agent])?;
+        self.enter_as(member, address.thread, address.options.cloned(), operation)
     }
 
     /// For what only a backend may do, never its sub-agents.
-    pub fn admit_backend(&self, caller: Caller, tenant: &str) -> tonic::Result<Member> {
-        let member = self.admit(caller, tenant, &[Role::Agent])?;
-        member.check_not_sub_agent()?;
-        Ok(member)
+    pub fn enter_as_backend(self: &Arc<Self>, caller: Caller, request: &impl Addressed) -> Result<Call> {
+        let address = request.address();
+        let member = self.admission.admit_backend(caller, address.tenant)?;
+        self.enter_as(member, address.thread, address.options.cloned(), None)
     }
 
-    /// `operation` is what a sub-agent's token must allow.
-    pub fn enter(
+    /// Whether a call would wait neither for a pod nor for its files.
+    fn can_work_now(&self, session: &SandboxSession) -> bool {
+        self.catalog.cluster.working_pod(session).is_some_and(|pod| self.links.has_files(&pod))
+    }
+
+    /// For a caller that has been admitted already.
+    pub(crate) fn enter_as(
         self: &Arc<Self>,
         member: Member,
         thread: &str,
         options: Option<CallOptions>,
         operation: Option<Operation>,
-    ) -> tonic::Result<Call> {
-        let (session, options) = (self.find_live_session(&member, thread)?, options.unwrap_or_default());
+    ) -> Result<Call> {
+        let (session, options) = (self.catalog.find_live_session(&member, thread)?, options.unwrap_or_default());
         if options.intent.len() > MAX_INTENT {
             return Err(Reason::TooLarge.because(format!("options.intent: must be at most {MAX_INTENT} bytes.")));
         }
-        let (terms, extra) = (
-            self.cluster.entitlements(&session).map(Arc::new),
+        let (entitlements, extra) = (
+            self.catalog.cluster.entitlements(&session).map(Arc::new),
             member.scope().map_or(&[][..], |scope| &scope.restrict),
         );
-        let policies = self.policies_of(&session, terms.as_deref().map_err(|problem| problem.message.as_str()), extra);
+        let policies = self.catalog.policies_of(
+            &session,
+            entitlements.as_deref().map_err(|problem| problem.message.as_str()),
+            extra,
+        );
         let call = Call {
-            gateway: self.clone(),
+            pipeline: self.clone(),
             limits: policies.limits(),
-            terms: terms.ok(),
+            entitlements: entitlements.ok(),
             member,
             session,
             policies,
@@ -118,8 +156,24 @@ impl Gateway {
 }
 
 impl Call {
+    pub(crate) fn member(&self) -> &Member {
+        &self.member
+    }
+
+    pub(crate) fn session(&self) -> &SandboxSession {
+        &self.session
+    }
+
+    pub(crate) fn policies(&self) -> &Policies {
+        &self.policies
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
     /// Adds who is calling, on what and why, and the time: the call may have waited for an approval.
-    pub fn sign(&self, record: Record) -> Record {
+    pub(crate) fn sign(&self, record: Record) -> Record {
         let (spec, intent) = (&self.session.spec, self.options.intent.clone());
         self.member.sign(Record {
             tenant: spec.tenant.to_string(),
@@ -132,14 +186,14 @@ impl Call {
     }
 
     /// The same call, as access, the session and its policies now stand.
-    pub async fn refreshed(&self) -> tonic::Result<Self> {
-        let member = self.gateway.reauthorize(&self.member, Role::Agent).await?;
-        let call = self.gateway.enter(member, &self.session.spec.thread, Some(self.options.clone()), None)?;
+    pub(crate) async fn refreshed(&self) -> Result<Self> {
+        let member = self.pipeline.admission.authenticator.reauthorize(&self.member, Role::Agent).await?;
+        let call = self.pipeline.enter_as(member, &self.session.spec.thread, Some(self.options.clone()), None)?;
         let is_same = call.session.id() == self.session.id();
         if is_same { Ok(call) } else { Err(Reason::SessionNotFound.because("The session was closed during the call.")) }
     }
 
-    pub fn require(&self, operation: Operation) -> tonic::Result<()> {
+    pub(crate) fn require(&self, operation: Operation) -> Result<()> {
         if self.member.scope().is_none_or(|scope| scope.allows(operation)) {
             Ok(())
         } else {
@@ -147,21 +201,21 @@ impl Call {
         }
     }
 
-    pub fn out_of_scope(&self, what: &str) -> tonic::Status {
+    pub(crate) fn out_of_scope(&self, what: &str) -> Refusal {
         let record =
             Record { verdict: Some(Verdict::Deny), command: what.to_owned(), ..Record::new(Kind::Authentication, "") };
         self.refuse(record, Reason::OutOfScope.because(format!("This sub-agent's token does not allow {what}.")), true)
     }
 
     /// Limits, decides and records. Returns the decision that stands, which is another if an approver edited.
-    pub async fn permit(self, action: Action<'_>) -> tonic::Result<(Permit, Decision)> {
-        let gateway = self.gateway.clone();
-        gateway.buffers.check_share(&self.member.tenant)?;
-        let admitted = gateway.brakes.admit(&self.member, &self.session, &self.limits.brakes, action.tool);
+    async fn decide(self, action: Action<'_>) -> Result<(Receipt, Decision)> {
+        let pipeline = self.pipeline.clone();
+        pipeline.buffers.check_share(&self.member.tenant)?;
+        let admitted = pipeline.brakes.admit(&self.member, &self.session, &self.limits.brakes, action.tool);
         let slots = admitted.map_err(|status| self.hold_back(&action, status))?;
         let mut decision = (action.judge)(&self.policies, None)?;
         let mut call = self;
-        if decision.verdict != Verdict::Deny && !gateway.can_work_now(&call.session) {
+        if decision.verdict != Verdict::Deny && !pipeline.can_work_now(&call.session) {
             (call, decision) = Box::pin(call.judge_when_ready(&action)).await?;
         }
         let labels =
@@ -179,23 +233,23 @@ impl Call {
         let pod = call.await_pod().await?;
         // Using up an approval has checked it already, and must not have been in vain.
         if record.approval.is_empty() || !record.grants.is_empty() {
-            gateway.spool.check_room()?;
+            pipeline.spool.check_room()?;
         }
         if action.cost != Used::default() {
             call.spend(action.cost).map_err(|status| call.refuse(record.clone(), status, false))?;
         }
         record.pod.clone_from(&pod.name);
         let record = call.sign(record);
-        gateway.spool.record_checked(record.clone()).await?;
-        Ok((Permit::new(call, pod, record, slots).judged(&decision), decision))
+        pipeline.spool.record_checked(record.clone()).await?;
+        Ok((Receipt::new(call, pod, record, slots).judged(&decision), decision))
     }
 
     /// A resume can take minutes, and a verdict must be as fresh as the start of the work.
-    async fn judge_when_ready(self, action: &Action<'_>) -> tonic::Result<(Self, Decision)> {
+    async fn judge_when_ready(self, action: &Action<'_>) -> Result<(Self, Decision)> {
         let pod = self.await_pod().await?;
-        match self.gateway.daemon_for_storage(&pod).await {
+        match self.pipeline.links.for_archives(&pod).await {
             // Forwarding waits for a daemon that is restarting.
-            Err(status) if !permit::is_transient(&status) => return Err(status),
+            Err(status) if !receipt::is_not_ready(status.reason) => return Err(status),
             _ => {}
         }
         let call = self.refreshed().await?;
@@ -204,40 +258,63 @@ impl Call {
     }
 
     /// For reading a process's output or result, which can wait long and so counts against the tenant's cap.
-    pub async fn permit_reading(self) -> tonic::Result<Permit> {
-        self.gateway.buffers.check_share(&self.member.tenant)?;
-        let slot = self.gateway.brakes.occupy_tenant(&self.member)?;
+    async fn admit_reading(self, process_id: &str) -> Result<Receipt> {
+        self.pipeline.buffers.check_share(&self.member.tenant)?;
+        let slot = self.pipeline.brakes.occupy_tenant(&self.member)?;
         let pod = self.await_pod().await?;
-        let record = self.sign(Record::default());
-        Ok(Permit::new(self, pod, record, vec![slot]))
+        let record = self.sign(Record { call: clip(process_id, 64), ..Record::default() });
+        Ok(Receipt::new(self, pod, record, vec![slot]))
     }
 
     /// For what starts nothing new, such as a signal, or is the backend's own business.
-    pub async fn permit_unjudged(self, record: Option<Record>) -> tonic::Result<Permit> {
+    async fn admit_unjudged(self, record: Option<Record>) -> Result<Receipt> {
         let pod = self.await_pod().await?;
         let is_recorded = record.is_some();
         let record = self.sign(Record { pod: pod.name.clone(), ..record.unwrap_or_default() });
         if is_recorded {
-            self.gateway.spool.record(record.clone()).await?;
+            self.pipeline.spool.record(record.clone()).await?;
         }
-        Ok(Permit::new(self, pod, record, Vec::new()))
+        Ok(Receipt::new(self, pod, record, Vec::new()))
     }
 
-    pub fn spend(&self, amount: Used) -> tonic::Result<()> {
-        self.gateway.brakes.spend(&self.member, &self.session, &self.limits.brakes, amount)
+    pub(crate) fn spend(&self, amount: Used) -> Result<()> {
+        self.pipeline.brakes.spend(&self.member, &self.session, &self.limits.brakes, amount)
     }
 
-    pub fn note_trouble(&self, trouble: Trouble) {
-        if self.gateway.brakes.note_trouble(&self.member, &self.session, &self.limits.brakes, trouble) {
+    pub(crate) fn note_trouble(&self, trouble: Trouble) {
+        if self.pipeline.brakes.note_trouble(&self.member, &self.session, &self.limits.brakes, trouble) {
             let message = format!("Paused for {:?} by the circuit breaker.", self.limits.brakes.cooldown);
-            self.gateway.spool.note(self.sign(Record::lifecycle(&self.session, "paused", &message)));
+            self.pipeline.spool.note(self.sign(Record::lifecycle(&self.session, "paused", &message)));
         }
     }
 
     /// The longest that a command may run.
-    pub fn max_timeout(&self) -> Duration {
+    pub(crate) fn max_timeout(&self) -> Duration {
         let own = self.member.scope().and_then(|scope| Duration::try_from_secs_f64(scope.limits.timeout_seconds).ok());
         own.filter(|own| !own.is_zero()).unwrap_or(Duration::MAX).min(self.limits.max_timeout)
+    }
+
+    /// Also checks that the files are those that the caller expects.
+    async fn await_pod(&self) -> Result<Arc<SandboxPod>> {
+        let pod = self.pipeline.catalog.await_pod(self.session.id()).await?;
+        if !self.options.incarnation.is_empty() {
+            self.check_incarnation(&pod, &self.options.incarnation)?;
+        }
+        Ok(pod)
+    }
+
+    fn check_incarnation(&self, pod: &SandboxPod, expected: &str) -> Result<()> {
+        let Some(claim) = pod.claim.as_ref().filter(|claim| claim.incarnation != expected) else { return Ok(()) };
+        let cause = claim.loss.as_ref().or(self.session.state().loss.as_ref());
+        let cause = cause
+            .map_or("The thread's earlier session was closed or expired, and this one began afresh.", String::as_str);
+        let message =
+            format!("Nothing was done, because files were lost. {cause} Check what is there, and then go on.");
+        Err(Reason::IncarnationChanged.because(message).with("incarnation", &claim.incarnation))
+    }
+
+    fn incarnation(&self) -> String {
+        self.pipeline.catalog.incarnation_of(&self.session)
     }
 
     fn judged(&self, record: Record, decision: &Decision) -> Record {
@@ -255,32 +332,31 @@ impl Call {
         }
     }
 
-    fn deny(&self, record: Record, decision: &Decision) -> tonic::Status {
+    fn deny(&self, record: Record, decision: &Decision) -> Refusal {
         let alternative = decision.alternative.as_deref().unwrap_or_default();
-        let metadata = [
-            ("policy", &*decision.policy),
-            ("rule", &record.rule),
-            ("policy_version", &record.policy_version),
-            ("alternative", alternative),
-        ];
-        let status = Reason::PolicyDenied.with(&decision.reason, &metadata);
+        let status = Reason::PolicyDenied
+            .because(&decision.reason)
+            .with("policy", &decision.policy)
+            .with("rule", &record.rule)
+            .with("policy_version", &record.policy_version)
+            .with("alternative", alternative);
         self.refuse(Record { message: decision.summary.clone(), ..record }, status, true)
     }
 
     /// A brake's refusal has no verdict. Only some are recorded, as a runaway agent makes thousands.
-    fn hold_back(&self, action: &Action<'_>, status: tonic::Status) -> tonic::Status {
-        if !self.gateway.brakes.meter(&self.session).is_record_due() {
+    fn hold_back(&self, action: &Action<'_>, status: Refusal) -> Refusal {
+        if !self.pipeline.brakes.meter(&self.session).is_record_due() {
             return status;
         }
         let command = (action.judge)(&self.policies, None).map(|decision| decision.normalized).unwrap_or_default();
         self.refuse(Record { command, ..action.record.clone() }, status, false)
     }
 
-    fn refuse(&self, record: Record, status: tonic::Status, is_denial: bool) -> tonic::Status {
-        let error = Reason::of(&status).map(Reason::as_str).unwrap_or_default().to_owned();
+    fn refuse(&self, record: Record, status: Refusal, is_denial: bool) -> Refusal {
+        let error = status.reason.as_str().to_owned();
         // A policy's reason quotes the values of variables, so its record comes with a message of its own.
         let message = if record.message.is_empty() { status.message().to_owned() } else { record.message.clone() };
-        self.gateway.spool.note_if_room(self.sign(Record { error, message, ..record }));
+        self.pipeline.spool.note_if_room(self.sign(Record { error, message, ..record }));
         if is_denial {
             self.note_trouble(Trouble::Denial);
         }

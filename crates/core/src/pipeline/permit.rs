@@ -1,266 +1,92 @@
-//! Forwards what the pipeline has allowed and recorded. All that a daemon sends back is taken as hostile.
+//! A request that may be sent to a sandbox.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
-use jiff::Timestamp;
-use parking_lot::Mutex;
-use thimble_audit::{Kind, Record};
-use thimble_model::{resources::SandboxApproval, text::visible};
-use thimble_policy::Decision;
-use thimble_proto::{
-    Reason, Replies,
-    internal::{Context, Empty},
-};
-use thimble_runtime::{cluster::SandboxPod, link::never_connected};
-use tokio::time::{Instant, sleep, timeout};
-use tonic::{Status, Streaming};
+use thimble_audit::Record;
+use thimble_proto::Result;
 
-use super::{Call, Daemon, standing::grants_for};
-use crate::brakes::Slot;
+use super::{ArchiveLink, Call, Receipt};
 
-/// How long a call waits for a daemon that is restarting or being saved.
-const PATIENCE: Duration = Duration::from_mins(2);
-/// A verdict that is older than this when its work is sent is confirmed first.
-const FRESH: Duration = Duration::from_millis(5);
-/// How long Kubernetes has to say why a daemon went silent.
-const INQUEST: Duration = Duration::from_secs(4);
-
-/// The reasons that a daemon may give. With any other it could pose as the gateway, as in asking for an approval.
-const DAEMON_REASONS: [Reason; 25] = [
-    Reason::InvalidArgument,
-    Reason::RequestIdReused,
-    Reason::TooLarge,
-    Reason::PolicyDenied,
-    Reason::FilePermission,
-    Reason::ProcessNotFound,
-    Reason::FileNotFound,
-    Reason::FileExists,
-    Reason::NoShell,
-    Reason::NoConfinement,
-    Reason::NoInput,
-    Reason::PortClosed,
-    Reason::NotAFile,
-    Reason::NotADirectory,
-    Reason::DirectoryNotEmpty,
-    Reason::HashMismatch,
-    Reason::NoMatch,
-    Reason::AmbiguousMatch,
-    Reason::PatchFailed,
-    Reason::TooManyAtOnce,
-    Reason::BudgetSpent,
-    Reason::DiskFull,
-    Reason::OutcomeUnknown,
-    Reason::Interrupted,
-    Reason::SandboxFault,
-];
-
-pub struct Permit {
-    pub call: Call,
-    /// The record of the decision.
-    pub record: Record,
-    context: Context,
-    pod: Mutex<Arc<SandboxPod>>,
-    /// When the policy judged it, until the daemon has taken it.
-    judged_at: Mutex<Option<Instant>>,
-    _slots: Vec<Slot>,
+/// A request that has been limited, decided and recorded. Sending it uses the permit up.
+///
+/// This is how a command is run:
+///
+/// ```no_run
+/// # use thimble_core::pipeline::{Call, Mode, Order, Permit};
+/// # use thimble_proto::{Result, internal::RunRequest, v1::{ExecRequest, StatRequest}};
+/// async fn run(call: Call, request: ExecRequest) -> Result<()> {
+///     let order = Order::command(&call, request)?;
+///     let permit: Permit<RunRequest> = order.permit(call, Mode::Attached).await?;
+///     permit.run().await.map(drop)
+/// }
+/// ```
+///
+/// The request cannot be changed after it was judged:
+///
+/// ```compile_fail,E0616
+/// # use thimble_core::pipeline::Permit;
+/// # use thimble_proto::internal::RunRequest;
+/// fn change(permit: &mut Permit<RunRequest>) {
+///     permit.request.script = "rm -rf /".into();
+/// }
+/// ```
+///
+/// A permit cannot be made for a request that was not judged:
+///
+/// ```compile_fail,E0624
+/// # use thimble_core::pipeline::{Permit, Receipt};
+/// # use thimble_proto::internal::RunRequest;
+/// fn forge(receipt: Receipt, request: RunRequest) -> Permit<RunRequest> {
+///     Permit::new(receipt, request)
+/// }
+/// ```
+///
+/// A permit for something else runs no command:
+///
+/// ```compile_fail,E0599
+/// # use thimble_core::pipeline::Permit;
+/// # use thimble_proto::v1::StatRequest;
+/// async fn misuse(permit: Permit<StatRequest>) {
+///     let _ = permit.run().await;
+/// }
+/// ```
+///
+/// And it yields no client of the daemon:
+///
+/// ```compile_fail,E0624
+/// # use thimble_core::pipeline::Permit;
+/// # use thimble_proto::v1::StatRequest;
+/// async fn go_around(permit: Permit<StatRequest>) {
+///     let _ = permit.receipt().connect().await;
+/// }
+/// ```
+pub struct Permit<R> {
+    pub(super) receipt: Arc<Receipt>,
+    pub(super) request: R,
 }
 
-impl Permit {
-    pub(super) fn new(call: Call, pod: Arc<SandboxPod>, record: Record, slots: Vec<Slot>) -> Self {
-        let context = Context {
-            agent: call.member.agent().to_owned(),
-            file_rules: call.policies.file_rules().to_json(),
-            policy_version: call.policies.version(),
-            ..Context::default()
-        };
-        Self { call, record, context, pod: Mutex::new(pod), judged_at: Mutex::new(None), _slots: slots }
+impl<R> Permit<R> {
+    pub(super) fn new(receipt: Receipt, request: R) -> Self {
+        Self { receipt: Arc::new(receipt), request }
     }
 
-    /// For work that rests on this decision.
-    pub(super) fn judged(mut self, decision: &Decision) -> Self {
-        self.judged_at = Mutex::new(Some(Instant::now()));
-        if !self.record.approval.is_empty() {
-            let rules = self.call.policies.file_rules();
-            let asking = decision.files.iter().flat_map(|(operation, path)| rules.asking(*operation, path.as_ref()));
-            self.context.approved_rules = asking.collect::<BTreeSet<_>>().into_iter().collect();
-            self.context.approved = true;
-        }
-        self
-    }
-
-    /// Work that had to wait for a resume or a restore starts only if all that allowed it still stands.
-    async fn confirm(&self) -> tonic::Result<()> {
-        if self.judged_at.lock().is_none_or(|at| at.elapsed() < FRESH) {
-            return Ok(());
-        }
-        let now = Box::pin(self.call.refreshed()).await?;
-        let approvals = now.gateway.approvals.find(&SandboxApproval::of_session(now.session.id()));
-        let is_granted = self.record.grants.is_empty() || grants_for(&self.record.asking_rules, &approvals).is_some();
-        let is_same =
-            now.policies.version() == self.context.policy_version && now.session.spec.env == self.call.session.spec.env;
-        if is_same && is_granted {
-            return Ok(());
-        }
-        Err(Reason::SessionNotReady.because(
-            "Nothing was done: the policy or a grant changed while the call waited for the sandbox. Call again.",
-        ))
-    }
-
-    pub fn for_move(mut self) -> Self {
-        self.context.moving = true;
-        self
-    }
-
-    pub fn pod(&self) -> Arc<SandboxPod> {
-        self.pod.lock().clone()
-    }
-
-    /// Makes a call that must begin to answer within `limit`. It is made again only if it certainly had no effect.
-    pub async fn forward<T, F>(&self, limit: Duration, call: impl Fn(Daemon) -> F) -> tonic::Result<T>
-    where
-        F: Future<Output = tonic::Result<tonic::Response<T>>>,
-    {
-        let (gateway, began) = (&self.call.gateway, Instant::now());
-        loop {
-            let pod = self.pod();
-            let status = match gateway.daemon(&pod, self.context.clone()).await {
-                Ok(daemon) => {
-                    self.confirm().await?;
-                    let judged_at = self.judged_at.lock().take();
-                    match timeout(limit, call(daemon)).await {
-                        Ok(Ok(response)) => return Ok(response.into_inner()),
-                        Ok(Err(status)) if is_transient(&status) => {
-                            *self.judged_at.lock() = judged_at;
-                            status
-                        }
-                        Ok(Err(status)) => return Err(self.explain(status).await),
-                        Err(_) => {
-                            return Err(Reason::OutcomeUnknown.because(
-                                "The sandbox did not answer in time. Check what was done before repeating the call.",
-                            ));
-                        }
-                    }
-                }
-                Err(status) if is_transient(&status) => status,
-                Err(status) => return Err(status),
-            };
-            if began.elapsed() > PATIENCE {
-                tracing::warn!(
-                    pod = pod.name,
-                    error = thimble_model::text::with_causes(&status),
-                    "a daemon cannot be reached"
-                );
-                return Err(
-                    Reason::SessionNotReady.because("Nothing was done: the sandbox cannot be reached. Try again.")
-                );
-            }
-            sleep((began.elapsed() / 4).clamp(Duration::from_millis(10), Duration::from_millis(250))).await;
-            let next = self.call.await_pod().await?;
-            // What was approved for one set of files is not for a pod that lost them.
-            if let Some(claim) = pod.claim.as_ref().filter(|_| self.context.approved) {
-                self.call.check_incarnation(&next, &claim.incarnation)?;
-            }
-            *self.pod.lock() = next;
-        }
-    }
-
-    /// A daemon that has just been seen to take work.
-    pub async fn connect(&self) -> tonic::Result<Daemon> {
-        self.forward(PATIENCE, |daemon| async move {
-            daemon.clone().processes().touch(Empty {}).await.map(|_| tonic::Response::new(daemon))
-        })
-        .await
-    }
-
-    /// For a call whose request is a stream, and so can be made only once.
-    pub async fn forward_once<T, F>(&self, call: impl FnOnce(Daemon) -> F) -> tonic::Result<T>
-    where
-        F: Future<Output = tonic::Result<tonic::Response<T>>>,
-    {
-        match call(self.connect().await?).await {
-            Ok(response) => Ok(response.into_inner()),
-            Err(status) => Err(self.explain(status).await),
-        }
-    }
-
-    /// A daemon's stream as the caller gets it. The permit lives as long.
-    pub fn relay<T: Send + 'static>(self: Arc<Self>, replies: Streaming<T>) -> Replies<T> {
-        self.call.member.caller.buffers.note_relay();
-        replies
-            .or_else(move |status| {
-                let permit = self.clone();
-                async move { Err(permit.explain(status).await) }
-            })
-            .boxed()
-    }
-
-    pub async fn explain(&self, status: Status) -> Status {
-        if let Some(reason) = Reason::of(&status).filter(|reason| DAEMON_REASONS.contains(reason)) {
-            return reason.because(visible(&thimble_model::text::clip(status.message(), 2000)));
-        }
-        if std::error::Error::source(&status).is_none()
-            && !matches!(status.code(), tonic::Code::Unknown | tonic::Code::Cancelled | tonic::Code::Unavailable)
-        {
-            return Reason::SandboxFault
-                .because(format!("The sandbox sent a reply that makes no sense ({:?}).", status.code()));
-        }
-        let (cluster, pod) = (&self.call.gateway.cluster, self.pod());
-        let session = &self.call.session;
-        let expired_at =
-            cluster.session(session.id()).map(|now| cluster.expiry(&now)).filter(|&end| end <= Timestamp::now());
-        if let Some(end) = expired_at {
-            return Reason::SessionExpired.because(format!(
-                "The session's TTL ended at {end:.0}, which stopped this call and destroyed the files. Open the thread \
-                 again for a fresh sandbox."
-            ));
-        }
-        let verdict = || match cluster.pods.get(&pod.key()).filter(|now| now.uid == pod.uid && !now.is_leaving()) {
-            None if cluster.session(session.id()).is_none() => Some("its session was closed".to_owned()),
-            None => Some("its pod was lost or deleted".to_owned()),
-            Some(now) => (now.restarts > pod.restarts || !now.running)
-                .then(|| format!("{}; files are intact, and all processes are gone", now.describe_restart())),
-        };
-        let cause = timeout(INQUEST, cluster.changes_to(session.id()).until(verdict))
-            .await
-            .unwrap_or_else(|_| "the connection to it broke".into());
-        Reason::OutcomeUnknown.because(format!(
-            "The sandbox went away during the call: {cause}. Check what was done before repeating it."
-        ))
-    }
-
-    /// The start of the record of how the call ended.
-    pub fn result_record(&self) -> Record {
-        let decision = &self.record;
-        let record = Record {
-            pod: self.pod().name.clone(),
-            call: decision.call.clone(),
-            request_id: decision.request_id.clone(),
-            command: if decision.edited_command.is_empty() { &decision.command } else { &decision.edited_command }
-                .clone(),
-            ..Record::new(Kind::Result, "")
-        };
-        self.call.sign(record)
-    }
-
-    pub fn record_failure(&self, status: &Status) {
-        let reason = Reason::of(status);
-        // The path that a redirection names may have been expanded from a variable.
-        let quotes_values = reason == Some(Reason::PolicyDenied) && self.record.kind == Kind::Command;
-        let record = Record {
-            error: reason.map(Reason::as_str).unwrap_or_default().into(),
-            message: if quotes_values { "A link leads where the file rules do not allow." } else { status.message() }
-                .into(),
-            ..self.result_record()
-        };
-        self.call.gateway.spool.note(record);
-        // The daemon found that a link leads where the policy does not allow.
-        if reason == Some(Reason::PolicyDenied) {
-            self.call.note_trouble(crate::brakes::Trouble::Denial);
-        }
+    pub fn receipt(&self) -> Arc<Receipt> {
+        self.receipt.clone()
     }
 }
 
-pub(super) fn is_transient(status: &Status) -> bool {
-    never_connected(status) || matches!(Reason::of(status), Some(Reason::Suspending | Reason::SessionNotReady))
+/// Stands for saving or restoring all of a session's files, which only its backend may ask for.
+pub struct Archiving;
+
+impl Call {
+    pub(crate) async fn permit_archiving(self, record: Record) -> Result<Permit<Archiving>> {
+        self.member.check_not_sub_agent()?;
+        Ok(Permit::new(self.admit_unjudged(Some(record)).await?, Archiving))
+    }
+}
+
+impl Permit<Archiving> {
+    pub(crate) async fn connect(self) -> Result<ArchiveLink> {
+        self.receipt.connect().await.map(ArchiveLink)
+    }
 }
