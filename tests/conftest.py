@@ -1,25 +1,22 @@
-import fcntl
-from contextlib import contextmanager
-
 import pytest
 
 from harness import Tenant, install, web
-
-
-@contextmanager
-def cluster_lock(alone):
-    """Tests share the cluster, but one marked `alone` has it to itself. The gate keeps newcomers from starving it."""
-    with (install.STATE / "gate.lock").open("a") as gate, (install.STATE / "tests.lock").open("a") as cluster:
-        fcntl.flock(gate, fcntl.LOCK_EX)
-        fcntl.flock(cluster, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        fcntl.flock(gate, fcntl.LOCK_UN)
-        yield
+from harness.node import cluster_lock
 
 
 def pytest_sessionstart(session):
     if not hasattr(session.config, "workerinput"):
         with cluster_lock(alone=False):
             install.prepare()
+
+
+def pytest_collection_modifyitems(items):
+    """Runs the files in the order of their names, so that moving one to another folder changes nothing.
+
+    A test marked `alone` can leave traces: the kubelet waits longer each time it restarts a killed gateway, until a
+    later test replaces the pod. test_upgrade.py reinstalls the chart, and comes after all the others that are marked.
+    """
+    items.sort(key=lambda item: item.path.name)
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,16 @@ from harness.install import NODE, STATE
 
 
 @contextmanager
+def cluster_lock(alone):
+    """Tests share the cluster, but one marked `alone` has it to itself. The gate keeps newcomers from starving it."""
+    with (STATE / "gate.lock").open("a") as gate, (STATE / "tests.lock").open("a") as cluster:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        fcntl.flock(cluster, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        yield
+
+
+@contextmanager
 def taking_turns(name):
     """Keeps out every other test, in any worker, that gives the same name."""
     with (STATE / f"{name}.lock").open("a") as lock:

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each alert is quiet at one time and fires at another.
-rule_files: [../charts/thimble/files/alerts.yaml]
+rule_files: [../../charts/thimble/files/alerts.yaml]
 evaluation_interval: 1m
 tests:
   - name: pods stay unisolated

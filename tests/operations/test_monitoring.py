@@ -11,6 +11,7 @@ import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 import yaml
@@ -42,7 +43,9 @@ def alerts():
 
 
 def defined_metrics():
-    names = re.findall(r'= (?:plain|timed)\(\s*"(\w+)"', (ROOT / "src/metrics.rs").read_text())
+    """Those that any crate declares, as `NAME: Kind = plain("name", ...)` or with `timed`."""
+    source = "".join(path.read_text() for path in ROOT.glob("crates/*/src/**/*.rs"))
+    names = re.findall(r'\b[A-Z_]+: \w+ =\s+(?:plain|timed)\(\s*"(\w+)"', source)
     return {f"thimble_{name}" for name in names}
 
 
@@ -128,7 +131,7 @@ def test_the_docs_name_every_metric_and_alert_and_each_query_uses_real_metrics()
 
 
 def test_every_alert_passes_its_unit_test():
-    cases = ROOT / "tests/alerts.test.yaml"
+    cases = Path(__file__).with_name("alerts.test.yaml")
     run("promtool", "check", "rules", ALERTS)
     run("promtool", "test", "rules", cases)
     checks = [check for test in yaml.safe_load(cases.read_text())["tests"] for check in test["alert_rule_test"]]

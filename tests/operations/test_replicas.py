@@ -11,12 +11,12 @@ from random import Random
 
 import pytest
 
-from conftest import cluster_lock
 from harness import SYSTEM, Api, Box, apply, eventually, get, kubectl, outcome, refused, seaweed
 from harness.faults import Faults
 from harness.files import INVENTORY
 from harness.install import CA, NODE, certificate, reconfigured
 from harness.load import ASKS, Load, persist, repeating, witness
+from harness.node import cluster_lock
 from harness.parts import await_parts, containers, logs, parts, served_certificate
 from harness.trail import records
 from harness.watching import watch

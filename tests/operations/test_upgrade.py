@@ -6,11 +6,11 @@ from itertools import count
 
 import pytest
 
-from conftest import cluster_lock
 from harness import HACK, ROOT, SANDBOXES, SYSTEM, eventually, get, kubectl, refused, run
 from harness.files import INVENTORY
 from harness.install import STATE, current_values, helm, merged, upgrade
 from harness.load import ASKS, persist, repeating
+from harness.node import cluster_lock
 from harness.parts import containers
 from harness.tenant import resource
 from harness.trail import records
