@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from harness import Tenant, install, web
@@ -27,16 +29,15 @@ def turn(request):
 
 @pytest.fixture
 def new_tenant(turn):
-    """Makes tenants, which are deleted after the test."""
-    made = []
+    """Makes tenants, which are deleted after the test. One that cannot be deleted does not keep the others."""
+    with ExitStack() as cleanup:
 
-    def make(*args, **options):
-        made.append(Tenant(*args, **options))
-        return made[-1]
+        def make(*args, **options):
+            tenant = Tenant(*args, **options)
+            cleanup.callback(tenant.delete)
+            return tenant
 
-    yield make
-    for tenant in made:
-        tenant.delete()
+        yield make
 
 
 @pytest.fixture

@@ -38,21 +38,26 @@ class Tenant:
         ]
         self.spec = {"templates": [self.id], **spec, "access": keys + spec.get("access", [])}
         policies = [] if isinstance(policy, str) else [resource("CommandPolicy", self.id, policy)]
-        self.apply(
-            *policies,
-            resource("SandboxTemplate", self.id, self.template),
-            resource("SandboxTenant", self.id, self.spec),
-        )
-        eventually(self._is_known)
+        try:
+            self.apply(
+                *policies,
+                resource("SandboxTemplate", self.id, self.template),
+                resource("SandboxTenant", self.id, self.spec),
+            )
+            eventually(self._is_known)
+        except BaseException:
+            # The caller gets no tenant to delete.
+            self.delete()
+            raise
 
     def _is_known(self):
         return outcome(self.agent.ListSessions) in ("OK", "TENANT_REQUIRED")
 
-    def apply(self, *objects, **options):
-        """Applies objects in the sandbox namespace, which are deleted with the tenant."""
+    def apply(self, *objects, namespace=SANDBOXES, **options):
+        """Applies objects, which are deleted with the tenant."""
         for item in objects:
-            self.owned[item["kind"]].add(item["metadata"]["name"])
-        return apply(*objects, **options)
+            self.owned[namespace].add(f"{item['kind']}/{item['metadata']['name']}")
+        return apply(*objects, namespace=namespace, **options)
 
     def set_policy(self, spec, name=None):
         self.apply(resource("CommandPolicy", name or self.id, spec))
@@ -112,5 +117,7 @@ class Tenant:
         for api in (self.agent, self.approver, self.auditor, self.admin):
             api.channel.close()
         kubectl("delete", "sandboxsessions", f"--field-selector=spec.tenant={self.id}", "--wait=false")
-        names = [f"{kind}/{name}" for kind, names in self.owned.items() for name in names]
-        kubectl("delete", *names, "--ignore-not-found", "--wait=false")
+        for namespace, names in self.owned.items():
+            # Policies go last. If this is cut short, a template without its policy would fail `thimble doctor`.
+            ordered = sorted(names, key=lambda name: (name.startswith("CommandPolicy/"), name))
+            kubectl("delete", *ordered, "--ignore-not-found", "--wait=false", namespace=namespace)

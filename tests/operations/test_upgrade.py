@@ -34,9 +34,12 @@ def values(turn):
     before = current_values()
     run(HACK, "image", "thimble.local/thimble:next", STATE / "image")
     yield before
-    if current_values() != before:
-        upgrade(before)
-    kubectl("delete", "namespace", SPARE, "--ignore-not-found")
+    try:
+        if current_values() != before:
+            upgrade(before)
+    finally:
+        # The chart removes its policies from a namespace that it no longer lists, but keeps the namespace.
+        kubectl("delete", "namespace", SPARE, "--ignore-not-found")
 
 
 def install(values):
@@ -98,7 +101,7 @@ def test_an_uninstall_removes_every_pod_and_a_reinstall_brings_the_files_back(va
     other = new_tenant(namespace=SPARE)
     template = resource("SandboxTemplate", other.id, other.template | {"warm": 1})
     template["metadata"]["namespace"] = SPARE
-    kubectl("apply", "-f", "-", namespace=SPARE, input=json.dumps(template))
+    other.apply(template, namespace=SPARE)
     other.open()
 
     (isolation,) = (policy for policy in get("networkpolicies") if "ownerReferences" not in policy["metadata"])
