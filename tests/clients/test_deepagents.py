@@ -212,13 +212,16 @@ def test_a_command_that_is_cancelled_before_it_starts_does_not_run_on(tenant):
             running = asyncio.create_task(backend.aexecute("sleep 2; echo > ran"))
             await asyncio.to_thread(eventually, lambda: relay.connections > before + 1)
             running.cancel()
-            await asyncio.sleep(0.2)
+            # The outage goes on until the task has ended, or the client has tried once more to connect.
+            at_cancel = relay.connections
+            await asyncio.to_thread(eventually, lambda: running.done() or relay.connections > at_cancel)
             relay.is_down = False
             await asyncio.wait([running])
 
         # The first time it is the opening that waits, and the second time the command.
         for _ in range(2):
             asyncio.run(cancel_between_retries())
+            # Twice as long as the cancelled command would take to write its file.
             assert backend.execute("sleep 4; ls").output == ""
 
 

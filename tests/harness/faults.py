@@ -1,9 +1,9 @@
 """Ways to hurt sandboxes, and the local cluster's install. The second kind is only for tests marked `alone`."""
 
 import signal
-import time
 from contextlib import contextmanager, suppress
 
+from harness.clock import throughout
 from harness.cluster import HACK, SYSTEM, eventually, kubectl, run
 from harness.load import persist
 from harness.objects import status
@@ -71,10 +71,10 @@ class Faults:
         return faults
 
     def commands_work_for(self, seconds):
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
+        def command_works():
             assert persist(self.steady.Exec, within=5, argv=["echo", "up"]).stdout == b"up\n"
-            time.sleep(0.25)
+
+        throughout(seconds, command_works, every=0.25)
 
     def pick(self, pods):
         # One draw whatever the number of pods, so that a seed always gives the same faults.

@@ -15,6 +15,10 @@ from harness.install import NODE
 from harness.node import http_server
 
 ASKS = {"extends": "open", "rules": [{"name": "release", "verdict": "ask", "match": ["printf release"]}]}
+# The pace of the simulated client, in seconds: before it repeats a call, between commands, and after a thread fails.
+RETRY_PAUSE = 0.3
+THINKING_TIME = 0.2
+BACK_OFF = 1
 
 
 class GaveUp(Exception):
@@ -36,7 +40,7 @@ def persist(call, within=120, **fields):
         if refusal.reason and refusal.code != "UNAVAILABLE":
             raise GaveUp(refusal)
         assert time.monotonic() < deadline, f"still refused after {within} s: {refusal}"
-        time.sleep(0.3)
+        time.sleep(RETRY_PAUSE)
 
 
 @contextmanager
@@ -91,13 +95,13 @@ class Load:
                 self.run_command(box, needs_approval=random.random() < 0.15)
                 if random.random() < 0.03:
                     persist(box.UpdateSession, suspend=True)
-                time.sleep(0.2)
+                time.sleep(THINKING_TIME)
             self.outcomes["completed"] += 1
         except GaveUp as end:
             self.outcomes[end.refusal.reason] += 1
             if end.refusal.reason not in self.EXPECTED:
                 raise
-            time.sleep(1)
+            time.sleep(BACK_OFF)
         finally:
             tolerating("SESSION_NOT_FOUND", box.CloseSession)
 

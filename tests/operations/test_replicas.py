@@ -12,6 +12,7 @@ from random import Random
 import pytest
 
 from harness import SYSTEM, Api, Box, apply, eventually, get, kubectl, outcome, refused, seaweed
+from harness.clock import outlast
 from harness.faults import Faults
 from harness.files import INVENTORY
 from harness.install import CA, NODE, certificate, reconfigured
@@ -24,6 +25,11 @@ from harness.watching import watch
 pytestmark = pytest.mark.alone
 FAULT_SECONDS = int(os.environ.get("THIMBLE_FAULT_SECONDS", "30"))
 FAULT_SEED = int(os.environ.get("THIMBLE_FAULT_SEED", "1"))
+# Seconds for which the load runs on after each fault, so that it meets the recovery too.
+BETWEEN_FAULTS = 1
+SNAPSHOT_RETENTION = 1
+# Seconds between a gateway's attempts to ship its spool. An attempt closes the file that it tries.
+SHIPPING_INTERVAL = 1
 
 
 def put_secret(name, data):
@@ -53,7 +59,7 @@ def store(turn, tmp_path_factory):
         bucket = {"bucket": seaweed.BUCKET, "prefix": "tests", "endpoint": store.endpoint, "secretName": "s3-keys"}
         values = {
             "gateway": {"replicas": 2},
-            "storage": {"s3": bucket, "spoolLimit": "512Ki", "retention": {"snapshots": "1s"}},
+            "storage": {"s3": bucket, "spoolLimit": "512Ki", "retention": {"snapshots": f"{SNAPSHOT_RETENTION}s"}},
             "tls": {"existingSecret": "own-tls", "extraNames": ["thimble.example.com"]},
         }
         with reconfigured(values):
@@ -154,7 +160,8 @@ def test_replacing_every_gateway_during_a_store_outage_loses_no_record(store, te
     with store.stopped():
         for number, replica in enumerate(through_each(box) * 5):
             replica.sh("true", request_id=str(number))
-            time.sleep(0.3)
+            # Spread over three intervals, the records fall both in a file that was tried and in one that was not.
+            time.sleep(0.3 * SHIPPING_INTERVAL)
         kubectl("delete", "pod", *leaving, namespace=SYSTEM)
     await_parts()
     eventually(lambda: recorded(tenant, "command") == Counter(map(str, range(10))), every=1)
@@ -179,7 +186,7 @@ def test_a_snapshot_past_its_retention_is_deleted_and_a_suspended_session_is_not
     box.sh("echo kept > file")
     box.TakeSnapshot()
     box.UpdateSession(suspend=True)
-    time.sleep(2)
+    outlast(SNAPSHOT_RETENTION, margin=1)
     # A gateway tidies the store when it starts, and then every hour.
     kubectl("delete", "pod", parts("gateway", ready=True)[0]["metadata"]["name"], namespace=SYSTEM)
     await_parts()
@@ -218,7 +225,7 @@ def test_invariants_hold_under_seeded_faults(store, new_tenant, box, tenant):
                 for fault in faults.round():
                     print(time.strftime("%T"), fault.__name__, len(load.succeeded), dict(load.outcomes))
                     fault()
-                    time.sleep(1)
+                    time.sleep(BETWEEN_FAULTS)
     await_parts()
     assert len(load.succeeded) > 50, load.outcomes
     assert load.approved & set(ran)

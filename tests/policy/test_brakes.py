@@ -1,11 +1,10 @@
 """Each brake stops an agent that runs away, and lets it go on afterwards."""
 
-import time
-
 import grpc
 import pytest
 
 from harness import SYSTEM, eventually, kubectl, outcome, refusal, refused
+from harness.clock import outlast
 from harness.parts import await_gateway, metric
 from harness.trail import records
 
@@ -29,7 +28,7 @@ def wait_as_told(error, at_most):
     seconds = float(error.metadata["retry_after_seconds"])
     assert 0 <= seconds <= at_most
     assert error.message.endswith(f"Try again in {seconds:.3f} seconds.")
-    time.sleep(seconds + 0.01)
+    outlast(seconds, margin=0.01)
 
 
 def trips_and_recovers(call, message, meanwhile):

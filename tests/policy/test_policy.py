@@ -20,6 +20,7 @@ SECRET = {
     "alternative": "Choose another.",
 }
 POLICY = {"shell": "analyze", "rules": [LOOK, MAKE, SECRET]}
+POLL_EVERY = 0.05
 
 
 def test_a_denied_command_never_reaches_the_pod_and_the_error_names_the_rule_or_the_default(new_tenant):
@@ -108,9 +109,10 @@ def test_an_edit_takes_effect_on_a_live_session_within_a_second(new_tenant):
         tenant.set_policy(POLICY | {"rules": rules})
         deadline = time.monotonic() + 1
         # Only a call that was sent late and still got the old verdict fails the test; a slow answer does not.
+        # `eventually` would forgive one such call.
         while (sent := time.monotonic()) and outcome(box.Exec, command="touch a") != expected:
             assert sent < deadline
-            time.sleep(0.05)
+            time.sleep(POLL_EVERY)
 
 
 def test_the_status_shows_a_version_of_the_meaning_or_the_error_and_a_broken_policy_denies_everything(

@@ -1,16 +1,19 @@
 """A warm pool keeps its size, and is patient with pods that cannot start."""
 
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness import BUSYBOX, HACK, PYTHON, eventually, get, kubectl, refused, run
+from harness.clock import outlast
 from harness.faults import paused
 from harness.objects import await_ready, await_reason, condition
 from harness.parts import Container, leader, parts
 from harness.watching import watch
+
+# Seconds between the operator's attempts to fill a pool, or to give a session a pod.
+OPERATOR_RETRY = 5
 
 
 def unclaimed(pods):
@@ -55,8 +58,8 @@ def test_pods_that_cannot_start_are_reported_and_not_replaced(new_tenant, templa
         with refused(reason) as refusal:
             tenant.open()
         assert refusal.metadata["cause"] == cause
-        # Longer than the operator's pause between attempts.
-        time.sleep(7)
+        # An operator that replaced such pods would do so at its next attempt.
+        outlast(OPERATOR_RETRY, margin=2)
     seen = {pod["metadata"]["uid"] for _, _, pod in events}
     assert (len(seen), len(unclaimed(list(events.moments())[-1]))) == (3, 2), "the pool, and one for the open"
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from harness import BUSYBOX, SYSTEM, Box, eventually, get, kubectl, outcome, refused
+from harness.clock import sleep_until
 from harness.objects import await_ready, await_reason
 from harness.watching import seconds, watch
 
@@ -17,10 +18,6 @@ def end_soon(box):
     """Sets the TTL once the pod is up, so that a slow start cannot use it up. Returns when it ends."""
     age = int(time.time()) - box.session.created_at.seconds
     return box.UpdateSession(ttl=f"{age + 2}s").expires_at.seconds
-
-
-def sleep_until(moment):
-    time.sleep(max(0, moment - time.time()))
 
 
 @contextmanager

@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from harness import eventually, get, kubectl, outcome, refused
+from harness.clock import throughout
 from harness.files import INVENTORY
 from harness.objects import await_phase, condition, status
 from harness.parts import Container, kill_gateway
@@ -61,7 +62,8 @@ def test_commands_that_race_with_suspension_each_run_once(box):
         while not suspensions.done():
             command = f"echo {len(results)} >> log"
             results.append(box.Exec(command=command, options={"incarnation": box.session.incarnation}))
-            time.sleep(0.02)
+            # Leaves a gap between commands, so that suspensions fall both during them and between them.
+            wait([suspensions], timeout=0.02)
         suspensions.result()
     # A suspension by hand stops a command that is running, and its result says so.
     stopped = {number for number, result in enumerate(results) if result.exit_code != 0}
@@ -72,8 +74,11 @@ def test_commands_that_race_with_suspension_each_run_once(box):
 
 
 def test_commands_that_come_just_as_a_session_goes_idle_are_not_lost(tenant):
-    box = tenant.open(idle_timeout="1s")
-    pauses, options = [0.98, 1.0, 1.02, 1.05, 1.1, 1.3, 2], {"incarnation": box.session.incarnation}
+    idle = 1
+    box = tenant.open(idle_timeout=f"{idle}s")
+    options = {"incarnation": box.session.incarnation}
+    # From just before the timeout until the suspension is well under way.
+    pauses = [idle * share for share in (0.98, 1.0, 1.02, 1.05, 1.1, 1.3, 2)]
     for pause in pauses:
         time.sleep(pause)
         box.sh(f"echo {pause} >> log", options=options)
@@ -89,9 +94,7 @@ def test_commands_terminals_approvals_and_keep_alives_hold_off_idleness(new_tena
     process = box.StartProcess(command="echo here > /tmp/mark; sleep 600")
 
     def outlasts_idleness(meanwhile=lambda: None):
-        for _ in range(2 * (IDLE + 2)):
-            meanwhile()
-            time.sleep(0.5)
+        throughout(IDLE + 2, meanwhile, every=0.5)
         # A suspension would have emptied /tmp.
         return box.Exec(command="cat /tmp/mark").stdout == b"here\n"
 

@@ -1,12 +1,12 @@
 """Who is calling, and that they see only their own tenant."""
 
 import json
-import time
 
 import pytest
 
 from harness import Api, eventually, kubectl, outcome, refusal, unique
 from harness.api import METHODS
+from harness.clock import sleep_until
 from harness.tenant import ROLES
 
 ASKS = {"extends": "open", "rules": [{"name": "make", "verdict": "ask", "match": ["mkdir ..."]}]}
@@ -110,7 +110,7 @@ def test_an_expired_token_is_refused(box):
     issued = box.IssueToken(agent="brief", ttl="3s")
     api = Api(issued.token)
     assert outcome(api.GetSession) == "OK"
-    time.sleep(max(0, issued.expires_at.ToNanoseconds() / 1e9 - time.time()))
+    sleep_until(issued.expires_at.ToNanoseconds() / 1e9)
     error = refusal(api.GetSession)
     assert (error.code, "expired" in error.message) == ("UNAUTHENTICATED", True)
 
