@@ -4,7 +4,7 @@ use std::{
     fs::{self, Permissions},
     io,
     os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::Path,
     time::Duration,
 };
 
@@ -14,7 +14,7 @@ use thimble_policy::{HOME, WORKSPACE};
 use thimble_proto::{
     Reason, Replies, Result,
     internal::{ArchiveRequest, Chunk, FreezeResponse, RestoreRequest, Root},
-    pod::{KEPT_DIR, STATE_DIR},
+    pod::KEPT_DIR,
     streams::{self, Upload},
 };
 use tokio::{
@@ -24,37 +24,18 @@ use tokio::{
 
 use crate::{
     activity::Work,
+    fault::{blocking, fault},
     notices,
     process::tree,
-    sandbox::{Call, Sandbox, blocking, fault},
+    restore_markers,
+    sandbox::{Call, Sandbox},
     sys,
 };
 
-/// How long commands may go on when they are in the way, and how long file transfers may after that.
-const COMMAND_PATIENCE: Duration = Duration::from_secs(3);
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(20);
-
-fn marker() -> PathBuf {
-    Path::new(STATE_DIR).join("restored")
-}
-
-/// On a volume claim, so that a later pod does not put the first files over the work that has been done since.
-fn volume_marker() -> PathBuf {
-    Path::new(KEPT_DIR).join("restored")
-}
-
-pub fn is_restored() -> bool {
-    marker().symlink_metadata().is_ok() || volume_marker().is_dir()
-}
-
-/// It is there while a snapshot replaces the files, and stays if that fails. On a volume claim it outlives the pod.
-fn torn_marker() -> PathBuf {
-    Path::new(KEPT_DIR).join("torn")
-}
-
-pub fn is_torn() -> bool {
-    torn_marker().is_dir()
-}
+/// How long a freeze lets running commands go on before it cancels them.
+const COMMAND_GRACE: Duration = Duration::from_secs(3);
+/// How long a freeze or a restore then waits for the remaining writes, such as uploads, before it fails.
+const WRITERS_TIMEOUT: Duration = Duration::from_secs(20);
 
 fn directory(root: Root) -> Result<&'static Path> {
     match root {
@@ -65,33 +46,37 @@ fn directory(root: Root) -> Result<&'static Path> {
     }
 }
 
-/// What finished commands left running is stopped rather than killed, so that it can go on if saving fails.
+/// Closes the sandbox to work so that its files can be saved, unless it has had work within `idle`.
+///
+/// Background processes of finished commands are stopped rather than killed, so that they can go on if saving fails.
 pub async fn freeze(sandbox: &Sandbox, idle: Duration) -> Result<FreezeResponse> {
     if !sandbox.activity.freeze_if_idle(idle) {
         return Ok(FreezeResponse::default());
     }
-    let _ = timeout(COMMAND_PATIENCE, sandbox.activity.changes_ended()).await;
+    let _ = timeout(COMMAND_GRACE, sandbox.activity.writers_ended()).await;
     let stopped_processes = tree::all().count().try_into().unwrap_or(u32::MAX);
     sandbox.processes.cancel_all();
-    timeout(TRANSFER_PATIENCE, sandbox.activity.changes_ended())
+    timeout(WRITERS_TIMEOUT, sandbox.activity.writers_ended())
         .await
         .map_err(|_| Reason::Interrupted.because("An upload is still under way."))?;
     sys::signal_all(libc::SIGSTOP);
-    sandbox.processes.notices.keep_for_next_pod();
+    sandbox.processes.notices.save_for_next_pod();
     Ok(FreezeResponse { frozen: true, stopped_processes })
 }
 
+/// Undoes a [`freeze`].
 pub fn thaw(sandbox: &Sandbox) {
     if sandbox.activity.is_frozen() {
         sys::signal_all(libc::SIGCONT);
-        notices::forget_kept();
+        notices::delete_saved();
         sandbox.activity.thaw();
     }
 }
 
+/// Streams one of the roots as tar.
 pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> Result<Replies<Chunk>> {
     let root = directory(request.root())?;
-    sandbox.activity.check_whole()?;
+    sandbox.activity.check_restore_complete()?;
     let restores = sandbox.activity.watch_restores();
     let options = PackOptions {
         keep_hard_links: true,
@@ -103,9 +88,13 @@ pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> Result<Replies<Chu
         |data| Chunk { data, left_out: Vec::new() },
         move |out| {
             let packed = thimble_files::pack(root, out, options);
-            restores.check_none()?;
-            let left_out: Vec<_> = packed?.unreadable.iter().map(|path| format!("{}/{path}", root.display())).collect();
-            Ok((request.list_left_out && !left_out.is_empty()).then(|| Chunk { left_out, ..Chunk::default() }))
+            restores.check_not_restored()?;
+            let unreadable = packed?.unreadable;
+            let left_out: Vec<_> = unreadable.iter().map(|path| format!("{}/{path}", root.display())).collect();
+            if !request.list_left_out || left_out.is_empty() {
+                return Ok(None);
+            }
+            Ok(Some(Chunk { left_out, ..Chunk::default() }))
         },
     ))
 }
@@ -119,67 +108,76 @@ async fn stop_writers(sandbox: &Sandbox) -> Result<()> {
             sys::signal_all(libc::SIGKILL);
             sleep(Duration::from_millis(2)).await;
         }
-        sandbox.activity.other_changes_ended().await;
+        sandbox.activity.other_writers_ended().await;
     };
-    timeout(TRANSFER_PATIENCE, stopped)
+    timeout(WRITERS_TIMEOUT, stopped)
         .await
         .map_err(|_| Reason::Interrupted.because("No file was replaced, because an earlier write has not ended."))
 }
 
+/// Replaces each root that the stream names with the tar that follows. With `once`, these are the pod's first files,
+/// and nothing is done if it already has them.
 pub async fn restore(
     call: Call,
     mut requests: impl Stream<Item = Result<RestoreRequest>> + Send + Unpin + 'static,
 ) -> Result<()> {
     let sandbox = call.sandbox;
     let first = streams::first(&mut requests).await?;
-    let only_one = sandbox.restoring.clone().lock_owned().await;
-    if first.once && is_restored() {
+    let restore_lock = sandbox.restore_lock.clone().lock_owned().await;
+    if first.once && restore_markers::is_restored() {
         return Ok(());
     }
-    // A pod's first files are no change: they are what the store already has. Nothing else is sent until they are there.
-    let busy = sandbox.activity.begin(if first.once { Work::Looking } else { Work::Replacing })?;
+    // A pod's first files do not count as a change, since the store already has them. They need no exclusive access
+    // either: the gateway sends nothing else until they are there.
+    let work = if first.once { Work::Reading } else { Work::Restoring };
+    let work_guard = sandbox.activity.begin(work)?;
     stop_writers(&sandbox).await?;
     blocking(move || {
-        let (_held, mut start) = ((only_one, busy), first);
-        if !start.once {
-            fs::create_dir_all(torn_marker()).map_err(fault)?;
-            sandbox.activity.set_torn(true);
+        // Both guards move to this thread, which goes on even if the caller hangs up.
+        let _work_guard = work_guard;
+        let _restore_lock = restore_lock;
+        // The first request of each root names it, and says whether another root follows.
+        let mut header = first;
+        if !header.once {
+            restore_markers::mark_incomplete().map_err(fault)?;
+            sandbox.activity.set_restore_incomplete(true);
         }
         loop {
-            let root = directory(start.root())?;
-            empty(root).map_err(fault)?;
-            thimble_files::restore(Upload::new(&start, &mut requests, |part| (part.data.clone(), part.done)), root)?;
-            if !start.more {
+            let root = directory(header.root())?;
+            remove_contents(root).map_err(fault)?;
+            let tar = Upload::new(&header, &mut requests, |part| (part.data.clone(), part.done));
+            thimble_files::restore(tar, root)?;
+            if !header.more {
                 break;
             }
-            start = Handle::current().block_on(streams::first(&mut requests))?;
+            header = Handle::current().block_on(streams::first(&mut requests))?;
         }
-        if start.root() == Root::Kept {
+        if header.root() == Root::Kept {
             sandbox.processes.reload().map_err(fault)?;
-            sandbox.processes.notices.take_over();
+            sandbox.processes.notices.load_saved();
         }
-        if call.context.durable {
-            fs::create_dir_all(volume_marker()).map_err(fault)?;
-        }
-        fs::create_dir_all(marker()).map_err(fault)?;
-        let _ = fs::remove_dir_all(torn_marker());
-        sandbox.activity.set_torn(false);
+        restore_markers::mark_restored(call.context.durable).map_err(fault)?;
+        sandbox.activity.set_restore_incomplete(false);
         Ok(())
     })
     .await
 }
 
-fn empty(root: &Path) -> io::Result<()> {
-    open_directories(root)?;
+fn remove_contents(root: &Path) -> io::Result<()> {
+    make_directories_writable(root)?;
     for entry in fs::read_dir(root)? {
         let entry = entry?;
-        if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }?;
+        if entry.file_type()?.is_dir() {
+            fs::remove_dir_all(entry.path())?;
+        } else {
+            fs::remove_file(entry.path())?;
+        }
     }
     Ok(())
 }
 
 /// Gives the owner every right to each directory, without which its entries could not be removed.
-fn open_directories(root: &Path) -> io::Result<()> {
+fn make_directories_writable(root: &Path) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
     while let Some(path) = pending.pop() {
         let Some(found) = path.symlink_metadata().ok().filter(fs::Metadata::is_dir) else { continue };
@@ -187,7 +185,9 @@ fn open_directories(root: &Path) -> io::Result<()> {
         if mode & 0o700 != 0o700 {
             fs::set_permissions(&path, Permissions::from_mode(mode | 0o700))?;
         }
-        pending.extend(fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()));
+        if let Ok(entries) = fs::read_dir(&path) {
+            pending.extend(entries.flatten().map(|entry| entry.path()));
+        }
     }
     Ok(())
 }

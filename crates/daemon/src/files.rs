@@ -13,7 +13,8 @@ use tonic::{Request, Response, Result, Streaming};
 
 use crate::{
     activity::Work,
-    sandbox::{Call, Sandbox, blocking},
+    fault::blocking,
+    sandbox::{Call, Sandbox},
     service::{ReadFailure, begin_call},
 };
 
@@ -30,10 +31,10 @@ impl FileApi {
         operation: fn(&Files, &dyn Guard, &In) -> thimble_files::Result<Out>,
     ) -> Result<Response<Out>> {
         let call = begin_call(&self.sandbox, request.metadata())?;
-        let busy = self.sandbox.activity.begin(work)?;
+        let work_guard = self.sandbox.activity.begin(work)?;
         let reply = blocking(move || {
             let outcome = operation(&call.sandbox.files, &call, request.get_ref());
-            busy.check_not_restored()?;
+            work_guard.check_not_restored()?;
             Ok(outcome?)
         });
         Ok(Response::new(reply.await?))
@@ -50,18 +51,20 @@ impl FileApi {
         let (mut requests, failure) = ReadFailure::watch(requests);
         let first = streams::first(&mut requests).await.map_err(|refusal| failure.status_for(refusal))?;
         let call = begin_call(&self.sandbox, &metadata)?;
-        let busy = self.sandbox.activity.begin(Work::Changing)?;
+        let work_guard = self.sandbox.activity.begin(Work::Writing)?;
         let reply = blocking(move || {
             // A restore cuts the upload off. It would otherwise wait for the sender, only to delete what was sent.
-            let mut rest = requests.take_until(Box::pin(busy.restores.clone().next()));
-            let outcome = operation(&call.sandbox.files, &call, &first, Upload::new(&first, &mut rest, piece_of));
-            busy.check_not_restored()?;
+            let restore_begun = Box::pin(work_guard.restores.clone().restore_begun());
+            let mut rest = requests.take_until(restore_begun);
+            let data = Upload::new(&first, &mut rest, piece_of);
+            let outcome = operation(&call.sandbox.files, &call, &first, data);
+            work_guard.check_not_restored()?;
             Ok(outcome?)
         });
         Ok(Response::new(reply.await?))
     }
 
-    /// Serves a download. What `operation` writes is sent in messages made by `message`, and what it returns goes last.
+    /// Serves a download. `message` wraps each piece that `operation` writes, and what it returns is the last reply.
     fn send<In: Send + 'static, Out: Send + 'static>(
         &self,
         request: Request<In>,
@@ -69,10 +72,10 @@ impl FileApi {
         operation: fn(&Files, &Call, &In, &mut dyn Write) -> thimble_files::Result<Out>,
     ) -> Result<Response<GrpcReplies<Out>>> {
         let call = begin_call(&self.sandbox, request.metadata())?;
-        let busy = self.sandbox.activity.begin(Work::Looking)?;
+        let work_guard = self.sandbox.activity.begin(Work::Reading)?;
         let replies = streams::download(message, move |out| {
             let outcome = operation(&call.sandbox.files, &call, request.get_ref(), out);
-            busy.check_not_restored()?;
+            work_guard.check_not_restored()?;
             Ok(Some(outcome?))
         });
         Ok(Response::new(streams::to_grpc(replies)))
@@ -86,58 +89,58 @@ impl FileService for FileApi {
     type DiffStream = GrpcReplies<v1::DiffResponse>;
 
     async fn stat(&self, request: Request<v1::StatRequest>) -> Result<Response<v1::StatResponse>> {
-        self.unary(request, Work::Looking, Files::stat).await
+        self.unary(request, Work::Reading, Files::stat).await
     }
 
     async fn list(&self, request: Request<v1::ListRequest>) -> Result<Response<v1::ListResponse>> {
-        self.unary(request, Work::Looking, Files::list).await
+        self.unary(request, Work::Reading, Files::list).await
     }
 
     async fn read(&self, request: Request<v1::ReadRequest>) -> Result<Response<v1::ReadResponse>> {
-        self.unary(request, Work::Looking, Files::read).await
+        self.unary(request, Work::Reading, Files::read).await
     }
 
     async fn glob(&self, request: Request<v1::GlobRequest>) -> Result<Response<v1::GlobResponse>> {
-        self.unary(request, Work::Looking, Files::glob).await
+        self.unary(request, Work::Reading, Files::glob).await
     }
 
     async fn grep(&self, request: Request<v1::GrepRequest>) -> Result<Response<v1::GrepResponse>> {
-        self.unary(request, Work::Looking, Files::grep).await
+        self.unary(request, Work::Reading, Files::grep).await
     }
 
     async fn mark(&self, request: Request<v1::MarkRequest>) -> Result<Response<v1::MarkResponse>> {
-        self.unary(request, Work::Changing, Files::mark).await
+        self.unary(request, Work::Writing, Files::mark).await
     }
 
     async fn write(&self, request: Request<v1::WriteRequest>) -> Result<Response<v1::WriteResponse>> {
-        self.unary(request, Work::Changing, Files::write).await
+        self.unary(request, Work::Writing, Files::write).await
     }
 
     async fn edit(&self, request: Request<v1::EditRequest>) -> Result<Response<v1::EditResponse>> {
-        self.unary(request, Work::Changing, Files::edit).await
+        self.unary(request, Work::Writing, Files::edit).await
     }
 
     async fn apply_patch(&self, request: Request<v1::ApplyPatchRequest>) -> Result<Response<v1::ApplyPatchResponse>> {
-        self.unary(request, Work::Changing, Files::apply_patch).await
+        self.unary(request, Work::Writing, Files::apply_patch).await
     }
 
     async fn make_directory(
         &self,
         request: Request<v1::MakeDirectoryRequest>,
     ) -> Result<Response<v1::MakeDirectoryResponse>> {
-        self.unary(request, Work::Changing, Files::make_directory).await
+        self.unary(request, Work::Writing, Files::make_directory).await
     }
 
     async fn r#move(&self, request: Request<v1::MoveRequest>) -> Result<Response<v1::MoveResponse>> {
-        self.unary(request, Work::Changing, Files::move_path).await
+        self.unary(request, Work::Writing, Files::move_path).await
     }
 
     async fn chmod(&self, request: Request<v1::ChmodRequest>) -> Result<Response<v1::ChmodResponse>> {
-        self.unary(request, Work::Changing, Files::chmod).await
+        self.unary(request, Work::Writing, Files::chmod).await
     }
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Result<Response<v1::DeleteResponse>> {
-        self.unary(request, Work::Changing, Files::delete).await
+        self.unary(request, Work::Writing, Files::delete).await
     }
 
     async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Result<Response<v1::UploadResponse>> {

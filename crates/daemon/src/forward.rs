@@ -1,4 +1,4 @@
-//! Joins a gRPC stream to a port of the sandbox.
+//! Port forwarding: joins a caller's streams of requests and replies to a TCP port of the sandbox.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -13,11 +13,11 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::{activity::Busy, sandbox::fault};
+use crate::{activity::WorkGuard, fault::fault};
 
 pub async fn forward(
     mut requests: impl Stream<Item = Result<ForwardRequest>> + Send + Unpin + 'static,
-    busy: Busy,
+    work_guard: WorkGuard,
 ) -> Result<Replies<ForwardResponse>> {
     let first = streams::first(&mut requests).await?;
     let port = u16::try_from(first.port).map_err(fault)?;
@@ -35,11 +35,16 @@ pub async fn forward(
             data = request.data;
         }
     });
-    let replies = futures::stream::try_unfold((reader, busy), |(mut reader, busy)| async move {
+    // The stream owns `work_guard`, so the sandbox is not idle while the connection is open.
+    let replies = futures::stream::try_unfold((reader, work_guard), |(mut reader, work_guard)| async move {
         let mut data = BytesMut::with_capacity(64 << 10);
-        let length =
-            reader.read_buf(&mut data).await.map_err(|error| Reason::Interrupted.because(error.to_string()))?;
-        Ok((length > 0).then(|| (ForwardResponse { data: data.freeze() }, (reader, busy))))
+        let interrupted = |error: std::io::Error| Reason::Interrupted.because(error.to_string());
+        let length = reader.read_buf(&mut data).await.map_err(interrupted)?;
+        if length == 0 {
+            return Ok(None);
+        }
+        let reply = ForwardResponse { data: data.freeze() };
+        Ok(Some((reply, (reader, work_guard))))
     });
     Ok(replies.boxed())
 }

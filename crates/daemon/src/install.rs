@@ -14,7 +14,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// Makes the directories that the sandbox mounts, and puts the daemon in one.
 pub fn install() -> io::Result<()> {
-    let (data, volume) = (Path::new(DATA_DIR), Path::new(VOLUME_DIR));
+    let data = Path::new(DATA_DIR);
+    let volume = Path::new(VOLUME_DIR);
     let files = if volume.is_dir() { volume } else { data };
     let directories = [
         files.join("workspace"),
@@ -28,7 +29,8 @@ pub fn install() -> io::Result<()> {
     // If this container once failed to start, the kubelet went on to the sandbox and made its mounts as root. Those
     // are empty, as nothing could run without the daemon, and only an empty directory can be removed.
     for directory in directories.iter().rev() {
-        if directory.metadata().is_ok_and(|found| found.uid() != rustix::process::getuid().as_raw()) {
+        let has_other_owner = directory.metadata().is_ok_and(|found| found.uid() != rustix::process::getuid().as_raw());
+        if has_other_owner {
             let _ = fs::remove_dir(directory);
         }
     }
@@ -43,6 +45,7 @@ pub fn install() -> io::Result<()> {
     fs::rename(data.join("partial"), data.join("bin/thimbled"))
 }
 
+/// Keeps the pod's first container running until the pod ends.
 pub async fn hold() -> io::Result<()> {
     signal(SignalKind::terminate())?.recv().await;
     Ok(())

@@ -1,9 +1,19 @@
 //! `thimbled`: PID 1 of a sandbox. It runs commands and file operations for the gateway, and knows nothing of
 //! Kubernetes. Commands run as its own user, so it guards itself against them.
+//!
+//! A module imports only those that come after it in this list, so there are no cycles:
+//!
+//! 1. `server` starts everything, and `files` and `service` adapt gRPC to the rest.
+//! 2. `exec`, `archive`, `forward`, `watchdog`, `connect_filter`, `probe` and `install` do the work.
+//! 3. `sandbox` holds the daemon's state.
+//! 4. `process`, `limits`, `activity`, `notices` and `restore_markers` are the parts of that state.
+//! 5. `sys` and `fault` serve all of them.
 
 mod activity;
 mod archive;
-mod dead_ends;
+mod connect_filter;
+mod exec;
+mod fault;
 mod files;
 mod forward;
 mod install;
@@ -11,34 +21,43 @@ mod limits;
 mod notices;
 mod probe;
 mod process;
+mod restore_markers;
 mod sandbox;
 mod server;
 mod service;
 mod sys;
+mod watchdog;
 
 use std::{io, process::ExitCode, time::Duration};
 
 fn main() -> ExitCode {
     let address = std::env::args().nth(2).unwrap_or_default();
     let outcome = match std::env::args().nth(1).as_deref() {
-        Some("serve") => address.parse().map_err(io::Error::other).and_then(|proxy| run(server::serve(proxy))),
+        Some("serve") => serve(&address),
         Some("install") => install::install(),
         Some("hold") => run(install::hold()),
         Some("reach") => probe::reach(&address),
         _ => Err(io::Error::other("usage: thimbled serve PROXY-ADDRESS|install|hold|reach ADDRESS")),
     };
-    outcome.map_or_else(
-        |error| {
-            eprintln!("thimbled: {error}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    if let Err(error) = outcome {
+        eprintln!("thimbled: {error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+fn serve(proxy_address: &str) -> io::Result<()> {
+    let proxy = proxy_address.parse().map_err(io::Error::other)?;
+    run(server::serve(proxy))
 }
 
 /// One thread does all spawning and reaping, so a child is always registered before it can be reaped.
 fn run(task: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    // Spare threads count against the session's limit on processes.
-    runtime.enable_all().max_blocking_threads(128).thread_keep_alive(Duration::from_millis(200)).build()?.block_on(task)
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(128)
+        // Spare threads count against the session's limit on processes.
+        .thread_keep_alive(Duration::from_millis(200))
+        .build()?;
+    runtime.block_on(task)
 }

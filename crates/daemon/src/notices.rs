@@ -1,4 +1,4 @@
-//! What the daemon has to tell the agent, until a result takes it along.
+//! Messages for the agent, which wait here until the next command's result carries them.
 
 use std::{
     fs::{self, File},
@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags};
 use thimble_proto::pod::KEPT_DIR;
 
 const MAX_NOTICES: usize = 8;
-const MAX_KEPT_BYTES: u64 = 4096;
+const MAX_SAVED_BYTES: u64 = 4096;
 
 pub struct Notices {
     waiting: Mutex<Vec<String>>,
@@ -20,19 +20,27 @@ pub struct Notices {
     has_restarted: bool,
 }
 
-/// It goes wherever the session's files go.
-fn kept_path() -> PathBuf {
+/// What one result carries to the agent.
+#[derive(Default)]
+pub struct Delivery {
+    pub notices: Vec<String>,
+    /// No earlier result of this daemon has taken the notices.
+    pub is_first_result: bool,
+}
+
+/// Where notices wait for the next pod. The directory is saved and restored with the session's files.
+fn saved_path() -> PathBuf {
     Path::new(KEPT_DIR).join("notices")
 }
 
-pub fn forget_kept() {
-    let _ = fs::remove_file(kept_path());
+pub fn delete_saved() {
+    let _ = fs::remove_file(saved_path());
 }
 
 impl Notices {
     pub fn new(has_restarted: bool) -> Self {
         let notices = Self { waiting: Mutex::default(), any_result_given: AtomicBool::new(false), has_restarted };
-        notices.take_over();
+        notices.load_saved();
         notices
     }
 
@@ -43,33 +51,38 @@ impl Notices {
         }
     }
 
-    /// The notices not yet given, and whether no result has been given before.
-    pub fn take(&self) -> (Vec<String>, bool) {
-        (std::mem::take(&mut self.waiting.lock()), !self.any_result_given.swap(true, Ordering::Relaxed))
+    /// Removes the waiting notices, for a result to carry.
+    pub fn take(&self) -> Delivery {
+        let mut waiting = self.waiting.lock();
+        let is_first_result = !self.any_result_given.swap(true, Ordering::Relaxed);
+        Delivery { notices: std::mem::take(&mut *waiting), is_first_result }
     }
 
-    /// Writes down what no result has told yet, since this pod is about to give no more.
-    pub fn keep_for_next_pod(&self) {
-        let mut untold = self.waiting.lock().clone();
+    /// Saves the notices that no result has carried yet, since this pod is about to be suspended.
+    pub fn save_for_next_pod(&self) {
+        let mut undelivered = self.waiting.lock().clone();
         // The gateway tells of a restart with the first result, and only while the pod lasts.
         if self.has_restarted && !self.any_result_given.load(Ordering::Relaxed) {
-            untold.push("Before that, the sandbox's container had restarted, and every process was lost.".to_owned());
+            undelivered
+                .push("Before that, the sandbox's container had restarted, and every process was lost.".to_owned());
         }
-        forget_kept();
-        if !untold.is_empty()
-            && let Ok(mut file) = File::create_new(kept_path())
+        delete_saved();
+        if !undelivered.is_empty()
+            && let Ok(mut file) = File::create_new(saved_path())
         {
-            let _ = file.write_all(untold.join("\n").as_bytes());
+            let _ = file.write_all(undelivered.join("\n").as_bytes());
         }
     }
 
-    /// Adds the notices that the session's last pod kept.
-    pub fn take_over(&self) {
+    /// Adds the notices that the session's last pod saved.
+    pub fn load_saved(&self) {
         // A command may have put anything there, such as a pipe that would block.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let Ok(file) = rustix::fs::open(kept_path(), flags, Mode::empty()) else { return };
-        let text = std::io::read_to_string(File::from(file).take(MAX_KEPT_BYTES)).unwrap_or_default();
-        text.lines().for_each(|notice| self.add(notice.to_owned()));
-        forget_kept();
+        let Ok(file) = rustix::fs::open(saved_path(), flags, Mode::empty()) else { return };
+        let text = std::io::read_to_string(File::from(file).take(MAX_SAVED_BYTES)).unwrap_or_default();
+        for notice in text.lines() {
+            self.add(notice.to_owned());
+        }
+        delete_saved();
     }
 }

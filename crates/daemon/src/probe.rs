@@ -1,4 +1,6 @@
-//! Looks, from inside, at whether the pod's NetworkPolicy is in force.
+//! Checks, from inside the pod, whether its NetworkPolicy is in force.
+//!
+//! A target has two addresses: the control, which the policy allows, and the canary, which it must block.
 
 use std::time::Duration;
 
@@ -14,18 +16,17 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const CONTROL_TIMEOUT: Duration = Duration::from_secs(3);
 const CANARY_ATTEMPTS: u32 = 3;
 
 pub async fn probe(targets: &[Target], pod_uid: &str) -> Finding {
     let findings = join_all(targets.iter().map(|target| probe_one(target, pod_uid))).await;
-    [Finding::CanaryReached, Finding::NoControl, Finding::Isolated]
-        .into_iter()
-        .find(|finding| findings.contains(finding))
-        .unwrap_or(Finding::NoControl)
+    let worst_first = [Finding::CanaryReached, Finding::NoControl, Finding::Isolated];
+    worst_first.into_iter().find(|finding| findings.contains(finding)).unwrap_or(Finding::NoControl)
 }
 
-/// Silence from the canary counts only between two answers from the same pod, which show that the path works.
+/// A canary that does not answer proves isolation only if the control, which is on the same pod, answers both before
+/// and after. Otherwise the network may just be down.
 async fn probe_one(target: &Target, pod_uid: &str) -> Finding {
     let Some(round_trip) = await_control(&target.control, pod_uid).await else { return Finding::NoControl };
     let attempts = (0..CANARY_ATTEMPTS).map(|attempt| async move {
@@ -52,7 +53,7 @@ async fn await_control(address: &str, pod_uid: &str) -> Option<Duration> {
             sleep(Duration::from_millis(15)).await;
         }
     };
-    timeout(PATIENCE, attempts).await.ok()
+    timeout(CONTROL_TIMEOUT, attempts).await.ok()
 }
 
 /// Returns the whole reply, from its status line on.
@@ -63,10 +64,10 @@ pub async fn ask_proxy(mut tcp: TcpStream, path: &str) -> std::io::Result<String
     Ok(answer)
 }
 
-/// For `thimble doctor`.
+/// Prints whether a TCP connection to `address` succeeds, for `thimble doctor`.
 pub fn reach(address: &str) -> std::io::Result<()> {
-    let connected =
-        std::net::TcpStream::connect_timeout(&address.parse().map_err(std::io::Error::other)?, Duration::from_secs(1));
+    let address = address.parse().map_err(std::io::Error::other)?;
+    let connected = std::net::TcpStream::connect_timeout(&address, Duration::from_secs(1));
     println!("{}", if connected.is_ok() { "reached" } else { "blocked" });
     Ok(())
 }

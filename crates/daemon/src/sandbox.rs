@@ -7,33 +7,35 @@ use std::{
 };
 
 use parking_lot::Mutex;
-
 use thimble_files::{Files, Guard, limits::STORE_BYTES};
 use thimble_policy::{FileRules, Operation, Verdict, WORKSPACE};
 use thimble_proto::{
-    Reason, Refusal, Result,
+    Result,
     internal::Context,
     pod::{KEPT_DIR, STATE_DIR},
 };
 
 use crate::{
     activity::Activity,
-    archive,
-    limits::{self, Confinement, Disk, Memory},
-    process::{Children, Table},
+    fault::fault,
+    limits::{Confinement, Disk, Memory},
+    process::{Children, ProcessTable},
+    restore_markers,
 };
 
 pub struct Sandbox {
     pub activity: Arc<Activity>,
     pub children: Arc<Children>,
-    pub processes: Table,
+    pub processes: ProcessTable,
     pub files: Files,
     pub disk: Disk,
     pub memory: Memory,
     pub confinement: Confinement,
-    /// Held during a restore.
-    pub restoring: Arc<tokio::sync::Mutex<()>>,
+    /// Held during a restore, so that a second one waits its turn.
+    pub restore_lock: Arc<tokio::sync::Mutex<()>>,
+    /// The UID of the one session that this pod serves.
     session: OnceLock<String>,
+    /// The file rules of the latest call, as JSON and parsed. They seldom change between calls.
     last_rules: Mutex<Option<(String, Arc<FileRules>)>>,
 }
 
@@ -47,27 +49,26 @@ pub struct Call {
 
 impl Sandbox {
     pub fn start() -> io::Result<Arc<Self>> {
+        // The directory outlives the container, so only the pod's first daemon can create it.
         let has_restarted = std::fs::create_dir(Path::new(STATE_DIR).join("started")).is_err();
-        let sandbox = Arc::new(Self {
-            activity: Activity::new(has_restarted, archive::is_torn()),
+        Ok(Arc::new(Self {
+            activity: Activity::new(has_restarted, restore_markers::is_incomplete()),
             children: Children::start()?,
-            processes: Table::open(has_restarted)?,
+            processes: ProcessTable::open(has_restarted)?,
             files: Files::new(WORKSPACE.into(), KEPT_DIR.into()),
             disk: Disk::default(),
             memory: Memory::find(),
             confinement: Confinement::default(),
-            restoring: Arc::default(),
+            restore_lock: Arc::default(),
             session: OnceLock::new(),
             last_rules: Mutex::default(),
-        });
-        limits::watch(&sandbox)?;
-        Ok(sandbox)
+        }))
     }
 
     /// Admits a call, and takes on the limits in its context. The first call binds the pod to its session for good.
     pub fn begin_call(self: &Arc<Self>, context: Context) -> Result<Call> {
         let session = self.session.get_or_init(|| {
-            // On a volume claim, these copies share the session's disk.
+            // The copies of files that are kept for diffs share the session's disk, if that is a volume claim.
             self.files.limit_store(STORE_BYTES.min(context.disk_bytes / 8));
             context.session_uid.clone()
         });
@@ -76,15 +77,20 @@ impl Sandbox {
         }
         self.disk.set_limit(context.disk_bytes);
         self.memory.set_limit(context.memory_bytes);
-        Ok(Call { sandbox: self.clone(), rules: self.rules(&context.file_rules)?, context })
+        let rules = self.parse_rules(&context.file_rules)?;
+        Ok(Call { sandbox: self.clone(), context, rules })
     }
 
-    fn rules(&self, json: &str) -> Result<Arc<FileRules>> {
+    fn parse_rules(&self, json: &str) -> Result<Arc<FileRules>> {
         let mut last = self.last_rules.lock();
-        match &*last {
-            Some((text, rules)) if text == json => Ok(rules.clone()),
-            _ => Ok(last.insert((json.to_owned(), Arc::new(FileRules::from_json(json).map_err(fault)?))).1.clone()),
+        if let Some((text, rules)) = &*last
+            && text == json
+        {
+            return Ok(rules.clone());
         }
+        let rules = Arc::new(FileRules::from_json(json).map_err(fault)?);
+        *last = Some((json.to_owned(), rules.clone()));
+        Ok(rules)
     }
 }
 
@@ -98,7 +104,8 @@ impl Guard for Call {
             Verdict::Ask if self.context.moving && access == Operation::Delete => true,
             // A link or a directory can lead to a path under a rule that the approver was not shown.
             Verdict::Ask => {
-                self.rules.asking(access, real_path).iter().all(|rule| self.context.approved_rules.contains(rule))
+                let need_approval = self.rules.asking(access, real_path);
+                need_approval.iter().all(|rule| self.context.approved_rules.contains(rule))
             }
             Verdict::Deny => false,
         }
@@ -107,12 +114,4 @@ impl Guard for Call {
     fn reserve(&self, bytes: u64) -> bool {
         self.sandbox.disk.reserve(bytes)
     }
-}
-
-pub fn fault(cause: impl std::fmt::Display) -> Refusal {
-    Reason::SandboxFault.because(format!("The sandbox could not do this: {cause}."))
-}
-
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(fault)?
 }

@@ -16,7 +16,7 @@ use thimble_proto::{
 };
 use tokio::net::TcpStream;
 
-use crate::{dead_ends, files::FileApi, sandbox::Sandbox, service::Daemon, sys};
+use crate::{connect_filter, files::FileApi, sandbox::Sandbox, service::Daemon, sys, watchdog};
 
 /// A public request at its limit, with the session's variables added.
 const MAX_REQUEST: usize = 24 << 20;
@@ -30,24 +30,28 @@ pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
     sys::protect_self()?;
     sys::keep_transfer_buffers();
     let sandbox = Sandbox::start()?;
-    dead_ends::watch(proxy)?;
+    watchdog::start(&sandbox)?;
+    connect_filter::start(proxy)?;
     sys::ignore_signals();
     sys::yield_to_commands();
     let identity = identity().map_err(io::Error::other)?;
     let listener = transport::unpaced(transport::listen(DAEMON_PORT).await?);
-    let connections = transport::accept_tls(listener, move |tcp| {
-        (!is_from_inside(tcp)).then(|| tls_config(identity.clone()).inspect_err(|e| eprintln!("TLS: {e}")).ok())?
-    })
-    .filter(|tls| {
+    let handshakes = transport::accept_tls(listener, move |tcp| {
+        if is_from_inside(tcp) {
+            return None;
+        }
+        tls_config(identity.clone()).inspect_err(|error| eprintln!("TLS: {error}")).ok()
+    });
+    let connections = handshakes.filter(|tls| {
         let chain = tls.as_ref().ok().and_then(|tls| tls.get_ref().1.peer_certificates()).unwrap_or_default();
         future::ready(Part::Gateway.holds(chain) || Part::Operator.holds(chain))
     });
+    let daemon_service = DaemonServiceServer::new(Daemon { sandbox: sandbox.clone() });
+    let file_service = FileServiceServer::new(FileApi { sandbox });
     transport::server()
         .http2_max_header_list_size(MAX_HEADERS)
-        .add_service(
-            DaemonServiceServer::new(Daemon { sandbox: sandbox.clone() }).max_decoding_message_size(MAX_REQUEST),
-        )
-        .add_service(FileServiceServer::new(FileApi { sandbox }).max_decoding_message_size(MAX_REQUEST))
+        .add_service(daemon_service.max_decoding_message_size(MAX_REQUEST))
+        .add_service(file_service.max_decoding_message_size(MAX_REQUEST))
         .serve_with_incoming(connections)
         .await
         .map_err(io::Error::other)
@@ -55,22 +59,26 @@ pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
 
 /// The key exists only in this process. The operator pins its certificate before any command has run.
 fn identity() -> Result<Arc<SingleCertAndKey>, Box<dyn std::error::Error + Send + Sync>> {
-    let made = rcgen::generate_simple_self_signed(["thimbled".to_owned()])?;
-    let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-    Ok(Arc::new(CertifiedKey::from_der(vec![made.cert.der().clone()], key, &transport::PROVIDER)?.into()))
+    let generated = rcgen::generate_simple_self_signed(["thimbled".to_owned()])?;
+    let key = PrivateKeyDer::Pkcs8(generated.signing_key.serialize_der().into());
+    let chain = vec![generated.cert.der().clone()];
+    let certified_key = CertifiedKey::from_der(chain, key, &transport::PROVIDER)?;
+    Ok(Arc::new(certified_key.into()))
 }
 
 /// Reads the CA each time, so that it can be replaced.
 fn tls_config(identity: Arc<SingleCertAndKey>) -> io::Result<Arc<ServerConfig>> {
-    let verifier = transport::client_verifier(&fs::read(Path::new(TRUST_DIR).join(INTERNAL_CA))?)?;
+    let ca = fs::read(Path::new(TRUST_DIR).join(INTERNAL_CA))?;
+    let verifier = transport::client_verifier(&ca)?;
     let mut config = transport::server_config()?.with_client_cert_verifier(verifier).with_cert_resolver(identity);
     config.alpn_protocols = vec![b"h2".to_vec()];
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config))
 }
 
-/// Commands could otherwise fill every place for a handshake.
+/// Connections from the pod itself are dropped before TLS, or commands could take up every slot for a handshake.
 fn is_from_inside(tcp: &TcpStream) -> bool {
-    let (Ok(peer), Ok(own)) = (tcp.peer_addr(), tcp.local_addr()) else { return true };
+    let Ok(peer) = tcp.peer_addr() else { return true };
+    let Ok(own) = tcp.local_addr() else { return true };
     peer.ip() == own.ip() || [peer, own].iter().any(|end| end.ip().to_canonical().is_loopback())
 }

@@ -23,9 +23,13 @@ use tonic::{Request, Response, Result, Status, Streaming, metadata::MetadataMap}
 
 use crate::{
     activity::Work,
-    archive, forward, probe,
+    archive,
+    exec::{self, Started},
+    fault::fault,
+    forward, probe,
     process::{self, Reader},
-    sandbox::{Call, Sandbox, fault},
+    restore_markers,
+    sandbox::{Call, Sandbox},
 };
 
 /// Admits a call with the context that the gateway put in its headers.
@@ -43,7 +47,7 @@ pub fn begin_call(sandbox: &Arc<Sandbox>, headers: &MetadataMap) -> Result<Call,
 pub struct ReadFailure(Arc<Mutex<Option<Status>>>);
 
 impl ReadFailure {
-    /// Returns the requests as the daemon's inside takes them, and the record of their failure.
+    /// Returns the requests with errors turned into refusals, and the place where the original error is recorded.
     pub fn watch<T>(requests: Streaming<T>) -> (impl Stream<Item = Result<T, Refusal>> + Send + Unpin, Self) {
         let failure = Self::default();
         let recorder = failure.clone();
@@ -71,6 +75,10 @@ pub struct Daemon {
 impl Daemon {
     fn begin_call<T>(&self, request: &Request<T>) -> Result<Call, Refusal> {
         begin_call(&self.sandbox, request.metadata())
+    }
+
+    fn reader(&self, process: Arc<process::Process>, replayed: bool) -> Reader {
+        Reader::new(process, self.sandbox.processes.notices.clone(), replayed)
     }
 }
 
@@ -100,7 +108,7 @@ impl DaemonService for Daemon {
             idle_seconds: activity.idle_for().as_secs_f64(),
             revision: activity.revision(self.sandbox.children.exist()),
             frozen: activity.is_frozen(),
-            restored: archive::is_restored(),
+            restored: restore_markers::is_restored(),
         }))
     }
 
@@ -116,29 +124,29 @@ impl DaemonService for Daemon {
     async fn touch(&self, request: Request<Empty>) -> Result<Response<Empty>> {
         self.begin_call(&request)?;
         // Work that ends at once still resets the idle time.
-        drop(self.sandbox.activity.begin(Work::Looking)?);
+        drop(self.sandbox.activity.begin(Work::Reading)?);
         Ok(Response::new(Empty {}))
     }
 
     async fn run(&self, request: Request<RunRequest>) -> Result<Response<Outcome>> {
         let call = self.begin_call(&request)?;
         let max_output_bytes = request.get_ref().max_output_bytes;
-        let (process, replayed) = process::start(call, request.into_inner()).await?;
-        let reader = Reader::new(self.sandbox.clone(), process, replayed).holding();
+        let Started { process, replayed } = exec::start(call, request.into_inner()).await?;
+        let reader = self.reader(process, replayed).keeping_alive();
         let report = reader.result(max_output_bytes).await?;
         Ok(Response::new(Outcome { report: Some(report) }))
     }
 
     async fn stream(&self, request: Request<RunRequest>) -> Result<Response<Self::StreamStream>> {
         let call = self.begin_call(&request)?;
-        let (process, replayed) = process::start(call, request.into_inner()).await?;
-        let reader = Reader::new(self.sandbox.clone(), process, replayed).holding().pacing();
+        let Started { process, replayed } = exec::start(call, request.into_inner()).await?;
+        let reader = self.reader(process, replayed).keeping_alive().with_backpressure();
         Ok(Response::new(streams::to_grpc(reader.events([0, 0]))))
     }
 
     async fn start(&self, request: Request<RunRequest>) -> Result<Response<Process>> {
         let call = self.begin_call(&request)?;
-        let (process, _) = process::start(call, request.into_inner()).await?;
+        let Started { process, .. } = exec::start(call, request.into_inner()).await?;
         Ok(Response::new(process.describe()))
     }
 
@@ -161,7 +169,9 @@ impl DaemonService for Daemon {
         let agent = self.begin_call(&request)?.context.agent;
         let request = request.into_inner();
         let process = self.sandbox.processes.find(&agent, &request.process_id)?;
-        let reader = Reader::new(self.sandbox.clone(), process, false).quiet(request.max_output_bytes == 0);
+        // The gateway waits with no output for its own records, and must not take the notices that are for the agent.
+        let is_for_agent = request.max_output_bytes > 0;
+        let reader = self.reader(process, false).taking_notices(is_for_agent);
         let report = reader.result(request.max_output_bytes).await?;
         Ok(Response::new(Outcome { report: Some(report) }))
     }
@@ -170,7 +180,7 @@ impl DaemonService for Daemon {
         let call = self.begin_call(&request)?;
         let AttachProcessRequest { process_id, stdout_offset, stderr_offset, .. } = request.into_inner();
         let process = self.sandbox.processes.find(&call.context.agent, &process_id)?;
-        let reader = Reader::new(self.sandbox.clone(), process, false).holding();
+        let reader = self.reader(process, false).keeping_alive();
         Ok(Response::new(streams::to_grpc(reader.events([stdout_offset, stderr_offset]))))
     }
 
@@ -184,9 +194,9 @@ impl DaemonService for Daemon {
 
     async fn forward(&self, request: Request<Streaming<ForwardRequest>>) -> Result<Response<Self::ForwardStream>> {
         self.begin_call(&request)?;
-        let busy = self.sandbox.activity.begin(Work::Looking)?;
+        let work_guard = self.sandbox.activity.begin(Work::Reading)?;
         let (requests, failure) = ReadFailure::watch(request.into_inner());
-        let replies = forward::forward(requests, busy).await.map_err(|refusal| failure.status_for(refusal))?;
+        let replies = forward::forward(requests, work_guard).await.map_err(|refusal| failure.status_for(refusal))?;
         Ok(Response::new(streams::to_grpc(replies)))
     }
 

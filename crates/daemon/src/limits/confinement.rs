@@ -18,32 +18,36 @@ use rustix::fs::{FileType, Mode, OFlags};
 use thimble_policy::{FileRules, HOME, Operation, Verdict, WORKSPACE, WriteScope};
 use thimble_proto::Result;
 
-use crate::sandbox::fault;
+use crate::fault::fault;
 
-/// Mount points, which no command can replace.
-const FIXED: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/dev"];
+/// No command can replace these, so a ruleset that names nothing else stays valid and can be cached.
+const MOUNT_POINTS: [&str; 4] = [WORKSPACE, HOME, "/tmp", "/dev"];
 
-static AVAILABLE: LazyLock<bool> = LazyLock::new(|| empty_ruleset().is_ok());
+static HAS_LANDLOCK: LazyLock<bool> = LazyLock::new(|| empty_ruleset().is_ok());
 
 #[derive(Default)]
 pub struct Confinement {
+    /// The latest rules whose rulesets could be cached, with those rulesets.
     last: Mutex<Option<(Arc<FileRules>, Arc<Vec<OwnedFd>>)>>,
 }
 
 impl Confinement {
     /// One ruleset for each policy that limits writing, or `None` if the kernel has no Landlock.
     pub fn rulesets(&self, rules: &Arc<FileRules>) -> Result<Option<Arc<Vec<OwnedFd>>>> {
-        if !*AVAILABLE {
+        if !*HAS_LANDLOCK {
             return Ok(None);
         }
         let mut last = self.last.lock();
-        if let Some((_, rulesets)) = last.as_ref().filter(|(known, _)| Arc::ptr_eq(known, rules)) {
+        if let Some((cached_rules, rulesets)) = &*last
+            && Arc::ptr_eq(cached_rules, rules)
+        {
             return Ok(Some(rulesets.clone()));
         }
         let scopes = rules.write_scopes();
-        let rulesets =
-            Arc::new(scopes.iter().map(|scope| ruleset(scope, rules)).collect::<io::Result<Vec<_>>>().map_err(fault)?);
-        let is_fixed = |path: &PathBuf| path.starts_with("/dev") || FIXED.iter().any(|fixed| path == Path::new(fixed));
+        let rulesets: io::Result<Vec<_>> = scopes.iter().map(|scope| ruleset(scope, rules)).collect();
+        let rulesets = Arc::new(rulesets.map_err(fault)?);
+        let is_fixed =
+            |path: &PathBuf| path.starts_with("/dev") || MOUNT_POINTS.iter().any(|fixed| path == Path::new(fixed));
         if scopes.iter().all(|scope| scope.except.is_empty() && scope.allow.iter().all(is_fixed)) {
             *last = Some((rules.clone(), rulesets.clone()));
         }
@@ -51,7 +55,8 @@ impl Confinement {
     }
 }
 
-/// The first version of Landlock forbids all moves between directories, and the second cannot stop truncation.
+/// Requires version 3 of Landlock's ABI. Version 1 forbids all moves between directories, and version 2 cannot stop
+/// truncation.
 fn empty_ruleset() -> Result<RulesetCreated, landlock::RulesetError> {
     Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)
@@ -59,27 +64,34 @@ fn empty_ruleset() -> Result<RulesetCreated, landlock::RulesetError> {
         .create()
 }
 
-fn ruleset(scope: &WriteScope, rules: &FileRules) -> io::Result<OwnedFd> {
-    let mut ruleset = empty_ruleset().map_err(io::Error::other)?;
+/// Landlock can grant only what exists, so this creates the directories that the scope allows and that are missing.
+fn create_missing_directories(scope: &WriteScope, rules: &FileRules) {
     let may_write = |path: &Path| rules.verdict(Operation::Write, path) != Verdict::Deny;
     for path in scope.allow.iter().filter(|path| path.symlink_metadata().is_err()) {
+        // A rule that allows the path but nothing under it names a file.
         let is_single_file = may_write(path) && !may_write(&path.join("x"));
-        let is_direct = path
-            .ancestors()
-            .find(|known| known.exists())
-            .is_some_and(|known| known.canonicalize().is_ok_and(|real| real == known));
-        if !is_single_file && is_direct {
+        let nearest_existing = path.ancestors().find(|ancestor| ancestor.exists());
+        let passes_no_link =
+            nearest_existing.is_some_and(|ancestor| ancestor.canonicalize().is_ok_and(|real| real == ancestor));
+        if !is_single_file && passes_no_link {
             let _ = fs::create_dir_all(path);
         }
     }
+}
+
+fn ruleset(scope: &WriteScope, rules: &FileRules) -> io::Result<OwnedFd> {
+    let mut ruleset = empty_ruleset().map_err(io::Error::other)?;
+    create_missing_directories(scope, rules);
     let mut pending: Vec<_> = scope.allow.iter().cloned().chain(["/dev".into()]).collect();
     while let Some(path) = pending.pop() {
         if scope.except.contains(&path) {
             continue;
         }
-        let Some((file, kind)) = open_exactly(&path) else { continue };
+        let Some((file, kind)) = open_without_links(&path) else { continue };
         if scope.except.iter().any(|protected| protected.starts_with(&path)) {
-            pending.extend(fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()));
+            if let Ok(entries) = fs::read_dir(&path) {
+                pending.extend(entries.flatten().map(|entry| entry.path()));
+            }
             continue;
         }
         let rights = AccessFs::from_write(ABI::V3);
@@ -90,11 +102,15 @@ fn ruleset(scope: &WriteScope, rules: &FileRules) -> io::Result<OwnedFd> {
 }
 
 /// Opens a path only if no link leads there, or a command could point a granted name at anything.
-fn open_exactly(path: &Path) -> Option<(OwnedFd, FileType)> {
+fn open_without_links(path: &Path) -> Option<(OwnedFd, FileType)> {
     let file = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let found = rustix::fs::fstat(&file).ok()?;
     let kind = FileType::from_raw_mode(found.st_mode);
     // A second name of a file could be that of a protected one.
-    let is_alias = kind == FileType::Symlink || kind != FileType::Directory && found.st_nlink > 1;
-    (!is_alias && fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()? == path).then_some((file, kind))
+    let has_hard_links = kind != FileType::Directory && found.st_nlink > 1;
+    if kind == FileType::Symlink || has_hard_links {
+        return None;
+    }
+    let real_path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
+    (real_path == path).then_some((file, kind))
 }

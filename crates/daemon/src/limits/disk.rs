@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::process::Pid;
 use thimble_policy::{HOME, WORKSPACE};
 
-use super::{field, proc_file};
+use super::procfs::{field, proc_file};
 
 const VOLUMES: [&str; 3] = [WORKSPACE, "/tmp", HOME];
 /// Deletions by other pods can hide growth, so the bound is trusted only for so long.
@@ -30,12 +30,13 @@ pub struct Disk {
 }
 
 struct Usage {
+    /// The bytes that the last walk found.
     walked: u64,
     walked_at: Instant,
     walk_took: Duration,
     /// At most this much has been added since the walk.
     growth: u64,
-    /// What each volume's file system had free at the last look.
+    /// What each volume's file system had free at the last check.
     free: [u64; 3],
 }
 
@@ -49,7 +50,9 @@ impl Disk {
     }
 
     pub fn headroom(&self) -> u64 {
-        self.limit().saturating_sub(self.usage.lock().as_ref().map_or(0, Usage::bound))
+        let limit = self.limit();
+        let used = self.usage.lock().as_ref().map_or(0, Usage::upper_bound);
+        limit.saturating_sub(used)
     }
 
     /// Whether the session is over its limit and still growing.
@@ -57,12 +60,16 @@ impl Disk {
         let mut usage = self.usage.lock();
         let usage = usage.get_or_insert_with(Usage::measure);
         usage.note_growth();
-        let suspect = usage.bound() > self.limit() && usage.growth > TOLERANCE;
+        let may_be_over = usage.upper_bound() > self.limit() && usage.growth > TOLERANCE;
         let age = usage.walked_at.elapsed();
-        if !(suspect && age > usage.walk_took * 2 || age > MAX_AGE + usage.walk_took * 20) {
+        // Both waits grow with the time that a walk takes, so that a large tree is not walked without pause.
+        let needs_check = may_be_over && age > usage.walk_took * 2;
+        let is_stale = age > MAX_AGE + usage.walk_took * 20;
+        if !needs_check && !is_stale {
             return false;
         }
-        let before = std::mem::replace(usage, Usage::measure()).walked;
+        let before = usage.walked;
+        *usage = Usage::measure();
         usage.walked > self.limit() && usage.walked > before.saturating_add(TOLERANCE / 2)
     }
 
@@ -70,40 +77,46 @@ impl Disk {
     pub fn reserve(&self, bytes: u64) -> bool {
         let mut usage = self.usage.lock();
         let usage = usage.get_or_insert_with(Usage::measure);
-        if usage.bound().saturating_add(bytes) > self.limit() {
+        if usage.upper_bound().saturating_add(bytes) > self.limit() {
             *usage = Usage::measure();
         }
-        let fits = usage.bound().saturating_add(bytes) <= self.limit();
-        usage.growth += if fits { bytes } else { 0 };
+        let fits = usage.upper_bound().saturating_add(bytes) <= self.limit();
+        if fits {
+            usage.growth += bytes;
+        }
         fits
     }
 }
 
 impl Usage {
     fn measure() -> Self {
-        let (begun, free) = (Instant::now(), free_bytes());
-        let mut linked = HashSet::new();
+        let begun = Instant::now();
+        let free = free_bytes();
+        // A file with several hard links counts once.
+        let mut seen_inodes = HashSet::new();
         let entries = VOLUMES.iter().flat_map(|volume| walkdir::WalkDir::new(volume).same_file_system(true));
         let walked = entries
             .filter_map(|entry| entry.ok()?.metadata().ok())
             .chain(unfinished_uploads())
-            .filter(|found| found.is_dir() || found.nlink() <= 1 || linked.insert((found.dev(), found.ino())))
+            .filter(|found| found.is_dir() || found.nlink() <= 1 || seen_inodes.insert((found.dev(), found.ino())))
             .map(|found| found.blocks() * 512)
             .sum();
         Self { walked, walked_at: Instant::now(), walk_took: begun.elapsed(), growth: 0, free }
     }
 
-    fn bound(&self) -> u64 {
+    fn upper_bound(&self) -> u64 {
         self.walked + self.growth
     }
 
     fn note_growth(&mut self) {
         let before = std::mem::replace(&mut self.free, free_bytes());
-        self.growth += before.iter().zip(self.free).map(|(before, now)| before.saturating_sub(now)).sum::<u64>();
+        for (free_before, free_now) in before.into_iter().zip(self.free) {
+            self.growth += free_before.saturating_sub(free_now);
+        }
     }
 }
 
-/// They have no name until they are whole.
+/// An upload has no name until it is complete, so a walk misses it. It is found among the open descriptors.
 fn unfinished_uploads() -> impl Iterator<Item = Metadata> {
     let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path());
     descriptors
@@ -117,8 +130,16 @@ fn free_bytes() -> [u64; 3] {
 
 /// Bytes per clock tick over a process's life, so that a quiet old server is not taken for the one filling the disk.
 pub fn write_rate(pid: Pid) -> Option<u64> {
-    let written = field(&proc_file(pid, "io")?, "write_bytes:").filter(|&bytes| bytes > TOLERANCE / 2)?;
-    let born: u64 = proc_file(pid, "stat")?.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
-    let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec.unsigned_abs() + 1;
-    Some(1 + written / (uptime * rustix::param::clock_ticks_per_second()).saturating_sub(born).max(1))
+    let written = field(&proc_file(pid, "io")?, "write_bytes:")?;
+    if written <= TOLERANCE / 2 {
+        return None;
+    }
+    let stat = proc_file(pid, "stat")?;
+    // The program's name, in parentheses, may hold spaces. `starttime` is the twentieth field after it.
+    let (_, after_name) = stat.rsplit_once(')')?;
+    let start_tick: u64 = after_name.split_whitespace().nth(19)?.parse().ok()?;
+    let uptime_seconds = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec.unsigned_abs() + 1;
+    let current_tick = uptime_seconds * rustix::param::clock_ticks_per_second();
+    let age_in_ticks = current_tick.saturating_sub(start_tick).max(1);
+    Some(1 + written / age_in_ticks)
 }

@@ -8,51 +8,82 @@ use std::{
 
 use rustix::process::Pid;
 
-use super::{field, proc_file};
+use super::procfs::{field, proc_file};
 
-/// For cgroup v2 and v1: the statistics, the field for memory with no file behind it, and the count of kills.
-const LAYOUTS: [(&str, &str, &str); 2] = [
-    ("/sys/fs/cgroup/memory.stat", "anon", "/sys/fs/cgroup/memory.events"),
-    ("/sys/fs/cgroup/memory/memory.stat", "rss", "/sys/fs/cgroup/memory/memory.oom_control"),
-];
-/// Left for page tables, the daemon and what a command takes between two looks.
+/// Left for page tables, the daemon and what a command takes between two checks.
 const MIN_MARGIN: u64 = 12 << 20;
 
+struct Cgroup {
+    stat: File,
+    /// The field of `stat` for memory with no file behind it.
+    anonymous_field: &'static str,
+    /// Has the count of OOM kills.
+    events: File,
+}
+
+impl Cgroup {
+    fn open_v2() -> Option<Self> {
+        Some(Self {
+            stat: File::open("/sys/fs/cgroup/memory.stat").ok()?,
+            anonymous_field: "anon",
+            events: File::open("/sys/fs/cgroup/memory.events").ok()?,
+        })
+    }
+
+    fn open_v1() -> Option<Self> {
+        Some(Self {
+            stat: File::open("/sys/fs/cgroup/memory/memory.stat").ok()?,
+            anonymous_field: "rss",
+            events: File::open("/sys/fs/cgroup/memory/memory.oom_control").ok()?,
+        })
+    }
+
+    fn used_bytes(&self) -> Option<u64> {
+        let stat = reread(&self.stat)?;
+        let anonymous = field(&stat, self.anonymous_field)?;
+        let shared = field(&stat, "shmem").unwrap_or(0);
+        Some(anonymous + shared)
+    }
+
+    fn oom_kills(&self) -> Option<u64> {
+        let events = reread(&self.events)?;
+        field(&events, "oom_kill")
+    }
+}
+
 pub struct Memory {
-    cgroup: Option<(File, &'static str, File)>,
+    cgroup: Option<Cgroup>,
     limit: AtomicU64,
 }
 
 impl Memory {
     pub fn find() -> Self {
-        let open = |(stat, anonymous, events)| Some((File::open(stat).ok()?, anonymous, File::open(events).ok()?));
-        Self { cgroup: LAYOUTS.into_iter().find_map(open), limit: AtomicU64::new(u64::MAX) }
+        Self { cgroup: Cgroup::open_v2().or_else(Cgroup::open_v1), limit: AtomicU64::new(u64::MAX) }
     }
 
     pub fn set_limit(&self, bytes: u64) {
         self.limit.store(bytes, Ordering::Relaxed);
     }
 
-    /// Caches do not count, as the kernel takes them back by itself.
+    /// The bytes that commands may still take. Caches do not count, as the kernel takes them back by itself.
     pub fn headroom(&self) -> u64 {
-        let used = self.cgroup.as_ref().and_then(|(stat, anonymous, _)| {
-            let stat = reread(stat)?;
-            Some(field(&stat, anonymous)? + field(&stat, "shmem").unwrap_or(0))
-        });
+        let used = self.cgroup.as_ref().and_then(Cgroup::used_bytes).unwrap_or(0);
         let limit = self.limit.load(Ordering::Relaxed);
-        limit.saturating_sub((limit / 20).max(MIN_MARGIN)).saturating_sub(used.unwrap_or(0))
+        let margin = (limit / 20).max(MIN_MARGIN);
+        limit.saturating_sub(margin).saturating_sub(used)
     }
 
     /// How many processes the kernel has killed for memory.
-    pub fn kills(&self) -> u64 {
-        self.cgroup.as_ref().and_then(|(_, _, events)| field(&reread(events)?, "oom_kill")).unwrap_or(0)
+    pub fn oom_kills(&self) -> u64 {
+        self.cgroup.as_ref().and_then(Cgroup::oom_kills).unwrap_or(0)
     }
 }
 
-/// Small commands weigh nothing, so that one can still clear a full /dev/shm.
+/// The KiB that a process holds. `None` for a small one, so that a command that clears a full /dev/shm is not killed.
 pub fn held_by(pid: Pid) -> Option<u64> {
     let status = proc_file(pid, "status")?;
-    Some(field(&status, "RssAnon:")? + field(&status, "RssShmem:")?).filter(|&kibibytes| kibibytes > 256)
+    let kibibytes = field(&status, "RssAnon:")? + field(&status, "RssShmem:")?;
+    (kibibytes > 256).then_some(kibibytes)
 }
 
 fn reread(file: &File) -> Option<String> {

@@ -13,7 +13,9 @@ use crate::sys::{self, Exit, Reaped, Spawn};
 
 #[derive(Default)]
 pub struct Children {
+    /// Where to send the exit of each child that the daemon started itself.
     awaited: Mutex<HashMap<Pid, oneshot::Sender<Exit>>>,
+    /// Whether there is any child, orphans included.
     exist: Mutex<bool>,
     appeared: Condvar,
 }
@@ -21,9 +23,10 @@ pub struct Children {
 impl Children {
     pub fn start() -> io::Result<Arc<Self>> {
         let children = Arc::new(Self::default());
-        let (mut ended, reaper) = (signal(SignalKind::child())?, children.clone());
+        let mut sigchld = signal(SignalKind::child())?;
+        let reaper = children.clone();
         tokio::spawn(async move {
-            while ended.recv().await.is_some() {
+            while sigchld.recv().await.is_some() {
                 while reaper.reap_one() {
                     tokio::task::consume_budget().await;
                 }
@@ -45,11 +48,12 @@ impl Children {
         *self.exist.lock()
     }
 
-    /// Blocks while there is nothing to watch, so that an idle sandbox never wakes.
-    pub fn await_any(&self) {
+    /// Blocks the thread until there is a child, so that the watchdog of an idle sandbox never wakes.
+    pub fn block_until_any(&self) {
         self.appeared.wait_while(&mut self.exist.lock(), |exist| !*exist);
     }
 
+    /// Returns whether a child had exited.
     fn reap_one(&self) -> bool {
         match sys::reap() {
             Reaped::Child(pid, exit) => {

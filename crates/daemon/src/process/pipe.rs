@@ -15,12 +15,14 @@ use rustix::{
 use thimble_proto::v1::TerminalSize;
 use tokio::io::{Interest, unix::AsyncFd};
 
+use crate::sys;
+
 const READ_SIZE: usize = 64 << 10;
 
+/// Each public constructor returns the daemon's end, and then the child's.
 pub struct Pipe(AsyncFd<OwnedFd>);
 
 impl Pipe {
-    /// Each constructor also gives the child's end.
     pub fn from_child() -> io::Result<(Arc<Self>, OwnedFd)> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
         Ok((Self::new(reader, Interest::READABLE)?, writer))
@@ -35,7 +37,8 @@ impl Pipe {
         let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
         pty::unlockpt(&master)?;
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let slave = rustix::fs::open(pty::ptsname(&master, Vec::new())?, flags, Mode::empty())?;
+        let slave_path = pty::ptsname(&master, Vec::new())?;
+        let slave = rustix::fs::open(slave_path, flags, Mode::empty())?;
         let pipe = Self::new(master, Interest::READABLE | Interest::WRITABLE)?;
         pipe.resize(size)?;
         Ok((pipe, slave))
@@ -43,7 +46,8 @@ impl Pipe {
 
     fn new(fd: OwnedFd, interest: Interest) -> io::Result<Arc<Self>> {
         rustix::io::ioctl_fionbio(&fd, true)?;
-        Ok(Arc::new(Self(crate::sys::register(fd, interest)?)))
+        let registered = sys::register(fd, interest)?;
+        Ok(Arc::new(Self(registered)))
     }
 
     pub fn resize(&self, size: TerminalSize) -> io::Result<()> {
@@ -53,12 +57,12 @@ impl Pipe {
         Ok(tcsetwinsize(&self.0, size)?)
     }
 
-    /// Empty at the end, which a terminal reports as an error.
+    /// Waits for data. Returns none at end of file, or on an error, which is how a terminal reports its end.
     pub async fn read(&self) -> Vec<u8> {
         self.0.async_io(Interest::READABLE, read_some).await.unwrap_or_default()
     }
 
-    /// What is there now. `None` means that more may come.
+    /// Like [`Self::read`], but returns `None` rather than wait.
     pub fn read_now(&self) -> Option<Vec<u8>> {
         match read_some(self.0.get_ref()) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,

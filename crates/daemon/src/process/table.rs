@@ -18,50 +18,60 @@ use thimble_proto::{
 };
 use tokio::sync::watch;
 
-use super::{Process, Stop};
-use crate::{notices::Notices, sandbox::fault};
+use super::{Process, StopCause};
+use crate::{fault::fault, notices::Notices};
 
 const MAX_RUNNING: usize = 256;
-const MAX_RECORDS: usize = 2 * MAX_RUNNING;
-/// Logs are outside the session's disk limit, and must fit the pod's slack, or the kubelet evicts it.
+const MAX_FINISHED: usize = 2 * MAX_RUNNING;
+/// Logs do not count against the session's disk limit. They must fit in the storage that the pod has beyond that
+/// limit, or the kubelet evicts it.
 const MAX_RUNNING_LOG_BYTES: u64 = 768 << 20;
 const MAX_FINISHED_LOG_BYTES: u64 = 256 << 20;
 /// Results are in memory, which counts against the session, and one that reports changes can be large.
 const MAX_RESULT_BYTES: usize = 16 << 20;
 const MAX_REQUEST_IDS: usize = 1 << 22;
 
-pub struct Table {
+pub struct ProcessTable {
     inner: Mutex<Inner>,
-    pub notices: Notices,
+    pub notices: Arc<Notices>,
 }
 
 struct Inner {
     /// Oldest first.
     running: Vec<Arc<Process>>,
-    /// With the size of their logs and of their result.
-    finished: VecDeque<(Arc<Process>, u64, usize)>,
+    /// Oldest first.
+    finished: VecDeque<Finished>,
     next_tag: u64,
+    /// The [`short_hash`] of every request id that has started a command.
     used_ids: HashSet<[u8; 8]>,
     /// `used_ids`, for the daemon that comes after this one, in this pod or the next.
     journal: File,
 }
 
-impl Table {
+struct Finished {
+    process: Arc<Process>,
+    log_bytes: u64,
+    result_bytes: usize,
+}
+
+impl ProcessTable {
     pub fn open(has_restarted: bool) -> io::Result<Self> {
         let (journal, used_ids) = read_journal()?;
         let inner = Inner { running: Vec::new(), finished: VecDeque::new(), next_tag: 0, used_ids, journal };
-        Ok(Self { inner: Mutex::new(inner), notices: Notices::new(has_restarted) })
+        Ok(Self { inner: Mutex::new(inner), notices: Arc::new(Notices::new(has_restarted)) })
     }
 
     /// Takes over the request ids of the session's earlier pods.
     pub fn reload(&self) -> io::Result<()> {
-        let inner = &mut *self.inner.lock();
-        (inner.journal, inner.used_ids) = read_journal()?;
+        let mut inner = self.inner.lock();
+        let (journal, used_ids) = read_journal()?;
+        inner.journal = journal;
+        inner.used_ids = used_ids;
         Ok(())
     }
 
     /// The process of an earlier call with the same request id.
-    pub(super) fn earlier(&self, request: &RunRequest) -> Result<Option<Arc<Process>>> {
+    pub fn find_by_request_id(&self, request: &RunRequest) -> Result<Option<Arc<Process>>> {
         let inner = self.inner.lock();
         if request.fingerprint.is_empty() || !inner.used_ids.contains(&short_hash(&request.process_id)) {
             return Ok(None);
@@ -78,7 +88,8 @@ impl Table {
         }
     }
 
-    pub(super) fn add(&self, request: &RunRequest, context: &Context) -> Result<Arc<Process>> {
+    /// Registers a command that is about to start. Its request id is written down first, so that it never runs twice.
+    pub fn add(&self, request: &RunRequest, context: &Context) -> Result<Arc<Process>> {
         let mut inner = self.inner.lock();
         if inner.running.len() >= MAX_RUNNING {
             return Err(Reason::TooManyAtOnce.because(format!("{MAX_RUNNING} commands are running. End some first.")));
@@ -106,34 +117,33 @@ impl Table {
             terminal: Mutex::default(),
             stop: watch::Sender::default(),
             state: watch::Sender::default(),
-            pace: watch::Sender::default(),
+            streamed_bytes: watch::Sender::default(),
         });
         inner.running.push(process.clone());
         Ok(process)
     }
 
-    pub(super) fn finish(&self, process: &Arc<Process>) {
+    /// Moves a process to the finished ones, and drops the oldest of those that no longer fit.
+    pub fn finish(&self, process: &Arc<Process>) {
         let log_bytes = process.log_bytes();
         let result_bytes = process.state.borrow().result.as_ref().map_or(0, prost::Message::encoded_len);
         let mut inner = self.inner.lock();
         inner.running.retain(|other| other.tag != process.tag);
-        inner.finished.push_back((process.clone(), log_bytes, result_bytes));
-        while inner.finished.len() > MAX_RECORDS
-            || inner.finished.iter().map(|kept| kept.1).sum::<u64>() > MAX_FINISHED_LOG_BYTES
-            || inner.finished.iter().map(|kept| kept.2).sum::<usize>() > MAX_RESULT_BYTES
-        {
+        inner.finished.push_back(Finished { process: process.clone(), log_bytes, result_bytes });
+        while inner.finished_exceed_limits() {
             inner.finished.pop_front();
         }
     }
 
-    /// Ends the command with the largest logs, if those of all that run have outgrown their room.
-    pub(super) fn limit_logs(&self) {
+    /// Ends the command with the largest logs, if the logs of all running commands together are over their limit.
+    pub fn limit_logs(&self) {
         let inner = self.inner.lock();
-        let going_on = inner.running.iter().filter(|process| process.stop.borrow().is_none());
-        if going_on.clone().map(|process| process.log_bytes()).sum::<u64>() > MAX_RUNNING_LOG_BYTES
-            && let Some(largest) = going_on.max_by_key(|process| process.log_bytes())
+        let not_stopping = inner.running.iter().filter(|process| process.stop_cause().is_none());
+        let total_bytes: u64 = not_stopping.clone().map(|process| process.log_bytes()).sum();
+        if total_bytes > MAX_RUNNING_LOG_BYTES
+            && let Some(largest) = not_stopping.max_by_key(|process| process.log_bytes())
         {
-            largest.stop(Stop::Disk);
+            largest.stop(StopCause::Disk);
             self.notices.add(format!(
                 "The logs of running commands passed {} MiB, so the command with the largest was killed. \
                  Make them print less.",
@@ -143,55 +153,72 @@ impl Table {
     }
 
     pub fn visible_to(&self, agent: &str) -> Vec<Arc<Process>> {
-        let mut visible: Vec<_> = self.inner.lock().all().filter(|process| sees(agent, process)).cloned().collect();
+        let mut visible: Vec<_> =
+            self.inner.lock().all().filter(|process| is_visible_to(agent, process)).cloned().collect();
         visible.sort_by_key(|process| process.tag);
         visible
     }
 
     pub fn find(&self, agent: &str, id: &str) -> Result<Arc<Process>> {
-        self.inner.lock().all().find(|process| process.id == id && sees(agent, process)).cloned().ok_or_else(|| {
+        let inner = self.inner.lock();
+        let found = inner.all().find(|process| process.id == id && is_visible_to(agent, process));
+        found.cloned().ok_or_else(|| {
             Reason::ProcessNotFound
                 .because("No such process. It may be long finished, or lost to a restart or suspension.")
         })
     }
 
     pub fn cancel_all(&self) {
-        self.inner.lock().running.iter().for_each(|process| process.stop(Stop::Cancelled));
+        for process in &self.inner.lock().running {
+            process.stop(StopCause::Cancelled);
+        }
     }
 
-    /// Gives the cause to the command with this tag or, if that has finished, to the next result.
-    pub fn blame(&self, tag: u64, why: Stop) {
+    /// Records why the command with this tag is being killed: in its result or, if it has finished, in a notice.
+    pub fn record_kill(&self, tag: u64, cause: StopCause) {
         match self.inner.lock().running.iter().find(|process| process.tag == tag) {
-            Some(process) => process.stop(why),
+            Some(process) => process.stop(cause),
             None => self.notices.add(format!(
                 "A background process was killed because the sandbox ran out of {}.",
-                if why == Stop::Disk { "disk" } else { "memory" }
+                if cause == StopCause::Disk { "disk" } else { "memory" }
             )),
         }
     }
 }
 
 impl Inner {
+    fn finished_exceed_limits(&self) -> bool {
+        let log_bytes: u64 = self.finished.iter().map(|finished| finished.log_bytes).sum();
+        let result_bytes: usize = self.finished.iter().map(|finished| finished.result_bytes).sum();
+        self.finished.len() > MAX_FINISHED || log_bytes > MAX_FINISHED_LOG_BYTES || result_bytes > MAX_RESULT_BYTES
+    }
+
+    /// The running processes, and then the finished ones from the newest on.
     fn all(&self) -> impl Iterator<Item = &Arc<Process>> {
-        self.running.iter().chain(self.finished.iter().rev().map(|(process, ..)| process))
+        self.running.iter().chain(self.finished.iter().rev().map(|finished| &finished.process))
     }
 }
 
-fn sees(agent: &str, process: &Process) -> bool {
+/// A caller that names no agent sees the processes of all.
+fn is_visible_to(agent: &str, process: &Process) -> bool {
     agent.is_empty() || agent == process.agent
 }
 
 fn short_hash(id: &str) -> [u8; 8] {
-    digest::digest(&digest::SHA256, id.as_bytes()).as_ref().first_chunk().copied().unwrap_or_default()
+    let hash = digest::digest(&digest::SHA256, id.as_bytes());
+    hash.as_ref().first_chunk().copied().unwrap_or_default()
 }
 
+/// Opens the file of used request ids for appending, and reads those that it holds.
 fn read_journal() -> io::Result<(File, HashSet<[u8; 8]>)> {
     let path = Path::new(KEPT_DIR).join("requests");
     // A command may have put anything here, and the daemon must still start.
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path))?;
     }
-    let (journal, mut bytes) = (OpenOptions::new().read(true).append(true).create(true).open(path)?, Vec::new());
+    let journal = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+    let mut bytes = Vec::new();
     (&journal).take(8 * MAX_REQUEST_IDS as u64).read_to_end(&mut bytes)?;
-    Ok((journal, bytes.as_chunks().0.iter().copied().collect()))
+    let (ids, _partial_id) = bytes.as_chunks();
+    Ok((journal, ids.iter().copied().collect()))
 }

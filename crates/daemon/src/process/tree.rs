@@ -1,4 +1,4 @@
-//! Finds and ends all that a command started.
+//! Finds and kills all the processes that a command started.
 
 use std::{collections::HashSet, fs, time::Duration};
 
@@ -9,21 +9,24 @@ use crate::sys;
 /// Every process of the sandbox but the daemon.
 pub fn all() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)).filter(|pid| !pid.is_init())
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    numbers.filter_map(Pid::from_raw).filter(|pid| !pid.is_init())
 }
 
+/// The processes that descend from the command with this tag.
 fn members(tag: u64) -> impl Iterator<Item = Pid> {
     all().filter(move |&pid| sys::tag_of(pid) == Some(tag))
 }
 
-pub fn ask_to_end(tag: u64, leader: Pid) {
+/// Sends SIGTERM to the leader's process group, and to each of the command's processes that has left it.
+pub fn terminate(tag: u64, leader: Pid) {
     let _ = kill_process_group(leader, Signal::TERM);
     for pid in members(tag).filter(|&pid| rustix::process::getpgid(Some(pid)) != Ok(leader)) {
         let _ = kill_process(pid, Signal::TERM);
     }
 }
 
-/// All are stopped before any is killed, or a fork loop would refill the places as fast as they are freed.
+/// All are stopped before any is killed, or a fork loop would replace them as fast as they die.
 fn kill_now(tag: u64) {
     let mut stopped = HashSet::new();
     loop {
@@ -52,6 +55,7 @@ pub fn kill_and_wait(tag: u64) {
     }
 }
 
+/// Kills the leader's process group at once, and then does [`kill_and_wait`] on a thread that may block.
 pub async fn kill(tag: u64, leader: Option<Pid>) {
     if let Some(leader) = leader {
         let _ = kill_process_group(leader, Signal::KILL);

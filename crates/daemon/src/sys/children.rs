@@ -24,10 +24,11 @@ const TAG_BASE: u64 = 1 << 62;
 pub(super) static TAG_PASSWORD: LazyLock<u64> =
     LazyLock::new(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
 /// The child between `clone` and `execve`, during which the main thread is suspended.
-static UNBORN: AtomicI32 = AtomicI32::new(0);
+static CHILD_BEFORE_EXEC: AtomicI32 = AtomicI32::new(0);
 
-/// Opened while the daemon still may. A child inherits its peak of memory, so that is reset first.
-pub(super) static PEAK_RESET: LazyLock<Option<File>> =
+/// A child inherits the daemon's peak memory use, which writing `5` to this file resets. It has to be opened before the
+/// daemon makes itself non-dumpable.
+pub(super) static CLEAR_REFS: LazyLock<Option<File>> =
     LazyLock::new(|| File::options().write(true).open("/proc/self/clear_refs").ok());
 
 /// Where a program finds [`Spawn::script`].
@@ -36,7 +37,7 @@ pub const SCRIPT_FD: c_int = 3;
 pub const DAEMON_THREADS: u64 = 6;
 /// Keeps the daemon responsive when commands use all of the CPU.
 const NICENESS: c_int = 5;
-/// For each process. Runtimes commonly allow a million, or a billion.
+/// The limit on open files of each process. Container runtimes commonly allow a million, or a billion.
 const OPEN_FILES: u64 = 16384;
 
 pub struct Spawn<'a> {
@@ -46,65 +47,82 @@ pub struct Spawn<'a> {
     pub cwd: BorrowedFd<'a>,
     pub stdio: [BorrowedFd<'a>; 3],
     pub script: Option<BorrowedFd<'a>>,
+    /// Whether stdin is a terminal, which then becomes the controlling one.
     pub terminal: bool,
+    /// The Landlock rulesets that bind the program.
     pub rulesets: &'a [OwnedFd],
     pub tag: u64,
     pub max_processes: u64,
     pub max_file_bytes: u64,
 }
 
-struct Handover<'a> {
+/// What the child needs between `clone` and `execve`, prepared beforehand because it must not allocate.
+struct ChildArguments<'a> {
     spawn: &'a Spawn<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
     password: u64,
+    /// Set by the child if it could not start the program.
     errno: c_int,
 }
 
 /// Starts a program in a session of its own. `vfork` semantics spare the copy of the page tables, which would be a
 /// large part of a short command's time.
 pub fn spawn(spawn: &Spawn<'_>) -> io::Result<Pid> {
-    let pointers = |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect();
-    let mut handover =
-        Handover { spawn, argv: pointers(&spawn.argv), env: pointers(&spawn.env), password: *TAG_PASSWORD, errno: 0 };
-    let _ = PEAK_RESET.as_ref().map(|mut file| file.write(b"5"));
+    let mut arguments = ChildArguments {
+        spawn,
+        argv: null_terminated(&spawn.argv),
+        env: null_terminated(&spawn.env),
+        password: *TAG_PASSWORD,
+        errno: 0,
+    };
+    if let Some(mut clear_refs) = CLEAR_REFS.as_ref() {
+        let _ = clear_refs.write(b"5");
+    }
     let mut stack = [MaybeUninit::<u128>::uninit(); 1024];
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
-    // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `handover` outlive its
+    let pid;
+    let error;
+    // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `arguments` outlive its
     // use of them. Signals are blocked meanwhile, so that none of our handlers runs on the child's stack.
-    let (pid, error) = unsafe {
-        let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    unsafe {
+        let mut all = MaybeUninit::uninit();
+        let mut before = MaybeUninit::uninit();
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
         let top = stack.as_mut_ptr_range().end.cast();
-        let pid = libc::clone(child, top, flags, (&raw mut handover).cast(), UNBORN.as_ptr());
-        let error = io::Error::last_os_error();
+        pid = libc::clone(child_main, top, flags, (&raw mut arguments).cast(), CHILD_BEFORE_EXEC.as_ptr());
+        error = io::Error::last_os_error();
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        (pid, error)
-    };
-    UNBORN.store(0, Ordering::Relaxed);
-    if handover.errno != 0 {
-        return Err(io::Error::from_raw_os_error(handover.errno));
+    }
+    CHILD_BEFORE_EXEC.store(0, Ordering::Relaxed);
+    if arguments.errno != 0 {
+        return Err(io::Error::from_raw_os_error(arguments.errno));
     }
     Pid::from_raw(pid.max(0)).ok_or(error)
 }
 
-extern "C" fn child(handover: *mut c_void) -> c_int {
-    // SAFETY: `spawn` passes its own `Handover`, and is suspended until this returns or execs.
-    let handover = unsafe { &mut *handover.cast::<Handover<'_>>() };
-    become_program(handover);
-    handover.errno = io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO);
+/// The array of pointers that `execve` takes.
+fn null_terminated(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
+}
+
+extern "C" fn child_main(arguments: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passes its own `ChildArguments`, and is suspended until this returns or execs.
+    let arguments = unsafe { &mut *arguments.cast::<ChildArguments<'_>>() };
+    exec_program(arguments);
+    arguments.errno = io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO);
     127
 }
 
 /// Returns only on failure, with the cause in `errno`. It shares the daemon's memory, so it must not allocate.
-fn become_program(handover: &Handover<'_>) -> Option<()> {
+fn exec_program(arguments: &ChildArguments<'_>) -> Option<()> {
     fn ok(result: impl Into<c_long>) -> Option<()> {
         (result.into() >= 0).then_some(())
     }
-    let spawn = handover.spawn;
-    let exactly = |value| libc::rlimit { rlim_cur: value, rlim_max: value };
-    // SAFETY: these are plain system calls, on descriptors and on buffers that `handover` keeps alive.
+    let spawn = arguments.spawn;
+    let fixed_limit = |value| libc::rlimit { rlim_cur: value, rlim_max: value };
+    // SAFETY: these are plain system calls, on descriptors and on buffers that `arguments` keeps alive.
     unsafe {
         ok(libc::setsid())?;
         ok(libc::fchdir(spawn.cwd.as_raw_fd()))?;
@@ -121,21 +139,21 @@ fn become_program(handover: &Handover<'_>) -> Option<()> {
             ok(libc::ioctl(0, libc::TIOCSCTTY, 0))?;
         }
         // These fail only where a stricter limit is already in force, or the kernel has no such limit.
-        let tag = exactly(TAG_BASE + spawn.tag);
-        libc::syscall(libc::SYS_prlimit64, 0, TAG_LIMIT, &raw const tag, 0usize, handover.password);
-        libc::setrlimit(libc::RLIMIT_NPROC, &exactly(spawn.max_processes));
-        libc::setrlimit(libc::RLIMIT_FSIZE, &exactly(spawn.max_file_bytes));
-        libc::setrlimit(libc::RLIMIT_NOFILE, &exactly(OPEN_FILES));
-        libc::setrlimit(libc::RLIMIT_CORE, &exactly(0));
+        let tag = fixed_limit(TAG_BASE + spawn.tag);
+        libc::syscall(libc::SYS_prlimit64, 0, TAG_LIMIT, &raw const tag, 0usize, arguments.password);
+        libc::setrlimit(libc::RLIMIT_NPROC, &fixed_limit(spawn.max_processes));
+        libc::setrlimit(libc::RLIMIT_FSIZE, &fixed_limit(spawn.max_file_bytes));
+        libc::setrlimit(libc::RLIMIT_NOFILE, &fixed_limit(OPEN_FILES));
+        libc::setrlimit(libc::RLIMIT_CORE, &fixed_limit(0));
         libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS);
         schedule_as(libc::SCHED_OTHER);
         super::signals::reset();
-        ok(libc::execve(spawn.program.as_ptr(), handover.argv.as_ptr(), handover.env.as_ptr()))
+        ok(libc::execve(spawn.program.as_ptr(), arguments.argv.as_ptr(), arguments.env.as_ptr()))
     }
 }
 
-/// Has this thread wait for a free core or the end of a time slice, rather than interrupt a command at each write and at
-/// its exit. On a busy node it then takes all that a short command did in one turn.
+/// Makes this thread wait for a free core or the end of a time slice, rather than preempt a command at each write and
+/// at its exit. On a busy node it then handles all of a short command's output and its exit in one wake-up.
 pub fn yield_to_commands() {
     schedule_as(libc::SCHED_BATCH);
 }
@@ -146,8 +164,8 @@ fn schedule_as(policy: c_int) {
 }
 
 /// The child that the main thread is waiting on. A command that stopped it there would stop the daemon.
-pub fn unborn_child() -> Option<Pid> {
-    Pid::from_raw(UNBORN.load(Ordering::Relaxed))
+pub fn child_before_exec() -> Option<Pid> {
+    Pid::from_raw(CHILD_BEFORE_EXEC.load(Ordering::Relaxed))
 }
 
 /// The tag of the command that a process descends from.
@@ -155,13 +173,17 @@ pub fn tag_of(pid: Pid) -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: with no new limit, this only fills `limit`.
     let result = unsafe { libc::prlimit(pid.as_raw_pid(), TAG_LIMIT as _, ptr::null(), &raw mut limit) };
-    (result == 0 && limit.rlim_max != libc::RLIM_INFINITY).then(|| limit.rlim_max.checked_sub(TAG_BASE))?
+    if result != 0 || limit.rlim_max == libc::RLIM_INFINITY {
+        return None;
+    }
+    limit.rlim_max.checked_sub(TAG_BASE)
 }
 
 /// Sends any signal, the real-time ones too, to a process group.
 pub fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
     // SAFETY: no memory is passed.
-    if unsafe { libc::killpg(leader.as_raw_pid(), signal) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    let result = unsafe { libc::killpg(leader.as_raw_pid(), signal) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Signals every process of the sandbox but the daemon.
@@ -185,22 +207,24 @@ pub enum Reaped {
 }
 
 pub fn reap() -> Reaped {
-    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::zeroed());
-    // SAFETY: both pointers are to locals, and all zeroes is a valid `rusage`.
-    let (pid, usage) =
-        unsafe { (libc::wait4(-1, &raw mut status, libc::WNOHANG, usage.as_mut_ptr()), usage.assume_init()) };
+    let mut status = 0;
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: both pointers are to locals.
+    let pid = unsafe { libc::wait4(-1, &raw mut status, libc::WNOHANG, usage.as_mut_ptr()) };
+    // SAFETY: all zeroes is a valid `rusage`, and so is what the kernel writes.
+    let usage = unsafe { usage.assume_init() };
     if pid < 0 {
         return Reaped::NoChildren;
     }
     let Some(pid) = Pid::from_raw(pid) else { return Reaped::NoneYet };
-    let span = |time: libc::timeval| {
+    let duration = |time: libc::timeval| {
         Duration::from_secs(time.tv_sec.unsigned_abs()) + Duration::from_micros(time.tv_usec.unsigned_abs())
     };
     let signal = if libc::WIFSIGNALED(status) { libc::WTERMSIG(status) } else { 0 };
     let exit = Exit {
         code: if signal == 0 { libc::WEXITSTATUS(status) } else { 128 + signal },
         signal,
-        cpu: span(usage.ru_utime) + span(usage.ru_stime),
+        cpu: duration(usage.ru_utime) + duration(usage.ru_stime),
         peak_memory_bytes: usage.ru_maxrss.unsigned_abs() * 1024,
     };
     Reaped::Child(pid, exit)

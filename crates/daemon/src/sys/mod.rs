@@ -3,7 +3,7 @@
 
 mod children;
 mod connects;
-mod shield;
+mod hardening;
 mod signals;
 
 use std::{io, os::fd::OwnedFd};
@@ -12,17 +12,19 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 pub use self::{
     children::*,
-    connects::{Connect, Connects},
-    shield::protect_self,
+    connects::{ConnectListener, PendingConnect},
+    hardening::protect_self,
     signals::ignore_signals,
 };
 
+/// Registers a descriptor with Tokio's reactor.
 pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` owns it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
-/// Otherwise each piece of a transfer is handed back to the kernel, and faulted in again for the next.
+/// Has the allocator keep freed buffers. Otherwise each piece of a transfer is handed back to the kernel, and faulted
+/// in again for the next.
 pub fn keep_transfer_buffers() {
     #[cfg(target_env = "gnu")]
     // SAFETY: these only set thresholds of the allocator.

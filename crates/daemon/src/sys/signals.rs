@@ -6,16 +6,22 @@
 
 use std::{ffi::c_int, mem::MaybeUninit, ptr};
 
-const LAST: c_int = 64;
+const LAST_SIGNAL: c_int = 64;
 
 /// Ignores all but SIGCHLD. Call it after the first thread is started, for which the C library installs a handler.
 pub fn ignore_signals() {
-    (1..=LAST).filter(|&signal| signal != libc::SIGCHLD).for_each(|signal| set(signal, libc::SIG_IGN));
+    for signal in 1..=LAST_SIGNAL {
+        if signal != libc::SIGCHLD {
+            set_disposition(signal, libc::SIG_IGN);
+        }
+    }
 }
 
 /// Gives a child the signals that a program expects. It does not allocate.
 pub(super) fn reset() {
-    (1..=LAST).for_each(|signal| set(signal, libc::SIG_DFL));
+    for signal in 1..=LAST_SIGNAL {
+        set_disposition(signal, libc::SIG_DFL);
+    }
     let mut none = MaybeUninit::uninit();
     // SAFETY: `sigemptyset` initialises the set.
     unsafe {
@@ -24,8 +30,9 @@ pub(super) fn reset() {
     }
 }
 
-/// The C library's wrapper refuses the signals that it keeps for cancelling threads and changing users.
-fn set(signal: c_int, disposition: libc::sighandler_t) {
+/// Makes the system call directly, because the C library's wrapper refuses the signals that it reserves for cancelling
+/// threads and changing users.
+fn set_disposition(signal: c_int, disposition: libc::sighandler_t) {
     // The kernel's `sigaction`: the handler, then flags, restorer and mask.
     let action = [disposition, 0, 0, 0];
     // SAFETY: the kernel only reads `action`, whose handler is no function.

@@ -5,7 +5,7 @@ use std::{
     ffi::{CString, OsString},
     fs::{self, File},
     io::{self, Write},
-    os::unix::ffi::OsStringExt,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     sync::{LazyLock, OnceLock},
 };
@@ -17,7 +17,7 @@ use thimble_proto::{
     pod::{EGRESS_CA, STATE_DIR, TRUST_DIR},
 };
 
-use crate::{sandbox::fault, sys};
+use crate::{fault::fault, sys};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux refuses a single argument of 128 KiB.
@@ -34,14 +34,19 @@ const BUNDLE_VARIABLES: [&str; 8] = [
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
 ];
+/// Variables with these prefixes describe the cluster, and commands do not get them.
+const HIDDEN_PREFIXES: [&str; 2] = ["THIMBLE_", "KUBERNETES_"];
 
-/// The image's variables, without those that tell of the cluster.
+/// The image's variables without the hidden ones, and a default `PATH` if the image sets none.
 static IMAGE_ENV: LazyLock<BTreeMap<OsString, OsString>> = LazyLock::new(|| {
-    let hidden = |name: &OsString| ["THIMBLE_", "KUBERNETES_"].iter().any(|p| name.to_string_lossy().starts_with(p));
-    [("PATH".into(), DEFAULT_PATH.into())]
-        .into_iter()
-        .chain(std::env::vars_os().filter(|(name, _)| !hidden(name)))
-        .collect()
+    let mut env = BTreeMap::from([("PATH".into(), DEFAULT_PATH.into())]);
+    for (name, value) in std::env::vars_os() {
+        let is_hidden = HIDDEN_PREFIXES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix));
+        if !is_hidden {
+            env.insert(name, value);
+        }
+    }
+    env
 });
 /// Never looked up in a request's PATH, where a command could have put its own.
 static BASH: LazyLock<Option<&str>> = LazyLock::new(|| {
@@ -56,7 +61,7 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn of(request: &RunRequest) -> Result<Self> {
+    pub fn from_request(request: &RunRequest) -> Result<Self> {
         let mut env = IMAGE_ENV.clone();
         env.insert("PWD".into(), request.cwd.clone().into());
         if request.terminal.is_some() {
@@ -76,7 +81,8 @@ impl Program {
             return Ok(Self { argv, env, script: None });
         }
         argv.push(format!("/proc/self/fd/{}", sys::SCRIPT_FD));
-        Ok(Self { argv, env, script: Some(sealed(&request.script).map_err(fault)?) })
+        let script = sealed_file(&request.script).map_err(fault)?;
+        Ok(Self { argv, env, script: Some(script) })
     }
 
     /// The file that `argv[0]` means, as a shell would find it.
@@ -89,9 +95,14 @@ impl Program {
         directories.map(|directory| cwd.join(directory).join(name)).find(|path| is_executable(path))
     }
 
+    /// The environment as `NAME=value` strings.
     pub fn env_strings(&self) -> io::Result<Vec<CString>> {
-        let pair = |(name, value): (&OsString, &OsString)| [name.as_os_str(), value].join("=".as_ref());
-        self.env.iter().map(|variable| Ok(CString::new(pair(variable).into_vec())?)).collect()
+        let mut strings = Vec::with_capacity(self.env.len());
+        for (name, value) in &self.env {
+            let assignment = [name.as_bytes(), value.as_bytes()].join(&b'=');
+            strings.push(CString::new(assignment)?);
+        }
+        Ok(strings)
     }
 }
 
@@ -111,14 +122,15 @@ fn is_executable(path: &Path) -> bool {
 }
 
 /// Sealed, so that no other command can change the script after it was judged.
-fn sealed(script: &str) -> io::Result<File> {
+fn sealed_file(script: &str) -> io::Result<File> {
     let mut file = File::from(rustix::fs::memfd_create("script", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     file.write_all(script.as_bytes())?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
     Ok(file)
 }
 
-/// The image's own roots with the proxy's added, as most of the variables replace the system's rather than add.
+/// A file with the image's CA certificates and the proxy's. It needs both, because most of [`BUNDLE_VARIABLES`] replace
+/// the system's certificates rather than add to them.
 fn ca_bundle() -> io::Result<PathBuf> {
     static WRITTEN: OnceLock<PathBuf> = OnceLock::new();
     if let Some(path) = WRITTEN.get() {
@@ -126,7 +138,8 @@ fn ca_bundle() -> io::Result<PathBuf> {
     }
     let system = SYSTEM_BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
     let mut file = tempfile::NamedTempFile::new_in(STATE_DIR)?;
-    file.write_all(&[system, fs::read(Path::new(TRUST_DIR).join(EGRESS_CA))?].join(&b'\n'))?;
+    let proxy = fs::read(Path::new(TRUST_DIR).join(EGRESS_CA))?;
+    file.write_all(&[system, proxy].join(&b'\n'))?;
     let path = Path::new(STATE_DIR).join("ca-bundle.crt");
     file.persist(&path)?;
     Ok(WRITTEN.get_or_init(|| path).clone())
