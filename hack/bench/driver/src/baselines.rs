@@ -25,15 +25,22 @@ pub fn spawn() -> anyhow::Result<()> {
 
 pub fn spawn_rate(period: Duration) -> anyhow::Result<Value> {
     let end = Instant::now() + period;
-    let count =
-        move || (0..u32::MAX).take_while(|_| Instant::now() < end).try_fold(0, |count, _| spawn().map(|()| count + 1));
-    let workers: Vec<_> =
-        (0..std::thread::available_parallelism()?.get() * 2).map(|_| std::thread::spawn(count)).collect();
-    let total: u32 = workers
-        .into_iter()
-        .map(|worker| worker.join().ok().context("a worker panicked")?)
-        .sum::<anyhow::Result<_>>()?;
+    let cores = std::thread::available_parallelism()?.get();
+    let workers: Vec<_> = (0..cores * 2).map(|_| std::thread::spawn(move || spawn_until(end))).collect();
+    let mut total = 0_u32;
+    for worker in workers {
+        total += worker.join().ok().context("a worker panicked")??;
+    }
     Ok(json!(f64::from(total) / period.as_secs_f64()))
+}
+
+fn spawn_until(end: Instant) -> anyhow::Result<u32> {
+    let mut count = 0;
+    while Instant::now() < end {
+        spawn()?;
+        count += 1;
+    }
+    Ok(count)
 }
 
 pub async fn pods() -> anyhow::Result<Api<Pod>> {
@@ -43,8 +50,8 @@ pub async fn pods() -> anyhow::Result<Api<Pod>> {
 pub async fn pods_exec(pod: &str, count: usize) -> anyhow::Result<Value> {
     let pods = pods().await?;
     repeat(count, async || {
-        let (mut process, mut output) =
-            (pods.exec(pod, ["echo", "hi"], &AttachParams::default().container("sandbox")).await?, String::new());
+        let mut process = pods.exec(pod, ["echo", "hi"], &AttachParams::default().container("sandbox")).await?;
+        let mut output = String::new();
         process.stdout().context("no stdout")?.read_to_string(&mut output).await?;
         ensure!(output == "hi\n");
         Ok(process.join().await?)
@@ -53,24 +60,30 @@ pub async fn pods_exec(pod: &str, count: usize) -> anyhow::Result<Value> {
 }
 
 pub async fn api_write(pod: &str, count: usize) -> anyhow::Result<Value> {
-    let (pods, began) = (pods().await?, Instant::now());
+    let pods = pods().await?;
+    let began = Instant::now();
     repeat(count, async || {
+        // The value differs each time, because the API server does not store a patch that changes nothing.
         let patch = Patch::Merge(json!({"metadata": {"annotations": {"bench": millis(began).to_string()}}}));
         Ok(pods.patch(pod, &PatchParams::default(), &patch).await.map(drop)?)
     })
     .await
 }
 
+fn is_ready(object: &DynamicObject) -> bool {
+    let Some(conditions) = object.data["status"]["conditions"].as_array() else { return false };
+    conditions.iter().any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+}
+
 pub async fn ready(object: DynamicObject) -> anyhow::Result<Value> {
-    let kind = ApiResource::from_gvk(&GroupVersionKind::try_from(object.types.as_ref().context("no kind")?)?);
+    let types = object.types.as_ref().context("no kind")?;
+    let kind = ApiResource::from_gvk(&GroupVersionKind::try_from(types)?);
     let api = Api::<DynamicObject>::namespaced_with(Client::try_default().await?, NAMESPACE, &kind);
-    let mut events =
-        watcher(api.clone(), Config::default().fields(&format!("metadata.name={}", object.name_any()))).boxed();
-    let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
-    let seen = tokio::spawn(async move {
+    let by_name = Config::default().fields(&format!("metadata.name={}", object.name_any()));
+    let mut events = watcher(api.clone(), by_name).boxed();
+    let became_ready = tokio::spawn(async move {
         while let Some(event) = events.try_next().await? {
-            if matches!(event, Event::Apply(now) if now.data["status"]["conditions"].as_array().is_some_and(|all| all.iter().any(is_ready)))
-            {
+            if matches!(event, Event::Apply(current) if is_ready(&current)) {
                 break;
             }
         }
@@ -81,6 +94,6 @@ pub async fn ready(object: DynamicObject) -> anyhow::Result<Value> {
     api.get_opt(&object.name_any()).await?;
     let began = Instant::now();
     api.create(&PostParams::default(), &object).await?;
-    seen.await??;
+    became_ready.await??;
     Ok(json!(millis(began)))
 }

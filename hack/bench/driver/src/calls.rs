@@ -11,18 +11,15 @@ use thimble_proto::v1::{ExecRequest, GrepRequest, ListSessionsRequest, OpenSessi
 use crate::{millis, repeat};
 
 pub async fn exec(client: &Client, thread: &str, command: &str) -> anyhow::Result<()> {
-    let result = client
-        .exec()
-        .exec(ExecRequest { thread: thread.into(), command: command.into(), ..Default::default() })
-        .await?
-        .into_inner();
+    let request = ExecRequest { thread: thread.into(), command: command.into(), ..Default::default() };
+    let result = client.exec().exec(request).await?.into_inner();
     ensure!(result.exit_code == 0 && !result.stdout.is_empty(), "{result:?}");
     Ok(())
 }
 
 pub async fn exec_rate(client: &Client, threads: &[String], period: Duration) -> anyhow::Result<Value> {
     let began = Instant::now();
-    let count = async |thread: &String| {
+    let count_commands = async |thread: &String| {
         let mut count = 0_u32;
         while began.elapsed() < period {
             exec(client, thread, "echo hi").await?;
@@ -30,18 +27,19 @@ pub async fn exec_rate(client: &Client, threads: &[String], period: Duration) ->
         }
         anyhow::Ok(count)
     };
-    let total: u32 = try_join_all(threads.iter().map(count)).await?.iter().sum();
+    let total: u32 = try_join_all(threads.iter().map(count_commands)).await?.iter().sum();
     Ok(json!(f64::from(total) / began.elapsed().as_secs_f64()))
 }
 
 async fn open_session(client: &Client, thread: &str, template: &str) -> anyhow::Result<()> {
     let request = OpenSessionRequest { thread: thread.into(), template: template.into(), ..Default::default() };
-    ensure!(client.sessions().open_session(request).await?.get_ref().created, "the thread was open already");
+    let opened = client.sessions().open_session(request).await?.into_inner();
+    ensure!(opened.created, "the thread was open already");
     Ok(())
 }
 
 pub async fn open(client: &Client, thread: &str, template: &str) -> anyhow::Result<Value> {
-    // A backend's connection is in use before it opens a session.
+    // A backend would already be connected and authenticated, so a first call is made before the clock starts.
     client.sessions().list_sessions(ListSessionsRequest { page_size: 1, ..Default::default() }).await?;
     let began = Instant::now();
     open_session(client, thread, template).await?;
@@ -60,11 +58,8 @@ pub async fn burst(client: &Client, prefix: &str, template: &str, count: usize) 
 
 pub async fn grep(client: &Client, thread: &str, pattern: &str, count: usize) -> anyhow::Result<Value> {
     repeat(count, async || {
-        let found = client
-            .files()
-            .grep(GrepRequest { thread: thread.into(), pattern: pattern.into(), ..Default::default() })
-            .await?
-            .into_inner();
+        let request = GrepRequest { thread: thread.into(), pattern: pattern.into(), ..Default::default() };
+        let found = client.files().grep(request).await?.into_inner();
         ensure!(!found.matches.is_empty() && !found.truncated);
         Ok(())
     })

@@ -16,62 +16,29 @@ const NAMESPACE: &str = "thimble-sandboxes";
 #[derive(Parser)]
 enum Work {
     /// Run inside a pod: the times of spawning /bin/echo, one after another
-    Spawn {
-        count: usize,
-    },
+    Spawn { count: usize },
     /// Run inside a pod: spawns per second on every core
-    SpawnRate {
-        seconds: u64,
-    },
-    PodsExec {
-        pod: String,
-        count: usize,
-    },
-    ApiWrite {
-        pod: String,
-        count: usize,
-    },
+    SpawnRate { seconds: u64 },
+    /// The times of `echo hi` through the API server's `pods/exec`
+    PodsExec { pod: String, count: usize },
+    /// The times of patching an annotation of a pod
+    ApiWrite { pod: String, count: usize },
     /// From create to Ready, for a pod or a session
-    Ready {
-        manifest: String,
-    },
-    Exec {
-        thread: String,
-        command: String,
-        count: usize,
-    },
+    Ready { manifest: String },
+    /// The times of a command, run again and again
+    Exec { thread: String, command: String, count: usize },
     /// Commands per second, with one caller for each thread
-    ExecRate {
-        seconds: u64,
-        threads: Vec<String>,
-    },
+    ExecRate { seconds: u64, threads: Vec<String> },
     /// From `OpenSession` to the first command's output
-    Open {
-        thread: String,
-        template: String,
-    },
+    Open { thread: String, template: String },
     /// Opens all at once, and gives the errors
-    Burst {
-        prefix: String,
-        template: String,
-        count: usize,
-    },
-    Grep {
-        thread: String,
-        pattern: String,
-        count: usize,
-    },
+    Burst { prefix: String, template: String, count: usize },
+    /// The times of a search of the workspace
+    Grep { thread: String, pattern: String, count: usize },
     /// Creates sessions of a template whose pods no scheduler places
-    Populate {
-        tenant: String,
-        template: String,
-        from: usize,
-        to: usize,
-    },
+    Populate { tenant: String, template: String, from: usize, to: usize },
     /// Plays the kubelet for those pods, until it is ended
-    Simulate {
-        template: String,
-    },
+    Simulate { template: String },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -101,13 +68,10 @@ async fn main() -> anyhow::Result<()> {
 
 async fn connect() -> anyhow::Result<Client> {
     let setting = |name: &str| std::env::var(name).with_context(|| name.to_owned());
-    Client::connect(
-        &setting("THIMBLE_ADDR")?,
-        Some(&std::fs::read(setting("THIMBLE_CA_FILE")?)?),
-        None,
-        &setting("THIMBLE_TOKEN")?,
-    )
-    .await
+    let address = setting("THIMBLE_ADDR")?;
+    let ca = std::fs::read(setting("THIMBLE_CA_FILE")?)?;
+    let token = setting("THIMBLE_TOKEN")?;
+    Client::connect(&address, Some(&ca), None, &token).await
 }
 
 fn millis(since: Instant) -> f64 {
@@ -116,11 +80,12 @@ fn millis(since: Instant) -> f64 {
 
 /// The time of each run, after a tenth as many that are not counted.
 async fn repeat(count: usize, mut work: impl AsyncFnMut() -> anyhow::Result<()>) -> anyhow::Result<Value> {
+    let warm_up = count / 10;
     let mut times = Vec::new();
-    for _ in 0..count + count / 10 {
+    for _ in 0..warm_up + count {
         let began = Instant::now();
         work().await?;
         times.push(millis(began));
     }
-    Ok(json!(times[count / 10..]))
+    Ok(json!(times[warm_up..]))
 }

@@ -3,6 +3,7 @@
 use std::{net::Ipv4Addr, ops::Range};
 
 use futures::{StreamExt, TryStreamExt, future, stream};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams},
@@ -28,21 +29,32 @@ pub async fn populate(tenant: &str, template: &str, numbers: Range<usize>) -> an
     Ok(Value::Null)
 }
 
-/// The pods have no daemon, so the inspection is written for them. Their addresses are on loopback, so that nothing
-/// that tries one sends a packet anywhere.
+/// Marks each new pod of the template as running. The pods have no daemon for the operator to inspect, so this also
+/// writes the annotation of a passed inspection. Their addresses are on loopback, so no call to one leaves its host.
 pub async fn play_kubelet(template: &str) -> anyhow::Result<Value> {
-    let (pods, params) = (pods().await?, PatchParams::default());
+    let pods = pods().await?;
+    let params = PatchParams::default();
     let pending = Config::default().labels(&format!("thimble.dev/template={template}")).fields("status.phase=Pending");
-    let is_new = |pod: &k8s_openapi::api::core::v1::Pod| {
-        future::ready(!pod.annotations().contains_key("thimble.dev/inspection"))
-    };
+    let is_new = |pod: &Pod| future::ready(!pod.annotations().contains_key("thimble.dev/inspection"));
     let start = async |(name, number): (String, u32)| {
         let address = Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 0).to_bits() + number);
         let inspection = json!({"address": address, "restarts": 0, "certificate": "simulated", "valid": true});
-        let container = json!({"name": "sandbox", "image": "simulated", "imageID": "", "ready": true, "restartCount": 0, "state": {"running": {}}});
+        let container = json!({
+            "name": "sandbox",
+            "image": "simulated",
+            "imageID": "",
+            "ready": true,
+            "restartCount": 0,
+            "state": {"running": {}},
+        });
         let patch = json!({
             "metadata": {"annotations": {"thimble.dev/inspection": inspection.to_string()}},
-            "status": {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}], "containerStatuses": [container]},
+            "status": {
+                "phase": "Running",
+                "podIP": address,
+                "podIPs": [{"ip": address}],
+                "containerStatuses": [container],
+            },
         });
         if let Err(error) = pods.patch_status(&name, &params, &Patch::Merge(patch)).await {
             eprintln!("{name}: {error}");
