@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent / "src" / "thimble"
-WRITTEN_TWICE = {"__init__.py", "runtime.py"}
-# These would have the code written in ways that have no async form.
-EXEMPTIONS = "# ruff: noqa: SIM117, UP028, RUF100\n"
+NOT_GENERATED = {"__init__.py", "runtime.py"}
+# These lint rules ask for forms that the async source cannot use, such as `yield from`.
+LINT_EXEMPTIONS = "# ruff: noqa: SIM117, UP028, RUF100\n"
 REWRITES = [
     (r"\b(async|await) ", ""),
     (r"\bAsync(?=[A-Z])", ""),
@@ -16,9 +16,9 @@ REWRITES = [
 ]
 
 for source in sorted((PACKAGE / "_async").glob("*.py")):
-    if source.name not in WRITTEN_TWICE:
+    if source.name not in NOT_GENERATED:
         text = source.read_text()
         for pattern, replacement in REWRITES:
             text = re.sub(pattern, replacement, text)
         notice = f"# Generated from _async/{source.name} by `make generate`. Do not edit.\n"
-        (PACKAGE / "_sync" / source.name).write_text(notice + EXEMPTIONS + text)
+        (PACKAGE / "_sync" / source.name).write_text(notice + LINT_EXEMPTIONS + text)

@@ -11,16 +11,20 @@ from typing import IO, Generic, TypeVar
 
 from thimble.v1.files_pb2 import UploadDirectoryRequest, UploadRequest
 
-PIECE = 1 << 20
+CHUNK_BYTES = 1 << 20
 Upload = TypeVar("Upload", UploadRequest, UploadDirectoryRequest)
 
 
-def pieces(first: Upload, source: IO[bytes]) -> Iterable[Upload]:
+def upload_messages(first: Upload, source: IO[bytes]) -> Iterable[Upload]:
     """The messages of an upload. They can be sent again, unless the source is a pipe or the like."""
-    return _Resendable(first, source) if source.seekable() else _messages(first, lambda _: source.read(PIECE))
+    if source.seekable():
+        return _Resendable(first, source)
+    return _messages(first, lambda _offset: source.read(CHUNK_BYTES))
 
 
 class _Resendable(Generic[Upload]):
+    """The messages of an upload, read from the start of the source each time they are iterated."""
+
     def __init__(self, first: Upload, source: IO[bytes]):
         self._first: Upload = first
         self._source = source
@@ -33,7 +37,7 @@ class _Resendable(Generic[Upload]):
     def _read_at(self, offset: int) -> bytes:
         with self._lock:
             self._source.seek(offset)
-            return self._source.read(PIECE)
+            return self._source.read(CHUNK_BYTES)
 
 
 def _messages(first: Upload, read_at: Callable[[int], bytes]) -> Iterator[Upload]:
@@ -53,16 +57,13 @@ def pack(directory: Path, archive: IO[bytes]) -> None:
 
 
 def unpack(archive: IO[bytes], directory: Path) -> list[str]:
-    """The sandbox wrote the archive, so what could land or lead outside is left out. Returns those names."""
+    """Extracts an untrusted archive. Skips entries that could land or point outside, and returns their names."""
     left_out = []
 
     def confine(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo | None:
         with suppress(tarfile.FilterError):
-            if member.isfile() or member.isdir() or (member.issym() and _climbs_first(member.linkname)):
-                parent = os.path.normpath(Path(destination, member.name).parent)
-                # Nothing is made through a link, since a chain of them can mislead the filter.
-                if ".." not in member.name.split("/") and os.path.realpath(parent) == parent:
-                    return tarfile.data_filter(member, destination)
+            if _is_allowed_kind(member) and _has_direct_path(member, destination):
+                return tarfile.data_filter(member, destination)
         left_out.append(member.name)
         return None
 
@@ -73,6 +74,21 @@ def unpack(archive: IO[bytes], directory: Path) -> list[str]:
     return left_out
 
 
-def _climbs_first(target: str) -> bool:
-    """A `..` after a name leads elsewhere once a later entry makes that name a link."""
-    return ".." not in dropwhile(lambda part: part == "..", target.split("/"))
+def _is_allowed_kind(member: tarfile.TarInfo) -> bool:
+    if member.issym():
+        return _has_only_leading_dotdots(member.linkname)
+    return member.isfile() or member.isdir()
+
+
+def _has_only_leading_dotdots(target: str) -> bool:
+    """A `..` after a name is unsafe: a later entry can make that name a link, which changes where the `..` leads."""
+    after_leading = dropwhile(lambda part: part == "..", target.split("/"))
+    return ".." not in after_leading
+
+
+def _has_direct_path(member: tarfile.TarInfo, destination: str) -> bool:
+    """Whether its path has no `..` and passes through no link. A chain of links can mislead tarfile's own filter."""
+    if ".." in member.name.split("/"):
+        return False
+    parent = os.path.normpath(Path(destination, member.name).parent)
+    return os.path.realpath(parent) == parent

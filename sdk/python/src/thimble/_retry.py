@@ -1,4 +1,7 @@
-"""When a failed call is made again. The TypeScript SDK's retry.ts follows the same rules."""
+"""Decides whether a failed call is retried, and which error the caller gets.
+
+The TypeScript SDK's retry.ts follows the same rules.
+"""
 
 import random
 import time
@@ -29,20 +32,20 @@ _SETTERS = {
     *("MakeDirectory", "Chmod", "ResetBreaker"),
 }
 _COMMANDS = {"Exec", "ExecStream", "StartProcess", "CallTool"}
-# A gateway that stops ends these with a refusal, and not by breaking the connection.
+# A gateway that shuts down ends these streams with an error status, not by breaking the connection.
 _WATCHES = {"WatchApprovals", "FollowRecords"}
 # An attempt that lasted this long had a working gateway, so its loss begins a new outage.
 _HEALTHY_SECONDS = 1.0
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 1.0
-# These say that a retry did nothing, which must not be taken for the outcome of the call.
-_SILENT_ON_EARLIER_ATTEMPT = (Unavailable, ResourceExhausted, Unauthenticated, IncarnationChanged)
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 1.0
+# These errors say that the last attempt did nothing. An earlier attempt may still have had its effect.
+_NO_EFFECT_ERRORS = (Unavailable, ResourceExhausted, Unauthenticated, IncarnationChanged)
 
 
 class Idempotence(Enum):
-    # It reads, or sets a value, so its outcome needs no checking.
+    # The call reads or sets a value, so anyone can repeat it.
     FULL = auto()
-    # The SDK can repeat it, but a caller who does has a new request id.
+    # The SDK can repeat it with the same id. A caller who repeats it gets a new id, and runs it twice.
     BY_REQUEST_ID = auto()
     NONE = auto()
 
@@ -61,32 +64,36 @@ def idempotence(method: str, request: Any) -> Idempotence:
 
 
 def is_broken_connection(error: ThimbleError) -> bool:
-    """The gateway gives each of its own refusals a reason."""
+    """The gateway gives each of its errors a reason, so a bare UNAVAILABLE comes from gRPC or a proxy."""
     return error.reason == "UNAVAILABLE"
 
 
 class Attempts:
-    """The attempts at one call. `patience` is for each outage, since a command may outlast many connections."""
+    """The retry state of one call. `retry_for` applies to each outage, as a command may outlast many connections."""
 
     def __init__(
         self,
         method: str,
         request: Message | Iterable[Message],
-        patience: float,
+        retry_for: float,
         *,
         is_repeatable: bool = False,
         restarts: bool = False,
     ):
         self._method = method
         self._request = request
-        self._patience = patience
+        self._retry_for = retry_for
         self._is_repeatable = is_repeatable
         self._restarts = restarts
+        # When to give up on the current outage.
         self._deadline: float | None = None
-        self._pause = _FIRST_PAUSE
+        self._pause = _FIRST_PAUSE_SECONDS
+        # When the current attempt was sent, if it was.
         self._sent_at: float | None = None
         self._has_replied = False
-        self._was_cut = False
+        # Some attempt lost its connection after it was sent, or failed after a reply.
+        self._was_interrupted = False
+        # Some attempt may have had its effect.
         self._may_have_run = False
 
     def sending(self) -> None:
@@ -103,32 +110,36 @@ class Attempts:
         retry = error.metadata.get("retry")
         if is_broken:
             retry = "if_idempotent" if was_sent else "always"
-        self._was_cut |= self._has_replied or (is_broken and was_sent)
-        self._may_have_run |= self._was_cut or retry == "if_idempotent"
+        self._was_interrupted |= self._has_replied or (is_broken and was_sent)
+        self._may_have_run |= self._was_interrupted or retry == "if_idempotent"
 
         has_lasted = self._sent_at is not None and now - self._sent_at >= _HEALTHY_SECONDS
         was_healthy = self._has_replied or (has_lasted and (is_broken or self._method in _WATCHES))
         if self._deadline is None or was_healthy:
-            self._deadline = now + self._patience
-            self._pause = _FIRST_PAUSE
+            self._deadline = now + self._retry_for
+            self._pause = _FIRST_PAUSE_SECONDS
 
-        # An iterator cannot be read twice, and most streams' readers cannot skip what they have seen.
-        is_spent = (was_sent and isinstance(self._request, Iterator)) or (self._has_replied and not self._restarts)
+        # An iterator of requests cannot be read twice.
+        are_requests_consumed = was_sent and isinstance(self._request, Iterator)
+        # Only the reader of a stream that `restarts` skips the replies that it has already seen.
+        would_repeat_replies = self._has_replied and not self._restarts
         is_idempotent = self._is_repeatable or self._idempotence() is not Idempotence.NONE
         is_harmless = retry == "always" and not self._has_replied
         is_allowed = is_harmless or (is_idempotent and retry in ("always", "if_idempotent"))
-        if is_spent or not is_allowed or now >= self._deadline:
+        if are_requests_consumed or would_repeat_replies or not is_allowed or now >= self._deadline:
             return None
         self._sent_at = None
         self._has_replied = False
-        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
         return self._pause * random.uniform(0.5, 1)
 
-    def explain(self, error: ThimbleError) -> ThimbleError:
+    def final_error(self, error: ThimbleError) -> ThimbleError:
         """What the caller gets, given the error of the last attempt."""
-        admits_doubt = error.metadata.get("retry") == "if_idempotent" and not self._was_cut
-        hides_doubt = self._may_have_run and isinstance(error, _SILENT_ON_EARLIER_ATTEMPT) and not admits_doubt
-        if not hides_doubt or self._idempotence() is Idempotence.FULL:
+        # An error marked `if_idempotent` already tells the caller that the call may have run.
+        reports_uncertainty = error.metadata.get("retry") == "if_idempotent" and not self._was_interrupted
+        implies_no_effect = isinstance(error, _NO_EFFECT_ERRORS) and not reports_uncertainty
+        is_misleading = self._may_have_run and implies_no_effect
+        if not is_misleading or self._idempotence() is Idempotence.FULL:
             return error
         message = f"Lost the gateway during the call ({error}). Check what was done before repeating it."
         return OutcomeUnknown(message, "OUTCOME_UNKNOWN", "ABORTED")

@@ -10,14 +10,15 @@ from thimble.errors import ConfigurationError
 
 IN_CLUSTER_ADDRESS = "thimble-gateway.thimble-system.svc:443"
 MOUNTED = Path("/var/run/secrets/thimble")
-_HEADER_TEXT = re.compile(r"[!-~]+")
+_VISIBLE_ASCII = re.compile(r"[!-~]+")
 
 LocalPath = str | os.PathLike[str]
 Token = str | Callable[[], str]
 
 
 def address(given: str | None) -> str:
-    return (given or os.environ.get("THIMBLE_ADDR") or IN_CLUSTER_ADDRESS).strip().removeprefix("https://").rstrip("/")
+    chosen = given or os.environ.get("THIMBLE_ADDR") or IN_CLUSTER_ADDRESS
+    return chosen.strip().removeprefix("https://").rstrip("/")
 
 
 def ca_file(given: LocalPath | None) -> LocalPath | None:
@@ -27,21 +28,23 @@ def ca_file(given: LocalPath | None) -> LocalPath | None:
 
 def token(given: Token | None, given_file: LocalPath | None) -> Token:
     if given == "":
-        # Falling back would hand a caller that meant a narrow token the backend's own.
+        # Do not fall back to the environment's token, which may be stronger than the one the caller meant.
         raise ConfigurationError("The token is empty.")
     if not given and not given_file:
-        given, given_file = os.environ.get("THIMBLE_TOKEN"), os.environ.get("THIMBLE_TOKEN_FILE") or _mounted("token")
+        given = os.environ.get("THIMBLE_TOKEN")
+        given_file = os.environ.get("THIMBLE_TOKEN_FILE") or _mounted("token")
     if given:
         return given
     if not given_file:
         raise ConfigurationError(f"Give a credential: THIMBLE_TOKEN, THIMBLE_TOKEN_FILE, or the file {MOUNTED}/token.")
-    # Read for each call, which costs microseconds and follows any way of rotating it.
+    # The file is read for each call. That costs microseconds, and works however the token is rotated.
     return partial(read, given_file)
 
 
 def authorization(token: Token) -> tuple[tuple[str, str]]:
-    text = (token if isinstance(token, str) else token()).strip()
-    if not _HEADER_TEXT.fullmatch(text):
+    text = token if isinstance(token, str) else token()
+    text = text.strip()
+    if not _VISIBLE_ASCII.fullmatch(text):
         raise ConfigurationError("The token is empty, or has characters that no token has.")
     return (("authorization", f"Bearer {text}"),)
 

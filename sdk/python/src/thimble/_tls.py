@@ -1,4 +1,4 @@
-"""Tells a certificate that is not trusted from a gateway that is away, which gRPC reports alike."""
+"""Tells an untrusted certificate from an unreachable gateway. gRPC reports both as UNAVAILABLE."""
 
 import socket
 import ssl
@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 _HANDSHAKE_SECONDS = 2
 
 
-def distrusts(address: str, server_name: str | None, ca: bytes | None) -> bool:
-    """Makes a handshake of its own. False also if that cannot be made, as behind an HTTP proxy."""
+def is_certificate_untrusted(address: str, server_name: str | None, ca: bytes | None) -> bool:
+    """Makes a TLS handshake of its own to find out. False also if it cannot connect, as behind an HTTP proxy."""
     # Not the default context, which is stricter than gRPC in newer Pythons.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -19,7 +19,8 @@ def distrusts(address: str, server_name: str | None, ca: bytes | None) -> bool:
         else:
             context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
         # gRPC also takes dns:///HOST:PORT.
-        target = urlsplit(f"//{address.rpartition('/')[2]}")
+        host_and_port = address.rpartition("/")[2]
+        target = urlsplit(f"//{host_and_port}")
         if not target.hostname:
             return False
         with socket.create_connection((target.hostname, target.port or 443), _HANDSHAKE_SECONDS) as plain:

@@ -51,7 +51,7 @@ class TokenOptions(TypedDict, total=False):
 
 @dataclass(slots=True)
 class Result:
-    """How a command ended. `raw` has its exact bytes, and the evidence."""
+    """How a command ended. `raw` is the gateway's whole response, with the exact bytes of the output."""
 
     exit_code: int
     stdout: str
@@ -60,7 +60,9 @@ class Result:
 
     @classmethod
     def of(cls, raw: ExecResponse) -> Self:
-        return cls(raw.exit_code, raw.stdout.decode(errors="replace"), raw.stderr.decode(errors="replace"), raw)
+        stdout = raw.stdout.decode(errors="replace")
+        stderr = raw.stderr.decode(errors="replace")
+        return cls(raw.exit_code, stdout, stderr, raw)
 
     @property
     def timed_out(self) -> bool:
@@ -88,15 +90,20 @@ class Result:
     def remarks(self) -> list[str]:
         """What a model should be told besides the output."""
         raw = self.raw
-        causes = [
-            (raw.timed_out, "the command timed out"),
-            (raw.cancelled, "the command was cancelled"),
-            (raw.out_of_memory, "the command ran out of memory"),
-            (raw.out_of_disk, "the command ran out of disk"),
-            (bool(raw.edited_command), f"an approver ran this instead: {raw.edited_command}"),
-        ]
-        blocked = [f"{blocked.host} was blocked: {blocked.reason}" for blocked in raw.blocked_hosts]
-        return [*(cause for holds, cause in causes if holds), *blocked, *raw.notices]
+        remarks = []
+        if raw.timed_out:
+            remarks.append("the command timed out")
+        if raw.cancelled:
+            remarks.append("the command was cancelled")
+        if raw.out_of_memory:
+            remarks.append("the command ran out of memory")
+        if raw.out_of_disk:
+            remarks.append("the command ran out of disk")
+        if raw.edited_command:
+            remarks.append(f"an approver ran this instead: {raw.edited_command}")
+        remarks.extend(f"{blocked.host} was blocked: {blocked.reason}" for blocked in raw.blocked_hosts)
+        remarks.extend(raw.notices)
+        return remarks
 
 
 @dataclass(slots=True)
@@ -110,7 +117,7 @@ class Output:
 
 @dataclass(slots=True)
 class Decision:
-    """What would be done with a command. `approval` names one that is about it, or that grants its rules."""
+    """The policy's verdict on a command. `approval` is the id of the approval or grant behind it, if any."""
 
     verdict: Literal["allow", "ask", "deny"]
     policy: str

@@ -138,7 +138,7 @@ _CLASSES: dict[str, type[ThimbleError]] = {
 
 
 def from_rpc(error: Any) -> ThimbleError:
-    """Takes a failed call of either of gRPC's APIs, whose errors share no typed interface."""
+    """Converts the error of a failed call. It is `Any` because gRPC's sync and async errors share no typed base."""
     info = ErrorInfo()
     for key, value in error.trailing_metadata() or ():
         if key == "grpc-status-details-bin":
@@ -146,5 +146,5 @@ def from_rpc(error: Any) -> ThimbleError:
                 if detail.TypeName() == info.DESCRIPTOR.full_name:
                     detail.Unpack(info)
     code = error.code().name
-    kind = _CLASSES.get(info.reason) or _CLASSES.get(code, ThimbleError)
-    return kind(error.details() or "", info.reason or code, code, info.metadata)
+    error_class = _CLASSES.get(info.reason) or _CLASSES.get(code, ThimbleError)
+    return error_class(error.details() or "", info.reason or code, code, info.metadata)

@@ -1,1 +1,1 @@
-"""The async client. All but `runtime` is also the source of the sync one."""
+"""The async client. make_sync.py generates the sync client from every module here but `runtime`."""

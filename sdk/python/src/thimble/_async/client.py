@@ -46,7 +46,7 @@ class AsyncClient:
         await self.disconnect()
 
     async def disconnect(self) -> None:
-        """Ends the calls under way, and no session."""
+        """Closes the connection and ends the calls under way. Sessions stay open."""
         await self._connection.close()
 
     def using(
@@ -66,7 +66,7 @@ class AsyncClient:
         return [session for page in pages for session in page.sessions]
 
     async def snapshots(self, thread: str = "") -> list[storage_pb2.Snapshot]:
-        """Oldest first."""
+        """The snapshots of one thread or of all, oldest first."""
         request = storage_pb2.ListSnapshotsRequest(tenant=self.tenant, thread=thread)
         pages = await self._pages("ListSnapshots", request, storage_pb2.ListSnapshotsResponse)
         return [snapshot for page in pages for snapshot in page.snapshots]
@@ -81,13 +81,13 @@ class AsyncClient:
         return await self.call("GetApproval", request, approvals_pb2.Approval)
 
     async def approvals(self, thread: str = "", *, all: bool = False) -> list[approvals_pb2.Approval]:
-        """The pending ones, or `all`."""
+        """The pending approvals. With `all`, also those that are no longer pending."""
         request = approvals_pb2.ListApprovalsRequest(tenant=self.tenant, thread=thread, all=all)
         pages = await self._pages("ListApprovals", request, approvals_pb2.ListApprovalsResponse)
         return [approval for page in pages for approval in page.approvals]
 
     def watch_approvals(self, thread: str = "") -> AsyncGenerator[approvals_pb2.Approval, None]:
-        """The pending ones, and then every change. After a broken connection the pending ones come again."""
+        """Yields the pending approvals, and then every change. After a broken connection it starts over."""
         request = approvals_pb2.ListApprovalsRequest(tenant=self.tenant, thread=thread)
         return self.stream("WatchApprovals", request, approvals_pb2.Approval, restarts=True)
 
@@ -127,7 +127,7 @@ class AsyncClient:
         return [approval for page in pages for approval in page.approvals]
 
     async def revoke(self, id: str, *, rules: Sequence[str] = (), on_behalf_of: str = "") -> approvals_pb2.Approval:
-        """Takes back these of an approval's granted rules, or with none, all that it allows."""
+        """Revokes the given `rules` of an approval. With no `rules`, revokes all that it allows."""
         request = approvals_pb2.RevokeApprovalRequest(tenant=self.tenant, id=id, rules=rules, on_behalf_of=on_behalf_of)
         return await self.call("RevokeApproval", request, approvals_pb2.Approval)
 
@@ -141,7 +141,7 @@ class AsyncClient:
         await self.call("ResetBreaker", request, approvals_pb2.ResetBreakerResponse)
 
     async def report(self, thread: str) -> audit_pb2.Report:
-        """The evidence of a thread's work, from the audit trail."""
+        """A report of a thread's work, from the audit trail."""
         request = sessions_pb2.SessionRef(tenant=self.tenant, thread=thread)
         return await self.call("GetReport", request, audit_pb2.Report)
 
@@ -157,9 +157,10 @@ class AsyncClient:
     ) -> Reply:
         """Any method of the API that has one reply, by its name alone.
 
-        `repeatable` vouches for a call that the SDK does not know to be idempotent.
+        `repeatable` declares a call safe to retry, though the SDK does not know it to be idempotent.
         """
-        attempts = Attempts(method, request, self._connection.retry_for if retries else 0, is_repeatable=repeatable)
+        retry_for = self._connection.retry_for if retries else 0
+        attempts = Attempts(method, request, retry_for, is_repeatable=repeatable)
         return await self._connection.call(self._token, method, request, reply, attempts, on_notices)
 
     def stream(
@@ -179,8 +180,10 @@ class AsyncClient:
         return self._connection.stream(self._token, method, request, reply, attempts, on_notices)
 
     async def _pages(self, method: str, request: Any, reply: type[Reply]) -> list[Reply]:
-        pages: list[Any] = []
-        while not pages or request.page_token:
-            pages.append(await self.call(method, request, reply))
-            request.page_token = pages[-1].next_page_token
-        return pages
+        pages: list[Reply] = []
+        while True:
+            page: Any = await self.call(method, request, reply)
+            pages.append(page)
+            if not page.next_page_token:
+                return pages
+            request.page_token = page.next_page_token

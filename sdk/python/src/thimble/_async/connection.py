@@ -26,7 +26,7 @@ _METHODS = {
 }
 _HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _NOTICE_HEADER = "thimble-notice-bin"
-_OPTIONS = [
+_CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", 16 << 20),
     # Calls have no deadline, as a command may be silent for hours. Pings find a gateway that has vanished.
     ("grpc.keepalive_time_ms", 30_000),
@@ -37,32 +37,37 @@ _OPTIONS = [
 ]
 
 
-class _Link:
-    """A channel, and the CA that it trusts."""
+class _Channel:
+    """A gRPC channel, with its stubs and the CA that it trusts."""
 
     def __init__(self, address: str, ca: bytes | None, options: list[tuple[str, Any]]):
         self.ca = ca
-        self.channel = runtime.secure_channel(address, grpc.ssl_channel_credentials(ca), options)
+        self.grpc_channel = runtime.secure_channel(address, grpc.ssl_channel_credentials(ca), options)
         self._stubs: dict[str, Any] = {}
 
     async def connect(self) -> None:
-        """A failure here shows that a call was never sent, which gRPC's own errors tell only in their text."""
-        if runtime.is_connected(self.channel):
+        """Connects with a health check, unless already connected.
+
+        A failure here proves that the real call was never sent. gRPC's own errors say that only in their text.
+        """
+        if runtime.is_connected(self.grpc_channel):
             return
-        check: Any = self.channel.unary_unary(_HEALTH_CHECK)
+        check: Any = self.grpc_channel.unary_unary(_HEALTH_CHECK)
         try:
             await check(b"")
         except grpc.RpcError as failure:
             # Any answer will do, even that of a proxy with no route for the check.
-            if from_rpc(failure).code in ("UNAVAILABLE", "CANCELLED") and not runtime.is_connected(self.channel):
+            if from_rpc(failure).code in ("UNAVAILABLE", "CANCELLED") and not runtime.is_connected(self.grpc_channel):
                 raise
 
     def stub(self, name: str, reply: type[Message]) -> Any:
         if name not in self._stubs:
             method = _METHODS[name]
-            sides = ("stream" if side else "unary" for side in (method.client_streaming, method.server_streaming))
+            request_kind = "stream" if method.client_streaming else "unary"
+            reply_kind = "stream" if method.server_streaming else "unary"
+            make_stub = getattr(self.grpc_channel, f"{request_kind}_{reply_kind}")
             path = f"/{method.containing_service.full_name}/{name}"
-            self._stubs[name] = getattr(self.channel, "_".join(sides))(path, _serialize, reply.FromString)
+            self._stubs[name] = make_stub(path, _serialize, reply.FromString)
         return self._stubs[name]
 
 
@@ -74,9 +79,11 @@ class AsyncConnection:
         self._address = address
         self._ca_file = ca_file
         self._server_name = server_name
-        self._options = [*_OPTIONS, *([("grpc.ssl_target_name_override", server_name)] if server_name else [])]
+        self._options = list(_CHANNEL_OPTIONS)
+        if server_name:
+            self._options.append(("grpc.ssl_target_name_override", server_name))
         self._ca = self._read_ca()
-        self._link: _Link | None = None
+        self._channel: _Channel | None = None
         self._lock = threading.Lock()
 
     async def call(
@@ -91,14 +98,15 @@ class AsyncConnection:
         answer: Reply
         while True:
             metadata = _settings.authorization(token)
-            stub = (await self._connect(attempts)).stub(method, reply)
+            channel = await self._connect(attempts)
+            stub = channel.stub(method, reply)
             body = request if isinstance(request, Message) else iter(request)
             try:
                 if on_notices is None:
                     answer = await stub(body, metadata=metadata)
                 else:
                     answer, headers = await runtime.call_with_headers(stub, body, metadata)
-                    on_notices(_notices(headers))
+                    on_notices(_parse_notices(headers))
                 return answer
             except grpc.RpcError as failure:
                 error = from_rpc(failure)
@@ -115,14 +123,16 @@ class AsyncConnection:
     ) -> AsyncGenerator[Reply, None]:
         while True:
             metadata = _settings.authorization(token)
-            stub = (await self._connect(attempts)).stub(method, reply)
+            channel = await self._connect(attempts)
+            stub = channel.stub(method, reply)
             call = stub(request, metadata=metadata)
             try:
                 async for message in call:
                     attempts.replied()
                     yield message
                 if on_notices is not None:
-                    on_notices(_notices(await call.initial_metadata()))
+                    headers = await call.initial_metadata()
+                    on_notices(_parse_notices(headers))
                 return
             except grpc.RpcError as failure:
                 error = from_rpc(failure)
@@ -132,33 +142,35 @@ class AsyncConnection:
 
     async def close(self) -> None:
         with self._lock:
-            link = self._link
-            self._link = None
-        if link:
-            await link.channel.close()
+            channel = self._channel
+            self._channel = None
+        if channel:
+            await channel.grpc_channel.close()
 
-    async def _connect(self, attempts: Attempts) -> _Link:
+    async def _connect(self, attempts: Attempts) -> _Channel:
         """Returns when the next attempt can be sent."""
         while True:
-            link = self._current_link()
+            channel = self._current_channel()
             try:
-                await link.connect()
+                await channel.connect()
                 attempts.sending()
-                return link
+                return channel
             except grpc.RpcError as failure:
                 error = from_rpc(failure)
             self._reload_ca()
-            # Waiting does not mend a certificate, unless the CA has just been replaced.
-            is_same_ca = link.ca == self._ca
-            if is_same_ca and await runtime.blocking(_tls.distrusts, self._address, self._server_name, link.ca):
-                raise attempts.explain(error)
+            # Retrying cannot fix an untrusted certificate, unless the CA has just been replaced.
+            is_same_ca = channel.ca == self._ca
+            if is_same_ca and await runtime.blocking(
+                _tls.is_certificate_untrusted, self._address, self._server_name, channel.ca
+            ):
+                raise attempts.final_error(error)
             await _pause_or_raise(error, attempts)
 
-    def _current_link(self) -> _Link:
+    def _current_channel(self) -> _Channel:
         with self._lock:
-            if self._link is None or self._link.ca != self._ca:
-                self._link = _Link(self._address, self._ca, self._options)
-            return self._link
+            if self._channel is None or self._channel.ca != self._ca:
+                self._channel = _Channel(self._address, self._ca, self._options)
+            return self._channel
 
     def _reload_ca(self) -> None:
         # A file that is being replaced may be missing for a moment.
@@ -172,11 +184,11 @@ class AsyncConnection:
 async def _pause_or_raise(error: ThimbleError, attempts: Attempts) -> None:
     pause = attempts.pause_after(error)
     if pause is None:
-        raise attempts.explain(error)
+        raise attempts.final_error(error)
     await runtime.sleep(pause)
 
 
-def _notices(headers: Any) -> list[str]:
+def _parse_notices(headers: Any) -> list[str]:
     return [value.decode(errors="replace") for name, value in headers or () if name == _NOTICE_HEADER]
 
 

@@ -15,19 +15,18 @@ from thimble.v1 import files_pb2 as pb
 
 from . import runtime
 from .connection import Reply
-from .target import AsyncTarget
+from .thread_client import AsyncThreadClient
 
 
 class AsyncFiles:
     """A relative path is under /workspace, and `~` is /home/sandbox. The policy's file rules apply to every call."""
 
-    def __init__(self, target: AsyncTarget):
-        self._target = target
+    def __init__(self, thread_client: AsyncThreadClient):
+        self._thread_client = thread_client
 
     async def stat(self, path: str, *, follow: bool = True, hash: bool = False) -> pb.StatResponse:
-        return await self._target.call(
-            "Stat", pb.StatRequest(path=path, no_follow=not follow, hash=hash), pb.StatResponse
-        )
+        request = pb.StatRequest(path=path, no_follow=not follow, hash=hash)
+        return await self._thread_client.call("Stat", request, pb.StatResponse)
 
     async def read(self, path: str) -> bytes:
         """The whole file, of any size."""
@@ -36,18 +35,17 @@ class AsyncFiles:
         return content.getvalue()
 
     async def read_text(self, path: str) -> str:
-        return (await self.read(path)).decode()
+        content = await self.read(path)
+        return content.decode()
 
     async def read_bytes(self, path: str, offset: int = 0, limit: int = 0) -> pb.ReadResponse:
         """Part of a file: at most `limit` bytes, or 3 MiB."""
-        return await self._target.call(
-            "Read", pb.ReadRequest(path=path, offset=offset, max_bytes=limit), pb.ReadResponse
-        )
+        request = pb.ReadRequest(path=path, offset=offset, max_bytes=limit)
+        return await self._thread_client.call("Read", request, pb.ReadResponse)
 
     async def read_lines(self, path: str, offset: int = 0, limit: int = 2000) -> pb.ReadResponse:
-        return await self._target.call(
-            "Read", pb.ReadRequest(path=path, line_offset=offset, line_limit=limit), pb.ReadResponse
-        )
+        request = pb.ReadRequest(path=path, line_offset=offset, line_limit=limit)
+        return await self._thread_client.call("Read", request, pb.ReadResponse)
 
     async def write(
         self,
@@ -61,13 +59,15 @@ class AsyncFiles:
     ) -> pb.WriteResponse:
         """Atomic, and makes missing directories."""
         data = encoded(content)
-        how: dict[str, Any] = dict(append=append, mode=mode, expected_sha256=expected_sha256, create_only=create_only)
-        if len(data) > _archives.PIECE:
-            first = pb.UploadRequest(path=path, **how)
-            sent = await self._target.upload("Upload", first, io.BytesIO(data), pb.UploadResponse)
+        fields: dict[str, Any] = dict(
+            append=append, mode=mode, expected_sha256=expected_sha256, create_only=create_only
+        )
+        if len(data) > _archives.CHUNK_BYTES:
+            first = pb.UploadRequest(path=path, **fields)
+            sent = await self._thread_client.upload("Upload", first, io.BytesIO(data), pb.UploadResponse)
             return pb.WriteResponse(size=sent.size, sha256=sent.sha256, created=sent.created)
-        request = pb.WriteRequest(path=path, content=data, **how)
-        return await self._target.call("Write", request, pb.WriteResponse)
+        request = pb.WriteRequest(path=path, content=data, **fields)
+        return await self._thread_client.call("Write", request, pb.WriteResponse)
 
     async def edit(
         self, path: str, old: str | bytes, new: str | bytes, *, replace_all: bool = False, expected_sha256: str = ""
@@ -80,12 +80,12 @@ class AsyncFiles:
             replace_all=replace_all,
             expected_sha256=expected_sha256,
         )
-        return await self._target.call("Edit", request, pb.EditResponse)
+        return await self._thread_client.call("Edit", request, pb.EditResponse)
 
     async def apply_patch(self, patch: str | bytes, directory: str = "") -> pb.ApplyPatchResponse:
         """Applies all of a unified or git diff, or none of it."""
         request = pb.ApplyPatchRequest(patch=encoded(patch), directory=directory)
-        return await self._target.call("ApplyPatch", request, pb.ApplyPatchResponse)
+        return await self._thread_client.call("ApplyPatch", request, pb.ApplyPatchResponse)
 
     async def glob(
         self,
@@ -107,7 +107,7 @@ class AsyncFiles:
             skip_ignored=skip_ignored,
             max_matches=max_matches,
         )
-        return await self._target.call("Glob", request, pb.GlobResponse)
+        return await self._thread_client.call("Glob", request, pb.GlobResponse)
 
     async def grep(
         self,
@@ -131,28 +131,28 @@ class AsyncFiles:
             skip_ignored=skip_ignored,
             max_matches=max_matches,
         )
-        return await self._target.call("Grep", request, pb.GrepResponse)
+        return await self._thread_client.call("Grep", request, pb.GrepResponse)
 
     async def mkdir(self, path: str, *, mode: int | None = None) -> None:
-        await self._target.call(
-            "MakeDirectory", pb.MakeDirectoryRequest(path=path, mode=mode), pb.MakeDirectoryResponse
-        )
+        request = pb.MakeDirectoryRequest(path=path, mode=mode)
+        await self._thread_client.call("MakeDirectory", request, pb.MakeDirectoryResponse)
 
     async def chmod(self, path: str, mode: int) -> None:
-        await self._target.call("Chmod", pb.ChmodRequest(path=path, mode=mode), pb.ChmodResponse)
+        await self._thread_client.call("Chmod", pb.ChmodRequest(path=path, mode=mode), pb.ChmodResponse)
 
     async def move(self, source: str, destination: str, *, overwrite: bool = False) -> None:
         request = pb.MoveRequest(source=source, destination=destination, overwrite=overwrite)
-        await self._target.call("Move", request, pb.MoveResponse)
+        await self._thread_client.call("Move", request, pb.MoveResponse)
 
     async def delete(self, path: str, *, recursive: bool = False) -> None:
-        await self._target.call("Delete", pb.DeleteRequest(path=path, recursive=recursive), pb.DeleteResponse)
+        await self._thread_client.call("Delete", pb.DeleteRequest(path=path, recursive=recursive), pb.DeleteResponse)
 
     async def upload(self, local: LocalPath, path: str) -> pb.UploadResponse:
         """Copies a local file in, with its mode."""
         with open(local, "rb") as source:
-            first = pb.UploadRequest(path=path, mode=os.stat(source.fileno()).st_mode & 0o777)
-            return await self._target.upload("Upload", first, source, pb.UploadResponse)
+            mode = os.stat(source.fileno()).st_mode & 0o777
+            first = pb.UploadRequest(path=path, mode=mode)
+            return await self._thread_client.upload("Upload", first, source, pb.UploadResponse)
 
     async def download(self, path: str, local: LocalPath) -> None:
         """Copies a file out. `local` is touched only once all of it has come."""
@@ -167,7 +167,8 @@ class AsyncFiles:
         with tempfile.TemporaryFile() as archive:
             await runtime.blocking(_archives.pack, Path(local), archive)
             first = pb.UploadDirectoryRequest(path=path, include_secrets=include_secrets)
-            return (await self._target.upload("UploadDirectory", first, archive, pb.UploadDirectoryResponse)).transfer
+            response = await self._thread_client.upload("UploadDirectory", first, archive, pb.UploadDirectoryResponse)
+            return response.transfer
 
     async def download_directory(self, path: str, local: LocalPath, *, skip_ignored: bool = False) -> pb.Transfer:
         """Copies a directory's contents out. Links that could lead outside `local` count as `skipped`."""
@@ -181,7 +182,7 @@ class AsyncFiles:
 
     async def mark(self, name: str = "", *, forget: bool = False) -> None:
         """Remembers the workspace as it is now, for `diff`."""
-        await self._target.call("Mark", pb.MarkRequest(name=name, forget=forget), pb.MarkResponse)
+        await self._thread_client.call("Mark", pb.MarkRequest(name=name, forget=forget), pb.MarkResponse)
 
     async def diff(self, mark: str = "", *, allow_partial: bool = False) -> bytes:
         """The patch from a mark to now, fit for `git apply`. Unreadable paths are an error unless `allow_partial`."""
@@ -194,17 +195,18 @@ class AsyncFiles:
 
     async def list(self, path: str = "") -> list[pb.FileInfo]:
         """All the entries of one directory, sorted by name."""
-        request, entries = pb.ListRequest(path=path), list[pb.FileInfo]()
+        request = pb.ListRequest(path=path)
+        entries: list[pb.FileInfo] = []
         while True:
-            page = await self._target.call("List", request, pb.ListResponse)
+            page = await self._thread_client.call("List", request, pb.ListResponse)
             entries += page.entries
             if not (page.truncated and page.entries):
                 return entries
             request.start_after = entries[-1].path
 
     async def _receive(self, method: str, request: Any, reply: type[Reply], sink: IO[bytes]) -> Reply:
-        """Returns the last message, which describes what was sent."""
+        """Writes the data of each reply to `sink`. Returns the last reply, which describes the whole transfer."""
         last: Any = reply()
-        async for last in self._target.stream(method, request, reply):
+        async for last in self._thread_client.stream(method, request, reply):
             sink.write(last.data)
         return cast(Reply, last)

@@ -17,17 +17,18 @@ from thimble.v1 import files_pb2 as pb
 
 from . import runtime
 from .connection import Reply
-from .target import Target
+from .thread_client import ThreadClient
 
 
 class Files:
     """A relative path is under /workspace, and `~` is /home/sandbox. The policy's file rules apply to every call."""
 
-    def __init__(self, target: Target):
-        self._target = target
+    def __init__(self, thread_client: ThreadClient):
+        self._thread_client = thread_client
 
     def stat(self, path: str, *, follow: bool = True, hash: bool = False) -> pb.StatResponse:
-        return self._target.call("Stat", pb.StatRequest(path=path, no_follow=not follow, hash=hash), pb.StatResponse)
+        request = pb.StatRequest(path=path, no_follow=not follow, hash=hash)
+        return self._thread_client.call("Stat", request, pb.StatResponse)
 
     def read(self, path: str) -> bytes:
         """The whole file, of any size."""
@@ -36,16 +37,17 @@ class Files:
         return content.getvalue()
 
     def read_text(self, path: str) -> str:
-        return (self.read(path)).decode()
+        content = self.read(path)
+        return content.decode()
 
     def read_bytes(self, path: str, offset: int = 0, limit: int = 0) -> pb.ReadResponse:
         """Part of a file: at most `limit` bytes, or 3 MiB."""
-        return self._target.call("Read", pb.ReadRequest(path=path, offset=offset, max_bytes=limit), pb.ReadResponse)
+        request = pb.ReadRequest(path=path, offset=offset, max_bytes=limit)
+        return self._thread_client.call("Read", request, pb.ReadResponse)
 
     def read_lines(self, path: str, offset: int = 0, limit: int = 2000) -> pb.ReadResponse:
-        return self._target.call(
-            "Read", pb.ReadRequest(path=path, line_offset=offset, line_limit=limit), pb.ReadResponse
-        )
+        request = pb.ReadRequest(path=path, line_offset=offset, line_limit=limit)
+        return self._thread_client.call("Read", request, pb.ReadResponse)
 
     def write(
         self,
@@ -59,13 +61,15 @@ class Files:
     ) -> pb.WriteResponse:
         """Atomic, and makes missing directories."""
         data = encoded(content)
-        how: dict[str, Any] = dict(append=append, mode=mode, expected_sha256=expected_sha256, create_only=create_only)
-        if len(data) > _archives.PIECE:
-            first = pb.UploadRequest(path=path, **how)
-            sent = self._target.upload("Upload", first, io.BytesIO(data), pb.UploadResponse)
+        fields: dict[str, Any] = dict(
+            append=append, mode=mode, expected_sha256=expected_sha256, create_only=create_only
+        )
+        if len(data) > _archives.CHUNK_BYTES:
+            first = pb.UploadRequest(path=path, **fields)
+            sent = self._thread_client.upload("Upload", first, io.BytesIO(data), pb.UploadResponse)
             return pb.WriteResponse(size=sent.size, sha256=sent.sha256, created=sent.created)
-        request = pb.WriteRequest(path=path, content=data, **how)
-        return self._target.call("Write", request, pb.WriteResponse)
+        request = pb.WriteRequest(path=path, content=data, **fields)
+        return self._thread_client.call("Write", request, pb.WriteResponse)
 
     def edit(
         self, path: str, old: str | bytes, new: str | bytes, *, replace_all: bool = False, expected_sha256: str = ""
@@ -78,12 +82,12 @@ class Files:
             replace_all=replace_all,
             expected_sha256=expected_sha256,
         )
-        return self._target.call("Edit", request, pb.EditResponse)
+        return self._thread_client.call("Edit", request, pb.EditResponse)
 
     def apply_patch(self, patch: str | bytes, directory: str = "") -> pb.ApplyPatchResponse:
         """Applies all of a unified or git diff, or none of it."""
         request = pb.ApplyPatchRequest(patch=encoded(patch), directory=directory)
-        return self._target.call("ApplyPatch", request, pb.ApplyPatchResponse)
+        return self._thread_client.call("ApplyPatch", request, pb.ApplyPatchResponse)
 
     def glob(
         self,
@@ -105,7 +109,7 @@ class Files:
             skip_ignored=skip_ignored,
             max_matches=max_matches,
         )
-        return self._target.call("Glob", request, pb.GlobResponse)
+        return self._thread_client.call("Glob", request, pb.GlobResponse)
 
     def grep(
         self,
@@ -129,26 +133,28 @@ class Files:
             skip_ignored=skip_ignored,
             max_matches=max_matches,
         )
-        return self._target.call("Grep", request, pb.GrepResponse)
+        return self._thread_client.call("Grep", request, pb.GrepResponse)
 
     def mkdir(self, path: str, *, mode: int | None = None) -> None:
-        self._target.call("MakeDirectory", pb.MakeDirectoryRequest(path=path, mode=mode), pb.MakeDirectoryResponse)
+        request = pb.MakeDirectoryRequest(path=path, mode=mode)
+        self._thread_client.call("MakeDirectory", request, pb.MakeDirectoryResponse)
 
     def chmod(self, path: str, mode: int) -> None:
-        self._target.call("Chmod", pb.ChmodRequest(path=path, mode=mode), pb.ChmodResponse)
+        self._thread_client.call("Chmod", pb.ChmodRequest(path=path, mode=mode), pb.ChmodResponse)
 
     def move(self, source: str, destination: str, *, overwrite: bool = False) -> None:
         request = pb.MoveRequest(source=source, destination=destination, overwrite=overwrite)
-        self._target.call("Move", request, pb.MoveResponse)
+        self._thread_client.call("Move", request, pb.MoveResponse)
 
     def delete(self, path: str, *, recursive: bool = False) -> None:
-        self._target.call("Delete", pb.DeleteRequest(path=path, recursive=recursive), pb.DeleteResponse)
+        self._thread_client.call("Delete", pb.DeleteRequest(path=path, recursive=recursive), pb.DeleteResponse)
 
     def upload(self, local: LocalPath, path: str) -> pb.UploadResponse:
         """Copies a local file in, with its mode."""
         with open(local, "rb") as source:
-            first = pb.UploadRequest(path=path, mode=os.stat(source.fileno()).st_mode & 0o777)
-            return self._target.upload("Upload", first, source, pb.UploadResponse)
+            mode = os.stat(source.fileno()).st_mode & 0o777
+            first = pb.UploadRequest(path=path, mode=mode)
+            return self._thread_client.upload("Upload", first, source, pb.UploadResponse)
 
     def download(self, path: str, local: LocalPath) -> None:
         """Copies a file out. `local` is touched only once all of it has come."""
@@ -163,7 +169,8 @@ class Files:
         with tempfile.TemporaryFile() as archive:
             runtime.blocking(_archives.pack, Path(local), archive)
             first = pb.UploadDirectoryRequest(path=path, include_secrets=include_secrets)
-            return (self._target.upload("UploadDirectory", first, archive, pb.UploadDirectoryResponse)).transfer
+            response = self._thread_client.upload("UploadDirectory", first, archive, pb.UploadDirectoryResponse)
+            return response.transfer
 
     def download_directory(self, path: str, local: LocalPath, *, skip_ignored: bool = False) -> pb.Transfer:
         """Copies a directory's contents out. Links that could lead outside `local` count as `skipped`."""
@@ -177,7 +184,7 @@ class Files:
 
     def mark(self, name: str = "", *, forget: bool = False) -> None:
         """Remembers the workspace as it is now, for `diff`."""
-        self._target.call("Mark", pb.MarkRequest(name=name, forget=forget), pb.MarkResponse)
+        self._thread_client.call("Mark", pb.MarkRequest(name=name, forget=forget), pb.MarkResponse)
 
     def diff(self, mark: str = "", *, allow_partial: bool = False) -> bytes:
         """The patch from a mark to now, fit for `git apply`. Unreadable paths are an error unless `allow_partial`."""
@@ -190,17 +197,18 @@ class Files:
 
     def list(self, path: str = "") -> list[pb.FileInfo]:
         """All the entries of one directory, sorted by name."""
-        request, entries = pb.ListRequest(path=path), list[pb.FileInfo]()
+        request = pb.ListRequest(path=path)
+        entries: list[pb.FileInfo] = []
         while True:
-            page = self._target.call("List", request, pb.ListResponse)
+            page = self._thread_client.call("List", request, pb.ListResponse)
             entries += page.entries
             if not (page.truncated and page.entries):
                 return entries
             request.start_after = entries[-1].path
 
     def _receive(self, method: str, request: Any, reply: type[Reply], sink: IO[bytes]) -> Reply:
-        """Returns the last message, which describes what was sent."""
+        """Writes the data of each reply to `sink`. Returns the last reply, which describes the whole transfer."""
         last: Any = reply()
-        for last in self._target.stream(method, request, reply):
+        for last in self._thread_client.stream(method, request, reply):
             sink.write(last.data)
         return cast(Reply, last)

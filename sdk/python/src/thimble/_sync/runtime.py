@@ -10,9 +10,11 @@ __all__ = ["Channel", "blocking", "call_with_headers", "is_connected", "secure_c
 
 
 def is_connected(channel: Any) -> bool:
-    # The public way, `subscribe`, polls in a thread and lags. Should this one go, each call makes a handshake first.
+    # This uses a private API, because the public `subscribe` polls in a thread and lags. If gRPC removes it, the
+    # answer is always False, which only costs a health check before each call.
     try:
-        return bool(channel._channel.check_connectivity_state(False) == ChannelConnectivity.READY.value[0])
+        state = channel._channel.check_connectivity_state(False)
+        return bool(state == ChannelConnectivity.READY.value[0])
     except (AttributeError, ValueError):
         return False
 

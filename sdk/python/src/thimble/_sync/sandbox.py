@@ -26,8 +26,8 @@ from thimble.v1 import exec_pb2, sessions_pb2, storage_pb2
 from .client import Client
 from .connection import Reply
 from .files import Files
-from .process import Process, follow
-from .target import Target
+from .process import Process, stream_output
+from .thread_client import ThreadClient
 
 _VERDICTS: dict[int, Literal["allow", "ask", "deny"]] = {exec_pb2.VERDICT_ALLOW: "allow", exec_pb2.VERDICT_ASK: "ask"}
 
@@ -54,14 +54,9 @@ class Sandbox:
         self.created = False
         self._owns_client = client is None
         self._ephemeral = ephemeral
-        fields: dict[str, Any] = {**settings, "egress": _egress(settings.get("egress"))}
-        # As text, a number is a quantity, and the gateway can name the field of a duration that lacks its unit.
-        fields |= {name: str(fields[name]) for name in ("ttl", "idle_timeout") if fields.get(name) is not None}
-        if resources := settings.get("resources"):
-            fields["resources"] = {name: size if name == "processes" else str(size) for name, size in resources.items()}
-        self._opening = sessions_pb2.OpenSessionRequest(**fields)
-        self._target = Target(self.client, thread, incarnation, approval_wait)
-        self.files = Files(self._target)
+        self._open_request = _open_request(settings)
+        self._thread_client = ThreadClient(self.client, thread, incarnation, approval_wait)
+        self.files = Files(self._thread_client)
 
     def __enter__(self) -> Self:
         try:
@@ -80,47 +75,47 @@ class Sandbox:
     @property
     def incarnation(self) -> str | None:
         """Keep it between turns, and pass it in, to hear of files lost meanwhile."""
-        return self._target.incarnation
+        return self._thread_client.incarnation
 
     @property
     def notices(self) -> list[str]:
-        """What came with its latest file call or command result, such as that files are not being saved."""
-        return self._target.notices
+        """The notices of its latest file call or command result, such as that files are not being saved."""
+        return self._thread_client.notices
 
     def open(self) -> Self:
         """Gets or creates the session, and returns when commands can run. `created` then says which."""
-        reply = self._target.call("OpenSession", self._opening, sessions_pb2.OpenSessionResponse)
+        reply = self._thread_client.call("OpenSession", self._open_request, sessions_pb2.OpenSessionResponse)
         self.created = reply.created
-        self._target.learn(self.incarnation or reply.session.incarnation)
+        self._thread_client.expect_incarnation(self.incarnation or reply.session.incarnation)
         return self
 
     def close(self) -> None:
         """Destroys the sandbox and its files, if there is one."""
         with suppress(SessionNotFound):
-            self._ask("CloseSession", sessions_pb2.CloseSessionResponse)
-        self._target.learn("")
+            self._call_on_session("CloseSession", sessions_pb2.CloseSessionResponse)
+        self._thread_client.expect_incarnation("")
 
     def session(self) -> sessions_pb2.Session:
-        return self._ask("GetSession", sessions_pb2.Session)
+        return self._call_on_session("GetSession", sessions_pb2.Session)
 
     def keep_alive(self) -> sessions_pb2.Session:
         """Holds off suspension, but not the TTL."""
-        return self._ask("KeepAlive", sessions_pb2.Session)
+        return self._call_on_session("KeepAlive", sessions_pb2.Session)
 
     def update(
         self, *, ttl: str = "", restrict: Sequence[str] = (), egress: Sequence[Mapping[str, Any]] | None = None
     ) -> sessions_pb2.Session:
         request = sessions_pb2.UpdateSessionRequest(ttl=ttl, restrict=restrict, egress=_egress(egress))
-        return self._target.call("UpdateSession", request, sessions_pb2.Session)
+        return self._thread_client.call("UpdateSession", request, sessions_pb2.Session)
 
     def suspend(self) -> sessions_pb2.Session:
         """Saves the files and releases the pod. Any later call resumes the session."""
         request = sessions_pb2.UpdateSessionRequest(suspend=True)
-        return self._target.call("UpdateSession", request, sessions_pb2.Session)
+        return self._thread_client.call("UpdateSession", request, sessions_pb2.Session)
 
     def exec(self, command: Command, **options: Unpack[ExecOptions]) -> Result:
         """Runs bash text, or an argv, to its end. A command that fails is a result; a refusal is an exception."""
-        return self._run("Exec", _exec_request(command, options))
+        return self._run_command("Exec", _exec_request(command, options))
 
     def cancel(self, request_id: str) -> None:
         """Ends the command that was given this request id, if it can be reached at once."""
@@ -132,57 +127,64 @@ class Sandbox:
 
     def stream(self, command: Command, **options: Unpack[ExecOptions]) -> Generator[Output | Result, None, None]:
         """Gives all of a command's output as it comes, and last its result. Closing the stream ends the command."""
-        return follow(self._target, "ExecStream", _exec_request(command, options))
+        return stream_output(self._thread_client, "ExecStream", _exec_request(command, options))
 
     def check(self, command: Command, **options: Unpack[ExecOptions]) -> Decision:
         """Gives the verdict that `exec` would act on now, approvals and grants included, and runs nothing."""
-        said = self._target.call("Check", _exec_request(command, options), exec_pb2.CheckResponse)
-        verdict = _VERDICTS.get(said.verdict, "deny")
-        return Decision(verdict, said.policy, said.rule, said.reason, said.alternative, said.approval)
+        response = self._thread_client.call("Check", _exec_request(command, options), exec_pb2.CheckResponse)
+        verdict = _VERDICTS.get(response.verdict, "deny")
+        return Decision(
+            verdict, response.policy, response.rule, response.reason, response.alternative, response.approval
+        )
 
     def start(self, command: Command, *, open_stdin: bool = False, **options: Unpack[ExecOptions]) -> Process:
         """Starts a command in the background."""
         request = _exec_request(command, options)
         request.open_stdin = open_stdin
-        return self.process((self._target.call("StartProcess", request, exec_pb2.Process)).id)
+        started = self._thread_client.call("StartProcess", request, exec_pb2.Process)
+        return self.process(started.id)
 
     def process(self, id: str) -> Process:
-        return Process(self._target, id)
+        return Process(self._thread_client, id)
 
     def processes(self) -> list[exec_pb2.Process]:
-        return list((self._ask("ListProcesses", exec_pb2.ListProcessesResponse)).processes)
+        response = self._call_on_session("ListProcesses", exec_pb2.ListProcessesResponse)
+        return list(response.processes)
 
     def tools(self) -> list[exec_pb2.Tool]:
-        return list((self._ask("ListTools", exec_pb2.ListToolsResponse)).tools)
+        response = self._call_on_session("ListTools", exec_pb2.ListToolsResponse)
+        return list(response.tools)
 
     def call_tool(
         self, name: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[CallOptions]
     ) -> Result:
         fields = _call_fields(options)
-        request = exec_pb2.CallToolRequest(name=name, arguments_json=json.dumps(dict(arguments or {})), **fields)
-        return self._run("CallTool", request)
+        arguments_json = json.dumps(dict(arguments or {}))
+        request = exec_pb2.CallToolRequest(name=name, arguments_json=arguments_json, **fields)
+        return self._run_command("CallTool", request)
 
     def snapshot(self, description: str = "") -> storage_pb2.Snapshot:
         """Copies the workspace and home. The copy outlives the session."""
         request = storage_pb2.TakeSnapshotRequest(description=description)
-        return self._target.call("TakeSnapshot", request, storage_pb2.Snapshot)
+        return self._thread_client.call("TakeSnapshot", request, storage_pb2.Snapshot)
 
     def restore(self, snapshot_id: str) -> None:
         """Stops all processes, and replaces the workspace and home with a snapshot's."""
         request = storage_pb2.RestoreSnapshotRequest(id=snapshot_id)
-        self._target.call("RestoreSnapshot", request, storage_pb2.RestoreSnapshotResponse)
+        self._thread_client.call("RestoreSnapshot", request, storage_pb2.RestoreSnapshotResponse)
 
     def issue_token(self, agent: str, **scope: Unpack[TokenOptions]) -> sessions_pb2.IssueTokenResponse:
         """A short-lived credential for a sub-agent. It works for this session alone, and can only narrow."""
         operations = [f"OPERATION_{name.upper()}" for name in scope.get("operations", ())]
         fields: dict[str, Any] = {**scope, "operations": operations}
         request = sessions_pb2.IssueTokenRequest(agent=agent, **fields)
-        return self._target.call("IssueToken", request, sessions_pb2.IssueTokenResponse)
+        return self._thread_client.call("IssueToken", request, sessions_pb2.IssueTokenResponse)
 
     def scoped(self, agent: str, **scope: Unpack[TokenOptions]) -> "Sandbox":
         """This sandbox as a sub-agent sees it, through a token from `issue_token`."""
-        client = self.client.using(token=(self.issue_token(agent, **scope)).token)
-        wait = self._target.approval_wait
+        issued = self.issue_token(agent, **scope)
+        client = self.client.using(token=issued.token)
+        wait = self._thread_client.approval_wait
         return Sandbox(self.thread, client=client, incarnation=self.incarnation, approval_wait=wait)
 
     def revoke_tokens(self, agent: str = "") -> None:
@@ -192,16 +194,18 @@ class Sandbox:
     def set_credential(self, slot: str, value: str) -> None:
         """Fills a credential slot of the template's egress rules. The value never enters the sandbox."""
         request = sessions_pb2.SetCredentialRequest(slot=slot, value=value)
-        self._target.call("SetCredential", request, sessions_pb2.SetCredentialResponse)
+        self._thread_client.call("SetCredential", request, sessions_pb2.SetCredentialResponse)
 
     def blocked_hosts(self) -> list[sessions_pb2.BlockedHost]:
-        return list((self._ask("ListBlockedHosts", sessions_pb2.ListBlockedHostsResponse)).hosts)
+        response = self._call_on_session("ListBlockedHosts", sessions_pb2.ListBlockedHostsResponse)
+        return list(response.hosts)
 
-    def _run(self, method: str, request: exec_pb2.ExecRequest | exec_pb2.CallToolRequest) -> Result:
+    def _run_command(self, method: str, request: exec_pb2.ExecRequest | exec_pb2.CallToolRequest) -> Result:
         try:
-            return Result.of(self._target.call(method, request, exec_pb2.ExecResponse))
+            response = self._thread_client.call(method, request, exec_pb2.ExecResponse)
+            return Result.of(response)
         except (CancelledError, KeyboardInterrupt):
-            # The request id would keep the command alive for a retry that is not coming.
+            # Without a cancel, the gateway keeps the command running in case of a retry.
             self.cancel(request.request_id)
             raise
 
@@ -209,24 +213,45 @@ class Sandbox:
         if self._owns_client:
             self.client.disconnect()
 
-    def _ask(self, method: str, reply: type[Reply]) -> Reply:
-        return self._target.call(method, sessions_pb2.SessionRef(), reply)
+    def _call_on_session(self, method: str, reply: type[Reply]) -> Reply:
+        return self._thread_client.call(method, sessions_pb2.SessionRef(), reply)
+
+
+def _open_request(settings: SessionOptions) -> sessions_pb2.OpenSessionRequest:
+    fields: dict[str, Any] = dict(settings)
+    fields["egress"] = _egress(settings.get("egress"))
+    # A duration given as a number is sent as text, so that the gateway's error can name the field that lacks a unit.
+    for name in ("ttl", "idle_timeout"):
+        if fields.get(name) is not None:
+            fields[name] = str(fields[name])
+    if resources := settings.get("resources"):
+        # `processes` is a count. The others are Kubernetes quantities, which are text.
+        fields["resources"] = {name: size if name == "processes" else str(size) for name, size in resources.items()}
+    return sessions_pb2.OpenSessionRequest(**fields)
 
 
 def _egress(rules: Sequence[Mapping[str, Any]] | None) -> sessions_pb2.Egress | None:
-    return None if rules is None else sessions_pb2.Egress(rules=[sessions_pb2.EgressRule(**rule) for rule in rules])
+    if rules is None:
+        return None
+    return sessions_pb2.Egress(rules=[sessions_pb2.EgressRule(**rule) for rule in rules])
 
 
 def _call_fields(options: CallOptions) -> dict[str, Any]:
     """Every command gets a request id, which is what makes it safe to retry."""
-    fields: dict[str, Any] = {**options, "request_id": options.get("request_id") or os.urandom(16).hex()}
-    fields["options"] = {"intent": fields.pop("intent", ""), "approval_wait_seconds": fields.pop("approval_wait", 0)}
+    fields: dict[str, Any] = dict(options)
+    fields["request_id"] = options.get("request_id") or os.urandom(16).hex()
+    intent = fields.pop("intent", "")
+    approval_wait = fields.pop("approval_wait", 0)
+    fields["options"] = {"intent": intent, "approval_wait_seconds": approval_wait}
     return fields
 
 
 def _exec_request(command: Command, options: ExecOptions) -> exec_pb2.ExecRequest:
     fields = _call_fields(options)
-    fields["command" if isinstance(command, str) else "argv"] = command
+    if isinstance(command, str):
+        fields["command"] = command
+    else:
+        fields["argv"] = command
     fields["timeout_seconds"] = fields.pop("timeout", 0)
     if stdin := fields.pop("stdin", None):
         fields["stdin"] = encoded(stdin)

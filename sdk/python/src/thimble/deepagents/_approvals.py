@@ -9,8 +9,8 @@ from google.protobuf.json_format import MessageToDict
 from thimble import ApprovalRejected, ApprovalRequired, Client, FailedPrecondition, InvalidArgument, Sandbox
 from thimble.v1.approvals_pb2 import Approval
 
-from ._questions import Question, Questioner, current_scratchpad
-from ._threads import T, Threads
+from ._interrupts import CallInterrupt, Question, current_scratchpad
+from ._sandboxes import SandboxCache, T
 
 
 class Approvals:
@@ -19,7 +19,7 @@ class Approvals:
 
     def run(
         self,
-        threads: Threads,
+        sandboxes: SandboxCache,
         tool: str,
         args: dict[str, str],
         action: Callable[[Sandbox], T],
@@ -28,30 +28,39 @@ class Approvals:
         """Interrupts at most once. `edited_action` takes the place of `action` if the person edits the command."""
         scratchpad = current_scratchpad()
         if scratchpad is None:
-            return threads.run(action)
-        questioner = Questioner(scratchpad, [threads.current(), tool, args])
-        question = questioner.earlier_question()
+            return sandboxes.run(action)
+        call_interrupt = CallInterrupt(scratchpad, [sandboxes.current(), tool, args])
+        question = call_interrupt.earlier_question()
         if question is None:
             try:
-                return threads.run(action)
+                return sandboxes.run(action)
             except ApprovalRequired as required:
                 if not self._approver:
                     raise
-                question = _question(tool, args, threads.sandbox().client.approval(required.approval_id))
-        decision = _parse(questioner.ask(question))
+                pending = sandboxes.sandbox().client.approval(required.approval_id)
+                question = _question(tool, args, pending)
+        answer = call_interrupt.ask(question)
+        decision = _parse_decision(answer)
         if not self._approver:
             text = "Nothing was done: this backend has no approver to pass the decision on."
             raise FailedPrecondition(text, "APPROVAL_REQUIRED")
         shown = question["approval"]
-        approval = _decide(self._approver.using(tenant=shown["tenant"]), shown["id"], decision)
+        approver = self._approver.using(tenant=shown["tenant"])
+        approval = _decide(approver, shown["id"], decision)
         if edited_action and approval.edited_command:
-            return threads.run(lambda sandbox: edited_action(sandbox, approval))
-        return threads.run(action)
+            return sandboxes.run(lambda sandbox: edited_action(sandbox, approval))
+        return sandboxes.run(action)
 
 
 def _question(tool: str, args: dict[str, str], approval: Approval) -> Question:
-    decisions = ["approve", *(["edit"] if approval.kind == "command" else []), "reject", "respond"]
-    reasons = [f"{asking.policy}/{asking.rule}".removesuffix("/") + f": {asking.reason}" for asking in approval.rules]
+    if approval.kind == "command":
+        decisions = ["approve", "edit", "reject", "respond"]
+    else:
+        decisions = ["approve", "reject", "respond"]
+    reasons = []
+    for asking in approval.rules:
+        name = f"{asking.policy}/{asking.rule}".removesuffix("/")
+        reasons.append(f"{name}: {asking.reason}")
     return {
         "action_requests": [{"name": tool, "args": args, "description": "\n".join(reasons) or approval.reason}],
         "review_configs": [{"action_name": tool, "allowed_decisions": decisions}],
@@ -71,7 +80,8 @@ class _Decision:
     rules: tuple[str, ...] = ()
 
 
-def _parse(answer: object) -> _Decision:
+def _parse_decision(answer: object) -> _Decision:
+    """Takes one decision, bare or as `{"decisions": [decision]}`."""
     fields: Mapping[Any, Any] = {}
     match answer:
         case {"decisions": [Mapping() as given]} | (Mapping() as given):
@@ -93,7 +103,7 @@ def _parse(answer: object) -> _Decision:
 
 
 def _decide(approver: Client, id: str, decision: _Decision) -> Approval:
-    """Returns only if the call is to be made again. Where two people disagree, the rejection stands."""
+    """Submits the decision, and raises unless the call is to be made again. If two people disagree, rejection wins."""
     try:
         if decision.approves:
             approval = approver.approve(
@@ -113,7 +123,7 @@ def _decide(approver: Client, id: str, decision: _Decision) -> Approval:
     if decision.approves and approval.state != "Rejected":
         return approval
     if approval.state == "Approved":
-        # Someone else has approved it, so the model would only have to repeat the call.
+        # Someone else approved it meanwhile. Revoke that, or the model could run the call by repeating it.
         approver.revoke(id, on_behalf_of=decision.person)
     message = approval.message if decision.approves else decision.message
     text = f"An approver rejected this. Do not try to get around it. {message}"

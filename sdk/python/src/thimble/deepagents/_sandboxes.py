@@ -23,13 +23,14 @@ from thimble import (
 )
 
 T = TypeVar("T")
-Choice = str | Callable[[RunnableConfig], str] | None
-_REMEMBERED = 10_000
-_REOPENED = "The thread now has a new sandbox, and its files were lost."
+# A thread's or tenant's name, a function that takes it from the run's config, or None for the default.
+NameSource = str | Callable[[RunnableConfig], str] | None
+_MAX_CACHED_SANDBOXES = 10_000
+_REOPENED_MESSAGE = "The thread now has a new sandbox, and its files were lost."
 
 
-class Recent(Generic[T]):
-    """A map that forgets what was used longest ago."""
+class LruCache(Generic[T]):
+    """A thread-safe map that evicts the least recently used item."""
 
     def __init__(self) -> None:
         self._items: OrderedDict[Hashable, T] = OrderedDict()
@@ -44,7 +45,7 @@ class Recent(Generic[T]):
     def put(self, key: Hashable, item: T) -> T:
         with self._lock:
             self._items[key] = item
-            if len(self._items) > _REMEMBERED:
+            if len(self._items) > _MAX_CACHED_SANDBOXES:
                 self._items.popitem(last=False)
         return item
 
@@ -58,13 +59,15 @@ def current_config() -> RunnableConfig:
 
 
 @dataclass
-class Threads:
+class SandboxCache:
+    """Finds the sandbox of the calling run, and opens it at its first use."""
+
     client: Client
-    thread: Choice
-    tenant: Choice
+    thread: NameSource
+    tenant: NameSource
     settings: SessionOptions
     sub_agent: tuple[str, TokenOptions] | None = None
-    _opened: Recent[Sandbox] = field(default_factory=Recent, init=False)
+    _opened: LruCache[Sandbox] = field(default_factory=LruCache, init=False)
 
     def current(self) -> tuple[str, str]:
         """The tenant and the thread of the run that is calling."""
@@ -75,32 +78,38 @@ class Threads:
             thread = config.get("configurable", {}).get("thread_id")
         if thread is None:
             raise ConfigurationError("There is no thread: give the run a thread_id, or the backend a thread.")
-        return self.client.tenant if tenant is None else tenant, str(thread)
+        if tenant is None:
+            tenant = self.client.tenant
+        return tenant, str(thread)
 
     def sandbox(self) -> Sandbox:
         key = self.current()
         return self._opened.get(key) or self._open(key, "")
 
     def run(self, action: Callable[[Sandbox], T]) -> T:
+        """Runs `action` in the sandbox. If the session or a sub-agent's token has ended, reopens it and tries again."""
         sandbox = self.sandbox()
         try:
             return action(sandbox)
-        except (SessionNotFound, SessionExpired, Unauthenticated) as ending:
-            # The session or a sub-agent's token has ended. The old incarnation makes the gateway report lost files.
+        except (SessionNotFound, SessionExpired, Unauthenticated) as ended:
             try:
-                return action(self._open(self.current(), sandbox.incarnation))
+                # Expecting the old incarnation makes the gateway report lost files.
+                reopened = self._open(self.current(), sandbox.incarnation)
+                return action(reopened)
             except IncarnationChanged:
-                if not isinstance(ending, SessionExpired):
+                if not isinstance(ended, SessionExpired):
                     raise
-                # That error says that nothing was done, but the TTL may have stopped a command midway.
-                raise SessionExpired(f"{ending.message} {_REOPENED}", ending.reason, ending.code) from None
+                # IncarnationChanged says that nothing was done, but the TTL may have stopped a command midway.
+                raise SessionExpired(f"{ended.message} {_REOPENED_MESSAGE}", ended.reason, ended.code) from None
         except ValueError as error:
             # A model can send what protobuf cannot carry, such as half of a surrogate pair.
             raise InvalidArgument(str(error), "INVALID_ARGUMENT") from None
 
     def _open(self, key: tuple[str, str], incarnation: str | None) -> Sandbox:
-        client = self.client.using(tenant=key[0])
-        sandbox = Sandbox(key[1], client=client, incarnation=incarnation, **self.settings).open()
+        tenant, thread = key
+        client = self.client.using(tenant=tenant)
+        sandbox = Sandbox(thread, client=client, incarnation=incarnation, **self.settings).open()
         if self.sub_agent:
-            sandbox = sandbox.scoped(self.sub_agent[0], **self.sub_agent[1])
+            agent, scope = self.sub_agent
+            sandbox = sandbox.scoped(agent, **scope)
         return self._opened.put(key, sandbox)

@@ -1,12 +1,12 @@
-# Generated from _async/target.py by `make generate`. Do not edit.
+# Generated from _async/thread_client.py by `make generate`. Do not edit.
 # ruff: noqa: SIM117, UP028, RUF100
-"""Aims calls at one thread's sandbox."""
+"""Makes the calls of one thread's sandbox."""
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import IO, Any
 
-from thimble._archives import Upload, pieces
+from thimble._archives import Upload, upload_messages
 from thimble.errors import IncarnationChanged
 from thimble.v1 import exec_pb2, files_pb2
 
@@ -14,32 +14,33 @@ from .client import Client
 from .connection import OnNotices, Reply
 
 
-class Target:
-    """Fills in each request's tenant, thread and options."""
+class ThreadClient:
+    """Fills in each request's tenant, thread and options, and keeps the latest incarnation and notices."""
 
     def __init__(self, client: Client, thread: str, incarnation: str | None, approval_wait: int):
         self.client = client
         self.thread = thread
         self.approval_wait = approval_wait
-        # Empty until it is learned. None is never learned, and checks nothing.
+        # An id that changes when the sandbox loses files. Empty until it is known; None turns the check off.
         self.incarnation = incarnation
         self.notices: list[str] = []
 
     def call(self, method: str, request: Any, reply: type[Reply]) -> Reply:
-        with self._aimed(request):
+        with self._addressed(request):
             answer = self.client.call(method, request, reply, on_notices=self._notice_listener(request))
         if isinstance(answer, exec_pb2.ExecResponse):
             self._keep_notices(answer.notices)
         return answer
 
     def upload(self, method: str, first: Upload, source: IO[bytes], reply: type[Reply]) -> Reply:
-        with self._aimed(first):
-            return self.client.call(method, pieces(first, source), reply, on_notices=self._keep_notices)
+        with self._addressed(first):
+            messages = upload_messages(first, source)
+            return self.client.call(method, messages, reply, on_notices=self._keep_notices)
 
     def stream(
         self, method: str, request: Any, reply: type[Reply], *, restarts: bool = False
     ) -> Generator[Reply, None, None]:
-        with self._aimed(request):
+        with self._addressed(request):
             listener = self._notice_listener(request)
             replies = self.client.stream(method, request, reply, restarts=restarts, on_notices=listener)
             with closing(replies) as messages:
@@ -48,27 +49,30 @@ class Target:
                         self._keep_notices(message.result.notices)
                     yield message
 
-    def learn(self, incarnation: str) -> None:
+    def expect_incarnation(self, incarnation: str) -> None:
         if self.incarnation is not None:
             self.incarnation = incarnation
 
     def _notice_listener(self, request: Any) -> OnNotices | None:
         """Only file calls have their notices in headers."""
-        return self._keep_notices if request.DESCRIPTOR.file.name == files_pb2.DESCRIPTOR.name else None
+        is_file_call = request.DESCRIPTOR.file.name == files_pb2.DESCRIPTOR.name
+        return self._keep_notices if is_file_call else None
 
     def _keep_notices(self, notices: Iterable[str]) -> None:
         self.notices = list(notices)
 
     @contextmanager
-    def _aimed(self, request: Any) -> Iterator[None]:
+    def _addressed(self, request: Any) -> Iterator[None]:
+        """Addresses the request to this thread. If the call reports a new incarnation, adopts it."""
         request.tenant = self.client.tenant
         request.thread = self.thread
-        if (options := getattr(request, "options", None)) is not None:
+        options = getattr(request, "options", None)
+        if options is not None:
             options.incarnation = self.incarnation or ""
             options.approval_wait_seconds = options.approval_wait_seconds or self.approval_wait
         try:
             yield
         except IncarnationChanged as error:
             # The caller has now been told, so its next call goes ahead.
-            self.learn(error.metadata.get("incarnation", ""))
+            self.expect_incarnation(error.metadata.get("incarnation", ""))
             raise
