@@ -5,7 +5,7 @@ import { type Snapshot, SnapshotService } from "./gen/thimble/v1/storage_pb.js";
 import { type Fields, Rpc } from "./rpc.js";
 import { Sandbox } from "./sandbox.js";
 import type { Identity, Settings } from "./settings.js";
-import { RESTARTING, Thread } from "./thread.js";
+import { ThreadRpc } from "./thread.js";
 
 const approvals = ApprovalService.method;
 
@@ -23,7 +23,7 @@ interface ApprovalFilter {
   all?: boolean;
 }
 
-interface Note {
+interface DecisionNote {
   /** Shown to the agent. */
   message?: string;
   /** The person who decided, when a backend passes the decision on. */
@@ -50,14 +50,14 @@ export class Client implements Disposable {
     const { openSession } = SessionService.method;
     const { session, created } = await this.rpc.call(openSession, { ...settings, thread }, { signal });
     const expected = incarnation === false ? undefined : incarnation || session?.incarnation;
-    return new Sandbox(new Thread(this.rpc, thread, expected), created, ephemeral);
+    return new Sandbox(new ThreadRpc(this.rpc, thread, expected), created, ephemeral);
   }
 
   sessions(): Promise<Session[]> {
     return this.rpc.all(SessionService.method.listSessions, {}, (page) => page.sessions);
   }
 
-  /** Those of one thread or of all, oldest first. */
+  /** The snapshots of one thread or of all, oldest first. */
   snapshots(thread?: string): Promise<Snapshot[]> {
     return this.rpc.all(SnapshotService.method.listSnapshots, { thread }, (page) => page.snapshots);
   }
@@ -71,28 +71,26 @@ export class Client implements Disposable {
     return this.rpc.call(approvals.getApproval, { ...options, id });
   }
 
-  /** This and the next six need the approver role. */
+  /** The pending approvals. This and the methods after it, up to `resetBreaker`, need the approver role. */
   approvals(filter: ApprovalFilter = {}): Promise<Approval[]> {
     return this.rpc.all(approvals.listApprovals, filter, (page) => page.approvals);
   }
 
-  /** What `approvals` gives, and then every change. After a lost connection it begins again. */
-  watchApprovals({ signal, ...filter }: ApprovalFilter & { signal?: AbortSignal } = {}): AsyncGenerator<
-    Approval,
-    void
-  > {
-    return this.rpc.stream(approvals.watchApprovals, filter, { ...RESTARTING, signal });
+  /** Yields what `approvals` returns, and then every change. After a lost connection it starts over. */
+  watchApprovals(options: ApprovalFilter & { signal?: AbortSignal } = {}): AsyncGenerator<Approval, void> {
+    const { signal, ...filter } = options;
+    return this.rpc.stream(approvals.watchApprovals, filter, { repeatable: true, signal });
   }
 
   /** `editedCommand` runs instead, and `forSession` also grants the rules that asked, or only `rules` of them. */
   approve(
     id: string,
-    decision?: Note & { editedCommand?: string; forSession?: boolean; rules?: string[] },
+    decision?: DecisionNote & { editedCommand?: string; forSession?: boolean; rules?: string[] },
   ): Promise<Approval> {
     return this.rpc.call(approvals.decideApproval, { ...decision, id, approve: true });
   }
 
-  reject(id: string, note?: Note): Promise<Approval> {
+  reject(id: string, note?: DecisionNote): Promise<Approval> {
     return this.rpc.call(approvals.decideApproval, { ...note, id, approve: false });
   }
 
@@ -101,8 +99,8 @@ export class Client implements Disposable {
     return this.rpc.all(approvals.listGrants, { thread }, (page) => page.approvals);
   }
 
-  /** Takes back these `rules` of an approval's, or with none, all that it allows. */
-  revoke(id: string, options?: Pick<Note, "onBehalfOf"> & { rules?: string[] }): Promise<Approval> {
+  /** Revokes the given `rules` of an approval. With no `rules`, revokes all that it allows. */
+  revoke(id: string, options?: Pick<DecisionNote, "onBehalfOf"> & { rules?: string[] }): Promise<Approval> {
     return this.rpc.call(approvals.revokeApproval, { ...options, id });
   }
 
@@ -116,12 +114,12 @@ export class Client implements Disposable {
     await this.rpc.call(SessionService.method.revokeTokens, { thread, agent });
   }
 
-  /** The evidence of a thread's work. */
+  /** A report of a thread's work, from the audit trail. */
   report(thread: string): Promise<Report> {
     return this.rpc.call(AuditService.method.getReport, { thread });
   }
 
-  /** Leaves every sandbox as it is. A process can exit without this. */
+  /** Closes the connection, and leaves every sandbox as it is. A process can exit without this. */
   disconnect(): void {
     this.rpc.close();
   }

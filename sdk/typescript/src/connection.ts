@@ -1,4 +1,10 @@
-// gRPC over node:http2. It is this small because the API uses no compression, and hardly any metadata.
+// gRPC over node:http2. It is small because the API uses no compression and hardly any metadata.
+//
+// Why not @connectrpc/connect-node? Version 2.1.2 was compared with this on Node 20, against a loopback TLS server:
+// - Speed. A small unary call took 630 µs of client CPU against 230 µs here, and 500 against 110 with 32 at once.
+// - Its errors do not say whether the request was sent, which decides whether an append or a move may be retried.
+// - It has no timeout for connecting, so a peer that accepts the connection and stays silent holds up every call.
+// A custom session manager could fix the last two, but it would be much of this file again.
 
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
@@ -7,28 +13,35 @@ import { isIP } from "node:net";
 import { unescape } from "node:querystring";
 import tls from "node:tls";
 
-import { refusal, ThimbleError } from "./errors.js";
+import { errorFromStatus, ThimbleError } from "./errors.js";
 
 const { NGHTTP2_CANCEL, NGHTTP2_REFUSED_STREAM } = http2.constants;
 const CONNECT_TIMEOUT_MS = 10_000;
 const PING_INTERVAL_MS = 10_000;
-const WINDOW_BYTES = 4 << 20;
+const MAX_UNANSWERED_PINGS = 2;
+const STREAM_WINDOW_BYTES = 4 << 20;
+const CONNECTION_WINDOW_BYTES = 4 * STREAM_WINDOW_BYTES;
 const MAX_REPLY_BYTES = 64 << 20;
+/** Each gRPC message is preceded by a compression flag of one byte and a length of four. */
 const PREFIX_BYTES = 5;
 const NOTICE_HEADER = "thimble-notice-bin";
 
 /** The call got no answer from a gateway. Unless it `wasSent`, it certainly had no effect. */
-export class Broken extends Error {
+export class ConnectionError extends Error {
   constructor(
     readonly wasSent: boolean,
     cause: unknown,
-    /** Waiting mends neither a wrong certificate nor a missing CA file. */
+    /** Retrying will not help, as with an untrusted certificate or a missing CA file. */
     readonly isPermanent = false,
   ) {
-    super(cause instanceof Error ? cause.message || String((cause as NodeJS.ErrnoException).code) : String(cause), {
-      cause,
-    });
+    super(describeCause(cause), { cause });
   }
+}
+
+function describeCause(cause: unknown): string {
+  if (!(cause instanceof Error)) return String(cause);
+  // When every address of a host refuses, Node's error has a code and no message.
+  return cause.message || String((cause as NodeJS.ErrnoException).code);
 }
 
 export interface Request {
@@ -42,48 +55,51 @@ export interface Request {
 /** One HTTP/2 session at a time, made when needed. While idle, it does not keep the process alive. */
 export class Connection {
   #session?: Promise<ClientHttp2Session>;
-  readonly #calls = new Map<ClientHttp2Session, number>();
+  readonly #openCalls = new Map<ClientHttp2Session, number>();
 
   constructor(
     readonly url: string,
     readonly caFile?: string,
   ) {}
 
-  /** Without the cost of an async iterator, as every command comes this way. */
+  /** Makes a call that has one reply. Every command comes this way, so it avoids the cost of an async iterator. */
   async unary(request: Request): Promise<Uint8Array> {
     const call = await this.#start(request);
     const messages: Uint8Array[] = [];
     await new Promise((resolve) => {
-      call.stream.on("data", (chunk: Buffer) => messages.push(...call.split(chunk)));
+      call.stream.on("data", (chunk: Buffer) => messages.push(...call.takeMessages(chunk)));
       call.stream.on("end", resolve).on("close", resolve);
     });
     call.cancel();
-    call.check();
+    call.throwIfFailed();
     if (!messages[0]) throw new ThimbleError("INTERNAL", "The gateway sent no reply.");
     return messages[0];
   }
 
-  /** A slow reader slows the sender, and leaving the loop cancels the call. */
+  /** Makes a call that streams replies. A slow reader slows the sender, and leaving the loop cancels the call. */
   async *stream(request: Request): AsyncGenerator<Uint8Array, void> {
     const call = await this.#start(request);
     try {
-      for await (const chunk of call.stream.iterator({ destroyOnReturn: false })) yield* call.split(chunk as Buffer);
+      for await (const chunk of call.stream.iterator({ destroyOnReturn: false })) {
+        yield* call.takeMessages(chunk as Buffer);
+      }
     } catch {
-      // The call has heard of the same failure, and knows what it means.
+      // `call` has recorded the same stream error, and `throwIfFailed` reports it.
     } finally {
       call.cancel();
     }
-    call.check();
+    call.throwIfFailed();
   }
 
-  /** Calls under way go on. A later call connects again. */
+  /** Closes the session once the calls under way have ended. A later call connects again. */
   close(): void {
     this.#session?.then((session) => session.close()).catch(() => undefined);
     this.#session = undefined;
   }
 
   async #start(request: Request): Promise<Call> {
-    const pending = (this.#session ??= this.#connect());
+    this.#session ??= this.#connect();
+    const pending = this.#session;
     let session: ClientHttp2Session;
     let stream: ClientHttp2Stream;
     try {
@@ -97,27 +113,30 @@ export class Connection {
         authorization: request.authorization,
       });
     } catch (error) {
+      // Drop the failed session, unless another call has replaced it or this call was merely aborted.
       if (this.#session === pending && !request.signal?.aborted) this.close();
-      throw error instanceof Broken ? error : new Broken(false, error);
+      throw error instanceof ConnectionError ? error : new ConnectionError(false, error);
     }
-    this.#count(session, 1);
-    stream.on("close", () => this.#count(session, -1));
+    this.#countCalls(session, 1);
+    stream.on("close", () => this.#countCalls(session, -1));
     return new Call(stream, request);
   }
 
-  #count(session: ClientHttp2Session, change: number): void {
-    const calls = (this.#calls.get(session) ?? 0) + change;
+  /** A session keeps the process alive only while it has open calls. */
+  #countCalls(session: ClientHttp2Session, change: number): void {
+    const calls = (this.#openCalls.get(session) ?? 0) + change;
     if (calls) {
-      this.#calls.set(session, calls);
+      this.#openCalls.set(session, calls);
       session.ref();
     } else {
-      this.#calls.delete(session);
+      this.#openCalls.delete(session);
       session.unref();
     }
   }
 
   async #connect(): Promise<ClientHttp2Session> {
     const { hostname, port } = new URL(this.url);
+    // A URL has brackets around an IPv6 address.
     const host = hostname.replace(/^\[|\]$/g, "");
     // The socket is made here because only it can say whether the certificate was at fault.
     const socket = tls.connect({
@@ -129,64 +148,82 @@ export class Connection {
     });
     const session = http2.connect(this.url, {
       createConnection: () => socket,
-      settings: { initialWindowSize: WINDOW_BYTES, enablePush: false },
+      settings: { initialWindowSize: STREAM_WINDOW_BYTES, enablePush: false },
       // The default of 10 MB would fail calls that are merely large or many.
       maxSessionMemory: 4096,
     });
-    // Each call hears of a failure through its own stream.
+    // Each call gets the error from its own stream. Without a listener here, Node would throw it.
     session.on("error", () => undefined);
     const timer = setTimeout(() => session.destroy(new Error("connecting timed out")), CONNECT_TIMEOUT_MS);
     try {
       await once(session, "connect");
     } catch (error) {
-      throw new Broken(false, error, Boolean(socket.authorizationError));
+      throw new ConnectionError(false, error, Boolean(socket.authorizationError));
     } finally {
       clearTimeout(timer);
     }
-    session.setLocalWindowSize(4 * WINDOW_BYTES);
+    session.setLocalWindowSize(CONNECTION_WINDOW_BYTES);
     session.unref();
-    watch(session);
+    startPinging(session);
     return session;
   }
 
-  /** Read for each connection, as the CA rotates too. */
+  /** The CA file is read for each connection, because it may be rotated. */
   #readCa(): Buffer | undefined {
     try {
       return this.caFile === undefined ? undefined : readFileSync(this.caFile);
     } catch (error) {
-      throw new Broken(false, error, true);
+      throw new ConnectionError(false, error, true);
     }
   }
 }
 
 /** A command may be silent for hours, so only pings can tell that the gateway's node has died. */
-function watch(session: ClientHttp2Session): void {
+function startPinging(session: ClientHttp2Session): void {
   let unanswered = 0;
   const timer = setInterval(() => {
-    if (session.closed || session.destroyed) clearInterval(timer);
-    else if (++unanswered > 2) session.destroy(new Error("the gateway stopped answering"));
-    else session.ping(() => (unanswered = 0));
+    if (session.closed || session.destroyed) {
+      clearInterval(timer);
+      return;
+    }
+    if (unanswered >= MAX_UNANSWERED_PINGS) {
+      session.destroy(new Error("the gateway stopped answering"));
+      return;
+    }
+    unanswered += 1;
+    session.ping(() => {
+      unanswered = 0;
+    });
   }, PING_INTERVAL_MS).unref();
 }
 
+/** One HTTP/2 stream: sends the request, splits the reply into messages, and interprets the status. */
 class Call {
+  /** The response's headers, until its trailers replace them. */
   #headers?: IncomingHttpHeaders;
   #streamError?: unknown;
-  /** A failure on this side, which comes before whatever the gateway says. */
-  #failure?: { error: unknown };
+  /** A failure on this side, such as an abort. It takes precedence over the gateway's status. */
+  #localFailure?: { error: unknown };
   #chunks: Buffer[] = [];
-  #buffered = 0;
-  #needed = PREFIX_BYTES;
+  #bufferedBytes = 0;
+  /** How many buffered bytes complete the next prefix or message. */
+  #neededBytes = PREFIX_BYTES;
 
   constructor(
     readonly stream: ClientHttp2Stream,
     { body, signal, onNotices }: Request,
   ) {
-    const keep = (headers: IncomingHttpHeaders) => (this.#headers = headers);
-    stream.on("response", keep).on("trailers", keep);
-    // A refusal comes as headers that hold the status.
-    if (onNotices) stream.on("response", (headers) => "grpc-status" in headers || onNotices(notices(headers)));
-    stream.on("error", (error: unknown) => (this.#streamError = error));
+    stream.on("response", (headers) => {
+      this.#headers = headers;
+      // A status in the first headers means that the call was refused, and a refusal carries no notices.
+      if (onNotices && !("grpc-status" in headers)) onNotices(parseNotices(headers));
+    });
+    stream.on("trailers", (trailers: IncomingHttpHeaders) => {
+      this.#headers = trailers;
+    });
+    stream.on("error", (error: unknown) => {
+      this.#streamError = error;
+    });
     if (signal) {
       const abort = () => this.#fail(signal.reason);
       signal.addEventListener("abort", abort);
@@ -196,22 +233,25 @@ class Call {
     else this.#send(body).catch((error: unknown) => this.#fail(error));
   }
 
-  /** The messages that a chunk completes. */
-  split(chunk: Buffer): Buffer[] {
+  /** Buffers a chunk of the reply, and returns the messages that it completes. */
+  takeMessages(chunk: Buffer): Buffer[] {
     this.#chunks.push(chunk);
-    this.#buffered += chunk.length;
-    if (this.#buffered < this.#needed) return [];
+    this.#bufferedBytes += chunk.length;
+    if (this.#bufferedBytes < this.#neededBytes) return [];
     let rest = this.#chunks.length === 1 ? chunk : Buffer.concat(this.#chunks);
     const messages = [];
     for (;;) {
-      this.#needed = PREFIX_BYTES + (rest.length < PREFIX_BYTES ? 0 : rest.readUInt32BE(1));
-      if (rest.length < this.#needed) break;
-      messages.push(rest.subarray(PREFIX_BYTES, this.#needed));
-      rest = rest.subarray(this.#needed);
+      const messageBytes = rest.length < PREFIX_BYTES ? 0 : rest.readUInt32BE(1);
+      this.#neededBytes = PREFIX_BYTES + messageBytes;
+      if (rest.length < this.#neededBytes) break;
+      messages.push(rest.subarray(PREFIX_BYTES, this.#neededBytes));
+      rest = rest.subarray(this.#neededBytes);
     }
     this.#chunks = rest.length ? [rest] : [];
-    this.#buffered = rest.length;
-    if (this.#needed > MAX_REPLY_BYTES) this.#fail(new Broken(true, "the reply is too large, or is not gRPC"));
+    this.#bufferedBytes = rest.length;
+    if (this.#neededBytes > MAX_REPLY_BYTES) {
+      this.#fail(new ConnectionError(true, "the reply is too large, or is not gRPC"));
+    }
     return messages;
   }
 
@@ -222,25 +262,27 @@ class Call {
     this.stream.destroy();
   }
 
-  /** Throws unless the call has ended well. */
-  check(): void {
-    if (this.#failure) throw this.#failure.error;
+  /** Throws unless the call ended with an OK status and no partial message. */
+  throwIfFailed(): void {
+    if (this.#localFailure) throw this.#localFailure.error;
     const header = (name: string) => String(this.#headers?.[name] ?? "");
     const code = header("grpc-status");
-    if (code === "0" && this.stream.readableEnded && !this.#buffered) return;
+    if (code === "0" && this.stream.readableEnded && !this.#bufferedBytes) return;
     if (code === "" || code === "0") {
       const status = header(":status");
       const cause = status && status !== "200" ? `HTTP status ${status}` : "the connection closed";
-      throw new Broken(this.stream.rstCode !== NGHTTP2_REFUSED_STREAM, this.#streamError ?? cause);
+      // HTTP/2 guarantees that a refused stream was not processed.
+      const wasSent = this.stream.rstCode !== NGHTTP2_REFUSED_STREAM;
+      throw new ConnectionError(wasSent, this.#streamError ?? cause);
     }
     const details = Buffer.from(header("grpc-status-details-bin"), "base64");
-    const error = refusal(code, unescape(header("grpc-message")), details);
-    // With no reason, this is a proxy's word that it lost the gateway.
-    throw error.reason === "UNAVAILABLE" ? new Broken(true, error) : error;
+    const error = errorFromStatus(code, unescape(header("grpc-message")), details);
+    // The gateway gives each of its errors a reason. A bare UNAVAILABLE is from a proxy that lost the gateway.
+    throw error.reason === "UNAVAILABLE" ? new ConnectionError(true, error) : error;
   }
 
   #fail(error: unknown): void {
-    this.#failure ??= { error };
+    this.#localFailure ??= { error };
     this.cancel();
   }
 
@@ -254,7 +296,7 @@ class Call {
 }
 
 /** Node joins the values of a repeated header with commas, which base64 lacks. */
-function notices(headers: IncomingHttpHeaders): string[] {
+function parseNotices(headers: IncomingHttpHeaders): string[] {
   const values = String(headers[NOTICE_HEADER] ?? "").split(",");
   return values.filter(Boolean).map((value) => Buffer.from(value, "base64").toString());
 }

@@ -20,7 +20,8 @@ export class ThimbleError extends Error {
   }
 }
 
-// Classes of the same shape are one type to TypeScript, and `instanceof` could not tell them apart. Hence the markers.
+// Classes of the same shape are one type to TypeScript, and `instanceof` could not tell them apart. Each
+// `declare protected` field makes its class a distinct type, and does not exist at run time.
 export class UnauthenticatedError extends ThimbleError {
   declare protected isUnauthenticated: true;
 }
@@ -45,7 +46,7 @@ export class ApprovalRejectedError extends PermissionDeniedError {
 export class FailedPreconditionError extends ThimbleError {
   declare protected isFailedPrecondition: true;
 }
-/** Files were lost, and nothing was done. The sandbox goes on with the new incarnation. */
+/** Files were lost, and nothing was done. Later calls use the new incarnation and go ahead. */
 export class IncarnationChangedError extends FailedPreconditionError {
   declare protected isIncarnationChanged: true;
 }
@@ -113,20 +114,38 @@ const BY_CODE: Record<string, [string, typeof ThimbleError]> = {
   16: ["UNAUTHENTICATED", UnauthenticatedError],
 };
 
+// The field numbers of the messages in a status's details, which are read without generated code.
+const STATUS_DETAILS = 3;
+const ANY_TYPE_URL = 1;
+const ANY_VALUE = 2;
+const ERROR_INFO_REASON = 1;
+const ERROR_INFO_METADATA = 3;
+const MAP_KEY = 1;
+const MAP_VALUE = 2;
+
 /** The error for a gRPC status. `details` is a google.rpc.Status, whose ErrorInfo has the reason. */
-export function refusal(code: string, message: string, details: Buffer): ThimbleError {
-  const any = fields(details, 3).find((detail) => text(detail, 1).endsWith("/google.rpc.ErrorInfo"));
-  const info = (any && fields(any, 2)[0]) ?? Buffer.alloc(0);
-  const metadata = Object.fromEntries(fields(info, 3).map((entry) => [text(entry, 1), text(entry, 2)]));
-  const [codeName, general] = BY_CODE[code] ?? ["UNKNOWN", ThimbleError];
-  const reason = text(info, 1) || codeName;
-  return new (BY_REASON[reason] ?? general)(reason, message, metadata);
+export function errorFromStatus(code: string, message: string, details: Buffer): ThimbleError {
+  const info = findErrorInfo(details) ?? Buffer.alloc(0);
+  const entries = bytesFields(info, ERROR_INFO_METADATA);
+  const metadata = Object.fromEntries(entries.map((entry) => [textField(entry, MAP_KEY), textField(entry, MAP_VALUE)]));
+  const [codeName, classOfCode] = BY_CODE[code] ?? ["UNKNOWN", ThimbleError];
+  const reason = textField(info, ERROR_INFO_REASON) || codeName;
+  const ErrorClass = BY_REASON[reason] ?? classOfCode;
+  return new ErrorClass(reason, message, metadata);
+}
+
+function findErrorInfo(status: Uint8Array): Uint8Array | undefined {
+  for (const detail of bytesFields(status, STATUS_DETAILS)) {
+    if (textField(detail, ANY_TYPE_URL).endsWith("/google.rpc.ErrorInfo")) return bytesFields(detail, ANY_VALUE)[0];
+  }
+  return undefined;
 }
 
 /** Every value of one length-delimited field. */
-function fields(message: Uint8Array, wanted: number): Uint8Array[] {
+function bytesFields(message: Uint8Array, wanted: number): Uint8Array[] {
   const found = [];
-  for (const reader = new BinaryReader(message); reader.pos < reader.len;) {
+  const reader = new BinaryReader(message);
+  while (reader.pos < reader.len) {
     const [number, type] = reader.tag();
     if (number === wanted && type === WireType.LengthDelimited) found.push(reader.bytes());
     else reader.skip(type, number);
@@ -134,4 +153,6 @@ function fields(message: Uint8Array, wanted: number): Uint8Array[] {
   return found;
 }
 
-const text = (message: Uint8Array, field: number) => Buffer.concat(fields(message, field)).toString();
+function textField(message: Uint8Array, field: number): string {
+  return Buffer.concat(bytesFields(message, field)).toString();
+}

@@ -2,7 +2,7 @@ import type { DescMessage } from "@bufbuild/protobuf";
 
 import { FailedPreconditionError } from "./errors.js";
 import * as v1 from "./gen/thimble/v1/files_pb.js";
-import { bytes, type CallOptions, type Data, type Options, text, type Thread } from "./thread.js";
+import { bytes, type CallOptions, type Data, type Options, text, type ThreadRpc } from "./thread.js";
 
 const { method } = v1.FileService;
 const CHUNK_BYTES = 1 << 20;
@@ -11,17 +11,18 @@ const CHUNK_BYTES = 1 << 20;
 export type Content = Data | AsyncIterable<Data>;
 /** The pieces of a tar archive. Once all are read, `transfer` says what it holds and what was skipped. */
 export type Archive = AsyncGenerator<Uint8Array, void> & { transfer?: v1.Transfer };
-type At<I extends DescMessage, Taken extends string = never> = Options<I, "path" | Taken>;
+/** The options of a call whose `path` is a parameter of its own. */
+type PathOptions<I extends DescMessage, Omitted extends string = never> = Options<I, "path" | Omitted>;
 
 /** The files of a sandbox. A relative path is under /workspace, and `~` is /home/sandbox. */
 export class Files {
-  readonly #thread: Thread;
+  readonly #thread: ThreadRpc;
 
-  constructor(thread: Thread) {
+  constructor(thread: ThreadRpc) {
     this.#thread = thread;
   }
 
-  stat(path: string, options?: At<typeof v1.StatRequestSchema>): Promise<v1.StatResponse> {
+  stat(path: string, options?: PathOptions<typeof v1.StatRequestSchema>): Promise<v1.StatResponse> {
     return this.#thread.call(method.stat, { ...options, path });
   }
 
@@ -29,7 +30,8 @@ export class Files {
   async list(path = "", options?: CallOptions): Promise<v1.FileInfo[]> {
     let entries: v1.FileInfo[] = [];
     for (;;) {
-      const page = await this.#thread.call(method.list, { ...options, path, startAfter: entries.at(-1)?.path });
+      const startAfter = entries.at(-1)?.path;
+      const page = await this.#thread.call(method.list, { ...options, path, startAfter });
       entries = entries.concat(page.entries);
       if (!page.truncated || !page.entries.length) return entries;
     }
@@ -37,7 +39,7 @@ export class Files {
 
   /** The whole file. */
   read(path: string, options?: CallOptions): Promise<Buffer> {
-    return joined(this.download(path, options));
+    return concatenate(this.download(path, options));
   }
 
   async readText(path: string, options?: CallOptions): Promise<string> {
@@ -45,11 +47,11 @@ export class Files {
   }
 
   /** Part of a file, by bytes or by lines. */
-  readPart(path: string, options?: At<typeof v1.ReadRequestSchema>): Promise<v1.ReadResponse> {
+  readPart(path: string, options?: PathOptions<typeof v1.ReadRequestSchema>): Promise<v1.ReadResponse> {
     return this.#thread.call(method.read, { ...options, path });
   }
 
-  download(path: string, options?: At<typeof v1.DownloadRequestSchema>): AsyncGenerator<Uint8Array, void> {
+  download(path: string, options?: PathOptions<typeof v1.DownloadRequestSchema>): AsyncGenerator<Uint8Array, void> {
     return dataOf(this.#thread.stream(method.download, { ...options, path }));
   }
 
@@ -57,12 +59,13 @@ export class Files {
   write(
     path: string,
     content: Content,
-    options?: At<typeof v1.WriteRequestSchema, "content">,
+    options?: PathOptions<typeof v1.WriteRequestSchema, "content">,
   ): Promise<v1.WriteResponse | v1.UploadResponse> {
     const data = typeof content === "string" ? bytes(content) : content;
-    return data instanceof Uint8Array && data.length <= CHUNK_BYTES
-      ? this.#thread.call(method.write, { ...options, path, content: data })
-      : this.#thread.call(method.upload, { ...options, path }, pieces(data));
+    if (data instanceof Uint8Array && data.length <= CHUNK_BYTES) {
+      return this.#thread.call(method.write, { ...options, path, content: data });
+    }
+    return this.#thread.call(method.upload, { ...options, path }, uploadMessages(data));
   }
 
   /** Replaces literal text, which must occur exactly once unless `replaceAll` is set. */
@@ -70,7 +73,7 @@ export class Files {
     path: string,
     oldText: Data,
     newText: Data,
-    options?: At<typeof v1.EditRequestSchema, "oldText" | "newText">,
+    options?: PathOptions<typeof v1.EditRequestSchema, "oldText" | "newText">,
   ): Promise<v1.EditResponse> {
     return this.#thread.call(method.edit, { ...options, path, oldText: bytes(oldText), newText: bytes(newText) });
   }
@@ -80,7 +83,8 @@ export class Files {
     patch: Data,
     options?: Options<typeof v1.ApplyPatchRequestSchema, "patch">,
   ): Promise<v1.FileChange[]> {
-    return (await this.#thread.call(method.applyPatch, { ...options, patch: bytes(patch) })).files;
+    const response = await this.#thread.call(method.applyPatch, { ...options, patch: bytes(patch) });
+    return response.files;
   }
 
   glob(pattern: string, options?: Options<typeof v1.GlobRequestSchema, "pattern">): Promise<v1.GlobResponse> {
@@ -92,7 +96,7 @@ export class Files {
     return this.#thread.call(method.grep, { ...options, pattern });
   }
 
-  async mkdir(path: string, options?: At<typeof v1.MakeDirectoryRequestSchema>): Promise<void> {
+  async mkdir(path: string, options?: PathOptions<typeof v1.MakeDirectoryRequestSchema>): Promise<void> {
     await this.#thread.call(method.makeDirectory, { ...options, path });
   }
 
@@ -104,7 +108,7 @@ export class Files {
     await this.#thread.call(method.chmod, { ...options, path, mode });
   }
 
-  async delete(path: string, options?: At<typeof v1.DeleteRequestSchema>): Promise<void> {
+  async delete(path: string, options?: PathOptions<typeof v1.DeleteRequestSchema>): Promise<void> {
     await this.#thread.call(method.delete, { ...options, path });
   }
 
@@ -112,15 +116,17 @@ export class Files {
   uploadDirectory(
     path: string,
     tar: Content,
-    options?: At<typeof v1.UploadDirectoryRequestSchema, "data" | "done">,
+    options?: PathOptions<typeof v1.UploadDirectoryRequestSchema, "data" | "done">,
   ): Promise<v1.UploadDirectoryResponse> {
-    return this.#thread.call(method.uploadDirectory, { ...options, path }, pieces(tar));
+    return this.#thread.call(method.uploadDirectory, { ...options, path }, uploadMessages(tar));
   }
 
   /** A directory's contents as an uncompressed tar archive. */
-  downloadDirectory(path = "", options?: At<typeof v1.DownloadDirectoryRequestSchema>): Archive {
+  downloadDirectory(path = "", options?: PathOptions<typeof v1.DownloadDirectoryRequestSchema>): Archive {
     const replies = this.#thread.stream(method.downloadDirectory, { ...options, path });
-    const archive: Archive = dataOf(replies, (last) => (archive.transfer = last.transfer));
+    const archive: Archive = dataOf(replies, (last) => {
+      archive.transfer = last.transfer;
+    });
     return archive;
   }
 
@@ -131,39 +137,45 @@ export class Files {
 
   /** The patch from a mark to now, fit for `git apply`. Unreadable paths are an error unless `allowPartial`. */
   diff(mark = "", { allowPartial, ...options }: CallOptions & { allowPartial?: boolean } = {}): Promise<Buffer> {
-    const check = ({ unreadable }: v1.DiffResponse) => {
+    const checkComplete = ({ unreadable }: v1.DiffResponse) => {
       if (!unreadable.length || allowPartial) return;
       const message = `The patch would leave out what cannot be read: ${unreadable.join(", ")}`;
       throw new FailedPreconditionError("PATCH_INCOMPLETE", message);
     };
-    return joined(dataOf(this.#thread.stream(method.diff, { ...options, mark }), check));
+    const replies = this.#thread.stream(method.diff, { ...options, mark });
+    return concatenate(dataOf(replies, checkComplete));
   }
 }
 
-/** What is in memory becomes an array, which a retry can send again. */
-function pieces(content: Content) {
+/** The messages of an upload after its first. Content in memory becomes an array, which a retry can send again. */
+function uploadMessages(content: Content) {
   const isWhole = typeof content === "string" || content instanceof Uint8Array;
-  return isWhole ? [...chunks(content), { done: true }] : streamed(content);
+  return isWhole ? [...chunks(content), { done: true }] : streamedUploadMessages(content);
 }
 
-async function* streamed(content: AsyncIterable<Data>) {
+async function* streamedUploadMessages(content: AsyncIterable<Data>) {
   for await (const part of content) yield* chunks(part);
   yield { done: true };
 }
 
 function* chunks(part: Data) {
   const data = bytes(part);
-  for (let at = 0; at < data.length; at += CHUNK_BYTES) yield { data: data.subarray(at, at + CHUNK_BYTES) };
+  for (let start = 0; start < data.length; start += CHUNK_BYTES) {
+    yield { data: data.subarray(start, start + CHUNK_BYTES) };
+  }
 }
 
-/** The last reply describes what was sent. */
+/** Yields the data of each reply. `onLast` gets the last reply, which describes the whole transfer. */
 async function* dataOf<R extends { data: Uint8Array }>(replies: AsyncIterable<R>, onLast?: (last: R) => unknown) {
   let last: R | undefined;
-  for await (last of replies) if (last.data.length) yield last.data;
+  for await (const reply of replies) {
+    last = reply;
+    if (reply.data.length) yield reply.data;
+  }
   if (last) onLast?.(last);
 }
 
-async function joined(parts: AsyncIterable<Uint8Array>): Promise<Buffer> {
+async function concatenate(parts: AsyncIterable<Uint8Array>): Promise<Buffer> {
   const all = [];
   for await (const part of parts) all.push(part);
   return Buffer.concat(all);

@@ -1,6 +1,6 @@
-// JSON.stringify throws at a bigint, which is what the API's 64-bit fields are.
+// JSON.stringify throws on a bigint, and the API's 64-bit fields are bigints.
 
-const isOpaque = (value: unknown) => typeof value === "bigint" || value instanceof Uint8Array;
+const needsEncoding = (value: unknown) => typeof value === "bigint" || value instanceof Uint8Array;
 
 /** As in protobuf's own JSON, a 64-bit number is decimal text, and bytes are base64. */
 function toJSON(this: object): Record<string, unknown> {
@@ -14,12 +14,12 @@ function toJSON(this: object): Record<string, unknown> {
 // Not enumerable, so that comparing and cloning do not see it.
 const TO_JSON = { value: toJSON, configurable: true, writable: true };
 
-/** Lets JSON.stringify take a value, and any object within it. */
+/** Adds `toJSON`, in place, to each object within `value` that holds a bigint or bytes. */
 export function stringifiable<T extends object>(value: T): T {
-  let needsHelp = false;
+  let needsToJSON = false;
   for (const field of Object.values(value) as unknown[]) {
-    if (isOpaque(field)) needsHelp = true;
+    if (needsEncoding(field)) needsToJSON = true;
     else if (typeof field === "object" && field !== null) stringifiable(field);
   }
-  return needsHelp ? Object.defineProperty(value, "toJSON", TO_JSON) : value;
+  return needsToJSON ? Object.defineProperty(value, "toJSON", TO_JSON) : value;
 }

@@ -8,7 +8,7 @@ import {
   type WaitProcessRequestSchema,
 } from "./gen/thimble/v1/exec_pb.js";
 import { stringifiable } from "./json.js";
-import { bytes, type CallOptions, type Data, type Options, RESTARTING, text, type Thread } from "./thread.js";
+import { bytes, type CallOptions, type Data, type Options, text, type ThreadRpc } from "./thread.js";
 
 const { attachProcess, controlProcess, waitProcess } = ExecService.method;
 
@@ -27,17 +27,18 @@ export type Event =
   | { type: "stdout" | "stderr"; text: string; data: Uint8Array; offset: number }
   | { type: "result"; result: Result };
 
-/** Also leaves its notices with the thread. */
-export function resultOf(thread: Thread, response: ExecResponse): Result {
+/** Converts a response to a result, and records its notices as the thread's latest. */
+export function toResult(thread: ThreadRpc, response: ExecResponse): Result {
   thread.notices = response.notices;
   const { stdout, stderr } = response;
   return stringifiable({ ...response, stdout: text(stdout), stderr: text(stderr), raw: { stdout, stderr } });
 }
 
-/** The events of a stream that begins again after a retry, each given once. */
-export async function* events(thread: Thread, replies: AsyncIterable<ProcessEvent>): AsyncGenerator<Event, void> {
-  const output = () => ({ end: 0, decoder: new TextDecoder("utf-8", { ignoreBOM: true }) });
-  const outputs = { stdout: output(), stderr: output() };
+/** Converts replies to events. A retry restarts the stream, so output that was already yielded is skipped. */
+export async function* toEvents(thread: ThreadRpc, replies: AsyncIterable<ProcessEvent>): AsyncGenerator<Event, void> {
+  // `end` is the offset after the last byte that was yielded.
+  const newOutput = () => ({ end: 0, decoder: new TextDecoder("utf-8", { ignoreBOM: true }) });
+  const outputs = { stdout: newOutput(), stderr: newOutput() };
   let hasStarted = false;
   for await (const { event } of replies) {
     if (event.case === "started" && !hasStarted) {
@@ -50,30 +51,33 @@ export async function* events(thread: Thread, replies: AsyncIterable<ProcessEven
       const data = event.value.data.subarray(offset - start);
       seen.end = offset + data.length;
       if (!data.length) continue;
-      yield stringifiable({ type: event.case, text: seen.decoder.decode(data, { stream: true }), data, offset });
+      const decoded = seen.decoder.decode(data, { stream: true });
+      yield stringifiable({ type: event.case, text: decoded, data, offset });
     } else if (event.case === "result") {
+      // Output that ends inside a character leaves bytes in the decoder.
       for (const type of ["stdout", "stderr"] as const) {
         const rest = outputs[type].decoder.decode();
         if (rest) yield stringifiable({ type, text: rest, data: new Uint8Array(), offset: outputs[type].end });
       }
-      yield { type: "result", result: resultOf(thread, event.value) };
+      yield { type: "result", result: toResult(thread, event.value) };
     }
   }
 }
 
 /** A command in a sandbox, running or recently ended. */
 export class Process {
-  readonly #thread: Thread;
+  readonly #thread: ThreadRpc;
 
   constructor(
-    thread: Thread,
+    thread: ThreadRpc,
     readonly id: string,
   ) {
     this.#thread = thread;
   }
 
   async wait(options: Options<typeof WaitProcessRequestSchema, "processId"> = {}): Promise<Result> {
-    return resultOf(this.#thread, await this.#thread.call(waitProcess, { ...options, processId: this.id }));
+    const response = await this.#thread.call(waitProcess, { ...options, processId: this.id });
+    return toResult(this.#thread, response);
   }
 
   /** Its output from the given offsets, and then its result. Leaving the loop leaves it running. */
@@ -83,7 +87,8 @@ export class Process {
       stderrOffset: BigInt(options.stderrOffset ?? 0),
     };
     const request = { ...options, ...offsets, processId: this.id };
-    return events(this.#thread, this.#thread.stream(attachProcess, request, RESTARTING));
+    const replies = this.#thread.stream(attachProcess, request, { repeatable: true });
+    return toEvents(this.#thread, replies);
   }
 
   /** Writes to its stdin, which needs `openStdin` or `terminal`. */

@@ -13,22 +13,22 @@ import {
 import { Connection, type Request } from "./connection.js";
 import { InvalidArgumentError, UnauthenticatedError } from "./errors.js";
 import { stringifiable } from "./json.js";
-import { Attempts, type Conditions } from "./retry.js";
-import { Credential, hasCredential, type Identity, resolve, type Settings } from "./settings.js";
+import { Attempts, type IdempotenceFields } from "./retry.js";
+import { Credential, hasCredential, type Identity, resolveSettings, type Settings } from "./settings.js";
 
 export type Method<I extends DescMessage, O extends DescMessage> = DescMethod & { input: I; output: O };
 
-/** The fields of a request, but for those that the SDK fills in and those in `Taken`. */
-export type Fields<I extends DescMessage, Taken extends string = never> = Omit<
+/** The fields of a request, except those that the SDK fills in and those in `Omitted`. */
+export type Fields<I extends DescMessage, Omitted extends string = never> = Omit<
   Exclude<MessageInitShape<I>, { $typeName: string }>,
-  "$typeName" | "$unknown" | "tenant" | "thread" | "options" | Taken
+  "$typeName" | "$unknown" | "tenant" | "thread" | "options" | Omitted
 >;
 
-export interface Delivery {
+export interface RpcOptions {
   signal?: AbortSignal;
-  /** Vouches for a call that the SDK does not know to be idempotent, or lets a stream begin again after a reply. */
+  /** Declares the call safe to retry. A stream is then also restarted after it has given replies. */
   repeatable?: boolean;
-  /** Is given the notices of a file call. */
+  /** Receives the notices in the response headers of a file call. */
   onNotices?: (notices: string[]) => void;
 }
 
@@ -36,7 +36,7 @@ export interface Delivery {
 type Input<I extends DescMessage> = MessageInitShape<I> | Messages<I>;
 export type Messages<I extends DescMessage> = MessageInitShape<I>[] | AsyncIterable<MessageInitShape<I>>;
 
-/** Any method of the API, with the credential, the tenant, typed errors and retries. */
+/** Calls any method of the API, with the credential, the tenant, typed errors and retries. */
 export class Rpc {
   readonly #connection: Connection;
   readonly #credential: Credential;
@@ -53,7 +53,7 @@ export class Rpc {
       this.#retryForMs = parent.#retryForMs;
       return;
     }
-    const { url, caFile, credential, tenant, retryFor } = resolve(settings);
+    const { url, caFile, credential, tenant, retryFor } = resolveSettings(settings);
     this.#connection = new Connection(url, caFile);
     this.#credential = credential;
     this.#tenant = tenant;
@@ -64,25 +64,26 @@ export class Rpc {
   async call<I extends DescMessage, O extends DescMessage>(
     method: Method<I, O>,
     input: Input<I>,
-    delivery: Delivery = {},
+    options: RpcOptions = {},
   ): Promise<MessageShape<O>> {
-    const attempts = this.#attempts(method, input, delivery);
+    const attempts = this.#attempts(method, input, options);
     for (;;) {
       try {
-        return stringifiable(fromBinary<O>(method.output, await this.#connection.unary(attempts.next())));
+        const message = await this.#connection.unary(attempts.next());
+        return stringifiable(fromBinary<O>(method.output, message));
       } catch (error) {
         await attempts.recover(error);
       }
     }
   }
 
-  /** Calls a method that streams replies. If it is `repeatable`, they may begin again. */
+  /** Calls a method that streams replies. If it is `repeatable`, a retry gives them again from the start. */
   async *stream<I extends DescMessage, O extends DescMessage>(
     method: Method<I, O>,
     input: Input<I>,
-    delivery: Delivery = {},
+    options: RpcOptions = {},
   ): AsyncGenerator<MessageShape<O>, void> {
-    const attempts = this.#attempts(method, input, delivery);
+    const attempts = this.#attempts(method, input, options);
     for (;;) {
       try {
         for await (const message of this.#connection.stream(attempts.next())) {
@@ -121,45 +122,48 @@ export class Rpc {
     this.#connection.close();
   }
 
-  /** The attempts at one call. `recover` returns when another is due, and otherwise throws what the caller gets. */
-  #attempts<I extends DescMessage>(method: Method<I, DescMessage>, input: Input<I>, delivery: Delivery) {
-    const { signal, repeatable = false, onNotices } = delivery;
+  /**
+   * Drives the attempts at one call. `next` builds the request of an attempt. After a failure, `recover` returns when
+   * the next attempt is due, or throws the error that the caller gets.
+   */
+  #attempts<I extends DescMessage>(method: Method<I, DescMessage>, input: Input<I>, options: RpcOptions) {
+    const { signal, repeatable = false, onNotices } = options;
     const path = `/${method.parent.typeName}/${method.name}`;
     const encode = (fields: MessageInitShape<I>) => serialize<I>(method.input, { tenant: this.#tenant, ...fields });
+    // An async iterable can be read only once.
     const isOneShot = Symbol.asyncIterator in input;
-    const first: unknown = Array.isArray(input) ? input[0] : input;
-    const attempts = new Attempts(
-      method.name,
-      isOneShot ? undefined : (first as Conditions),
-      this.#retryForMs,
-      repeatable,
-    );
+    const first = (Array.isArray(input) ? input[0] : input) as IdempotenceFields | undefined;
+    const attempts = new Attempts(method.name, isOneShot ? undefined : first, this.#retryForMs, repeatable);
     async function* encodeEach(parts: Messages<I>) {
-      if (isOneShot) attempts.spend();
+      if (isOneShot) attempts.markRequestsConsumed();
       for await (const part of parts) yield encode(part);
     }
-    const single = isOneShot || Array.isArray(input) ? undefined : encode(input);
+    const singleMessage = isOneShot || Array.isArray(input) ? undefined : encode(input);
     let authorization = "";
 
     const next = (): Request => {
       attempts.begin();
       authorization = this.#credential.header();
-      return { path, authorization, body: single ?? encodeEach(input as Messages<I>), signal, onNotices };
+      const body = singleMessage ?? encodeEach(input as Messages<I>);
+      return { path, authorization, body, signal, onNotices };
     };
     const recover = async (error: unknown) => {
       signal?.throwIfAborted();
-      const isRefused = error instanceof UnauthenticatedError && attempts.isUntouched;
-      // The token was only stale in the cache, and its file has a new one.
-      if (isRefused && this.#credential.header(0) !== authorization) return;
+      if (error instanceof UnauthenticatedError && attempts.canResend) {
+        // The cached token may be stale. If its file now holds another, retry at once.
+        const hasNewToken = this.#credential.freshHeader() !== authorization;
+        if (hasNewToken) return;
+      }
       const pauseMs = attempts.pauseAfter(error);
-      if (pauseMs === undefined) throw attempts.explain(error, this.#connection.url);
+      if (pauseMs === undefined) throw attempts.finalError(error, this.#connection.url);
+      // On an abort, throw the signal's own reason in place of the timer's AbortError.
       await sleep(pauseMs, undefined, { signal }).catch(() => signal?.throwIfAborted());
     };
     return { next, recover, replied: () => attempts.replied() };
   }
 }
 
-/** Plain JavaScript can give a field any shape. */
+/** Encodes a request. A caller in plain JavaScript can give a field any shape, which is an InvalidArgumentError. */
 function serialize<I extends DescMessage>(schema: I, fields: MessageInitShape<I>): Uint8Array {
   try {
     return toBinary(schema, create(schema, fields));

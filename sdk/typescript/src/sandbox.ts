@@ -5,13 +5,14 @@ import * as exec from "./gen/thimble/v1/exec_pb.js";
 import * as sessions from "./gen/thimble/v1/sessions_pb.js";
 import { type Snapshot, SnapshotService } from "./gen/thimble/v1/storage_pb.js";
 import { SessionNotFoundError } from "./errors.js";
-import { type Event, events, Process, type Result, resultOf } from "./process.js";
+import { type Event, toEvents, Process, type Result, toResult } from "./process.js";
 import type { Fields } from "./rpc.js";
-import { bytes, type CallOptions, type Data, type Options, RESTARTING, Thread } from "./thread.js";
+import { bytes, type CallOptions, type Data, type Options, ThreadRpc } from "./thread.js";
 
 const commands = exec.ExecService.method;
 const session = sessions.SessionService.method;
 const snapshots = SnapshotService.method;
+const CANCEL_TIMEOUT_MS = 5000;
 
 /** Bash syntax, or the words of one program, which no shell reads. */
 export type Command = string | readonly string[];
@@ -26,13 +27,13 @@ export type Scope = Fields<typeof sessions.IssueTokenRequestSchema, "agent">;
 
 export type Check = Omit<exec.CheckResponse, "verdict"> & { verdict: "allow" | "ask" | "deny" };
 
-function request(command: Command, options: ExecOptions = {}): Options<typeof exec.ExecRequestSchema> {
+function execRequest(command: Command, options: ExecOptions = {}): Options<typeof exec.ExecRequestSchema> {
   return {
     ...options,
     ...(typeof command === "string" ? { command } : { argv: [...command] }),
     stdin: options.stdin === undefined ? undefined : bytes(options.stdin),
     timeoutSeconds: options.timeout,
-    // One id runs once, which makes a retry safe.
+    // A request id runs at most once, which makes a retry safe.
     requestId: options.requestId || randomUUID(),
   };
 }
@@ -41,43 +42,44 @@ function request(command: Command, options: ExecOptions = {}): Options<typeof ex
 export class Sandbox implements AsyncDisposable {
   readonly thread: string;
   readonly files: Files;
-  readonly #calls: Thread;
+  readonly #threadRpc: ThreadRpc;
   readonly #ephemeral: boolean;
 
   constructor(
-    calls: Thread,
+    threadRpc: ThreadRpc,
     /** Whether opening it made the session. */
     readonly created: boolean,
     ephemeral: boolean,
   ) {
-    this.thread = calls.name;
-    this.files = new Files(calls);
-    this.#calls = calls;
+    this.thread = threadRpc.name;
+    this.files = new Files(threadRpc);
+    this.#threadRpc = threadRpc;
     this.#ephemeral = ephemeral;
   }
 
   /** The incarnation that calls expect. */
   get incarnation(): string | undefined {
-    return this.#calls.incarnation;
+    return this.#threadRpc.incarnation;
   }
 
-  /** What came with its latest file call or command result, such as that files are not being saved. */
+  /** The notices of its latest file call or command result, such as that files are not being saved. */
   get notices(): readonly string[] {
-    return this.#calls.notices;
+    return this.#threadRpc.notices;
   }
 
   /** Runs a command to its end. */
   async exec(command: Command, options?: ExecOptions): Promise<Result> {
-    const call = request(command, options);
-    return this.#result(this.#calls.call(commands.exec, call), call);
+    const call = execRequest(command, options);
+    return this.#awaitResult(this.#threadRpc.call(commands.exec, call), call);
   }
 
   /** Runs a command, with its output as it comes. Leaving the loop early ends the command. */
   async *stream(command: Command, options?: ExecOptions): AsyncGenerator<Event, void> {
-    const call = request(command, options);
+    const call = execRequest(command, options);
+    const replies = this.#threadRpc.stream(commands.execStream, call, { repeatable: true });
     let isRunning = false;
     try {
-      for await (const event of events(this.#calls, this.#calls.stream(commands.execStream, call, RESTARTING))) {
+      for await (const event of toEvents(this.#threadRpc, replies)) {
         isRunning = event.type !== "result";
         yield event;
       }
@@ -88,26 +90,30 @@ export class Sandbox implements AsyncDisposable {
 
   /** The verdict that `exec` would act on now, approvals and grants included. Nothing runs. */
   async check(command: Command, options?: ExecOptions): Promise<Check> {
-    const check = await this.#calls.call(commands.check, request(command, options));
-    return { ...check, verdict: exec.Verdict[check.verdict].toLowerCase() as Check["verdict"] };
+    const check = await this.#threadRpc.call(commands.check, execRequest(command, options));
+    const verdict = exec.Verdict[check.verdict].toLowerCase() as Check["verdict"];
+    return { ...check, verdict };
   }
 
   /** Starts a command that outlives the call. */
   async start(command: Command, options?: ExecOptions): Promise<Process> {
-    return this.process((await this.#calls.call(commands.startProcess, request(command, options))).id);
+    const started = await this.#threadRpc.call(commands.startProcess, execRequest(command, options));
+    return this.process(started.id);
   }
 
   /** A process that was started earlier, by any client. */
   process(id: string): Process {
-    return new Process(this.#calls, id);
+    return new Process(this.#threadRpc, id);
   }
 
   async processes(): Promise<exec.Process[]> {
-    return (await this.#calls.call(commands.listProcesses, {})).processes;
+    const response = await this.#threadRpc.call(commands.listProcesses, {});
+    return response.processes;
   }
 
   async tools(): Promise<exec.Tool[]> {
-    return (await this.#calls.call(commands.listTools, {})).tools;
+    const response = await this.#threadRpc.call(commands.listTools, {});
+    return response.tools;
   }
 
   async callTool(
@@ -121,50 +127,52 @@ export class Sandbox implements AsyncDisposable {
       argumentsJson: JSON.stringify(args),
       requestId: options.requestId || randomUUID(),
     };
-    return this.#result(this.#calls.call(commands.callTool, call), call);
+    return this.#awaitResult(this.#threadRpc.call(commands.callTool, call), call);
   }
 
   snapshot(options: CallOptions & { description?: string } = {}): Promise<Snapshot> {
-    return this.#calls.call(snapshots.takeSnapshot, options);
+    return this.#threadRpc.call(snapshots.takeSnapshot, options);
   }
 
   /** Stops every process, and replaces the workspace and home with the snapshot's. */
   async restore(id: string, options?: CallOptions): Promise<void> {
-    await this.#calls.call(snapshots.restoreSnapshot, { ...options, id });
+    await this.#threadRpc.call(snapshots.restoreSnapshot, { ...options, id });
   }
 
   /** A short-lived credential for a sub-agent. It works for this session alone, and can only narrow. */
   issueToken(agent: string, scope?: Scope): Promise<sessions.IssueTokenResponse> {
-    return this.#calls.call(session.issueToken, { ...scope, agent });
+    return this.#threadRpc.call(session.issueToken, { ...scope, agent });
   }
 
-  /** This sandbox as a sub-agent has it, with a token from `issueToken`. Its calls expect `incarnation`. */
+  /** This sandbox for a sub-agent, through a token from `issueToken`. Its calls expect `incarnation`. */
   async scoped(agent: string, scope?: Scope, incarnation = this.incarnation): Promise<Sandbox> {
     const { token } = await this.issueToken(agent, scope);
-    return new Sandbox(new Thread(this.#calls.rpc.using({ token }), this.thread, incarnation), false, false);
+    const threadRpc = new ThreadRpc(this.#threadRpc.rpc.using({ token }), this.thread, incarnation);
+    return new Sandbox(threadRpc, false, false);
   }
 
   /** Ends the tokens issued so far to one sub-agent, or to all. */
   async revokeTokens(agent?: string): Promise<void> {
-    await this.#calls.call(session.revokeTokens, { agent });
+    await this.#threadRpc.call(session.revokeTokens, { agent });
   }
 
   /** Fills a credential slot of the template's egress rules. The value never enters the sandbox. */
   async setCredential(slot: string, value: string): Promise<void> {
-    await this.#calls.call(session.setCredential, { slot, value });
+    await this.#threadRpc.call(session.setCredential, { slot, value });
   }
 
   async blockedHosts(): Promise<sessions.BlockedHost[]> {
-    return (await this.#calls.call(session.listBlockedHosts, {})).hosts;
+    const response = await this.#threadRpc.call(session.listBlockedHosts, {});
+    return response.hosts;
   }
 
   session(): Promise<sessions.Session> {
-    return this.#calls.call(session.getSession, {});
+    return this.#threadRpc.call(session.getSession, {});
   }
 
   /** Extends the TTL, narrows the policy, changes egress or suspends. */
   update(changes: Fields<typeof sessions.UpdateSessionRequestSchema>): Promise<sessions.Session> {
-    return this.#calls.call(session.updateSession, changes);
+    return this.#threadRpc.call(session.updateSession, changes);
   }
 
   /** Saves the files and releases the pod. Any later call resumes the session. */
@@ -174,13 +182,13 @@ export class Sandbox implements AsyncDisposable {
 
   /** Holds off suspension, but not the TTL. */
   keepAlive(): Promise<sessions.Session> {
-    return this.#calls.call(session.keepAlive, {});
+    return this.#threadRpc.call(session.keepAlive, {});
   }
 
   /** Destroys the sandbox and its files. One that is already gone is no error. */
   async close(): Promise<void> {
     try {
-      await this.#calls.call(session.closeSession, {});
+      await this.#threadRpc.call(session.closeSession, {});
     } catch (error) {
       if (!(error instanceof SessionNotFoundError)) throw error;
     }
@@ -191,19 +199,23 @@ export class Sandbox implements AsyncDisposable {
     if (this.#ephemeral) await this.close();
   }
 
-  async #result(reply: Promise<exec.ExecResponse>, call: CallOptions & { requestId?: string }): Promise<Result> {
+  /** Waits for a command's result. If the caller aborts, the command is cancelled too. */
+  async #awaitResult(reply: Promise<exec.ExecResponse>, call: CallOptions & { requestId?: string }): Promise<Result> {
     try {
-      return resultOf(this.#calls, await reply);
+      return toResult(this.#threadRpc, await reply);
     } catch (error) {
       if (call.signal?.aborted) await this.#cancel(call.requestId);
       throw error;
     }
   }
 
-  /** Left alone, the gateway would wait for a retry before it ends the command. If this fails, it still does that. */
+  /**
+   * Ends a command now. The gateway keeps a command running for a while after its caller leaves, in case of a retry.
+   * A failure here is ignored, since the gateway ends the command after that wait anyway.
+   */
   async #cancel(requestId?: string): Promise<void> {
     const control = { action: { case: "cancel", value: true } } as const;
-    const call = { requestId, control, signal: AbortSignal.timeout(5000) };
-    await this.#calls.call(commands.controlProcess, call).catch(() => undefined);
+    const call = { requestId, control, signal: AbortSignal.timeout(CANCEL_TIMEOUT_MS) };
+    await this.#threadRpc.call(commands.controlProcess, call).catch(() => undefined);
   }
 }

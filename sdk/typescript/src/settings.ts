@@ -18,20 +18,26 @@ export interface Settings {
   retryFor?: number;
 }
 
-/** Who calls, as opposed to where. */
+/** The settings that say who is calling. */
 export type Identity = Pick<Settings, "token" | "tokenFile" | "tenant">;
 
 const POD_ADDRESS = "thimble-gateway.thimble-system.svc:443";
 const POD_SECRETS = "/var/run/secrets/thimble";
 const TOKEN_CACHE_MS = 1000;
+const VISIBLE_ASCII = /^[!-~]+$/;
 
-export const variable = (name: string) => process.env[`THIMBLE_${name}`] || undefined;
-const mounted = (name: string) => [`${POD_SECRETS}/${name}`].find((path) => existsSync(path));
+export const thimbleEnv = (name: string) => process.env[`THIMBLE_${name}`] || undefined;
+
+/** The path of a file among the pod's secrets, if it exists. */
+function mountedFile(name: string): string | undefined {
+  const path = `${POD_SECRETS}/${name}`;
+  return existsSync(path) ? path : undefined;
+}
 
 export const hasCredential = ({ token, tokenFile }: Identity) => token !== undefined || tokenFile !== undefined;
 
-export function resolve(given: Settings) {
-  const address = given.address ?? variable("ADDR") ?? POD_ADDRESS;
+export function resolveSettings(given: Settings) {
+  const address = given.address ?? thimbleEnv("ADDR") ?? POD_ADDRESS;
   const url = `https://${address.trim().replace(/^https:\/\//, "")}`;
   if (!URL.canParse(url) || new URL(url).pathname !== "/") {
     throw new InvalidArgumentError("INVALID_ARGUMENT", `The gateway's address must be HOST:PORT, not "${address}".`);
@@ -39,12 +45,12 @@ export function resolve(given: Settings) {
   // A credential that was given, even an empty one, never falls back to the environment's, which may be stronger.
   const { token, tokenFile } = hasCredential(given)
     ? given
-    : { token: variable("TOKEN"), tokenFile: variable("TOKEN_FILE") ?? mounted("token") };
+    : { token: thimbleEnv("TOKEN"), tokenFile: thimbleEnv("TOKEN_FILE") ?? mountedFile("token") };
   return {
     url,
-    caFile: given.caFile ?? variable("CA_FILE") ?? mounted("ca.crt"),
+    caFile: given.caFile ?? thimbleEnv("CA_FILE") ?? mountedFile("ca.crt"),
     credential: new Credential(token, tokenFile),
-    tenant: given.tenant ?? variable("TENANT") ?? "",
+    tenant: given.tenant ?? thimbleEnv("TENANT") ?? "",
     retryFor: given.retryFor ?? 30,
   };
 }
@@ -59,7 +65,12 @@ export class Credential {
     else this.#header = bearer(token ?? "");
   }
 
-  /** The value of the authorization header. */
+  /** The value of the authorization header, after reading the token file again. */
+  freshHeader(): string {
+    return this.header(0);
+  }
+
+  /** The value of the authorization header. A token file is read again once `maxAgeMs` have passed. */
   header(maxAgeMs = TOKEN_CACHE_MS): string {
     if (this.#file !== undefined && performance.now() - this.#readAt >= maxAgeMs) {
       try {
@@ -77,8 +88,9 @@ export class Credential {
 }
 
 function bearer(token: string): string {
-  if (/^[!-~]+$/.test(token.trim())) return `Bearer ${token.trim()}`;
-  const problem = token.trim()
+  const trimmed = token.trim();
+  if (VISIBLE_ASCII.test(trimmed)) return `Bearer ${trimmed}`;
+  const problem = trimmed
     ? "The token has characters that no token has."
     : `Give a credential: set THIMBLE_TOKEN or THIMBLE_TOKEN_FILE, or mount a token at ${POD_SECRETS}/token.`;
   throw new UnauthenticatedError("UNAUTHENTICATED", problem);

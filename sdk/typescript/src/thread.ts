@@ -2,7 +2,7 @@ import type { DescMessage, DescMethod, MessageInitShape, MessageShape } from "@b
 
 import { IncarnationChangedError } from "./errors.js";
 import { FileService } from "./gen/thimble/v1/files_pb.js";
-import type { Delivery, Fields, Messages, Method, Rpc } from "./rpc.js";
+import type { RpcOptions, Fields, Messages, Method, Rpc } from "./rpc.js";
 
 /** What any call that acts in a sandbox may add. */
 export interface CallOptions {
@@ -13,27 +13,30 @@ export interface CallOptions {
   signal?: AbortSignal;
 }
 
-/** A request's own fields, but for those in `Taken`, together with the options of any call. */
-export type Options<I extends DescMessage, Taken extends string = never> = Fields<I, Taken> & CallOptions;
+/** A request's own fields, except those in `Omitted`, together with the options of any call. */
+export type Options<I extends DescMessage, Omitted extends string = never> = Fields<I, Omitted> & CallOptions;
 
 export type Data = string | Uint8Array;
 
 export const bytes = (data: Data) => (typeof data === "string" ? Buffer.from(data) : data);
 export const text = (data: Uint8Array) => Buffer.from(data.buffer, data.byteOffset, data.length).toString();
 
-/** Calls for one thread. They name the incarnation, so that a loss of files is reported, once. */
-export class Thread {
-  /** Those of the latest file call or command result. */
+/**
+ * Makes the calls of one thread. Each names the incarnation that it expects, an id that changes when the sandbox loses
+ * files. So the first call after a loss fails, and the later ones expect the new incarnation.
+ */
+export class ThreadRpc {
+  /** The notices of the latest file call or command result. */
   notices: readonly string[] = [];
 
   constructor(
     readonly rpc: Rpc,
     readonly name: string,
-    /** Undefined if any will do. */
+    /** Undefined turns the check off. */
     public incarnation?: string,
   ) {}
 
-  /** `rest` is for a method that streams requests. */
+  /** For a method that streams requests, `rest` holds the messages after the first. */
   async call<I extends DescMessage, O extends DescMessage>(
     method: Method<I, O>,
     options: Options<I>,
@@ -41,10 +44,11 @@ export class Thread {
   ): Promise<MessageShape<O>> {
     const request = this.#request(options);
     try {
-      const input = Array.isArray(rest) ? [request, ...rest] : rest ? prepend(request, rest) : request;
-      return await this.rpc.call(method, input, this.#delivery(method, options));
+      const input = rest ? prepend(request, rest) : request;
+      return await this.rpc.call(method, input, this.#rpcOptions(method, options));
     } catch (error) {
-      throw this.#note(error);
+      this.#adoptNewIncarnation(error);
+      throw error;
     }
   }
 
@@ -54,15 +58,21 @@ export class Thread {
     { repeatable = false } = {},
   ): AsyncGenerator<MessageShape<O>, void> {
     try {
-      yield* this.rpc.stream(method, this.#request(options), { ...this.#delivery(method, options), repeatable });
+      const rpcOptions = { ...this.#rpcOptions(method, options), repeatable };
+      yield* this.rpc.stream(method, this.#request(options), rpcOptions);
     } catch (error) {
-      throw this.#note(error);
+      this.#adoptNewIncarnation(error);
+      throw error;
     }
   }
 
   /** Only file calls have their notices in headers. */
-  #delivery(method: DescMethod, { signal }: CallOptions): Delivery {
-    return method.parent === FileService ? { signal, onNotices: (notices) => (this.notices = notices) } : { signal };
+  #rpcOptions(method: DescMethod, { signal }: CallOptions): RpcOptions {
+    if (method.parent !== FileService) return { signal };
+    const onNotices = (notices: string[]) => {
+      this.notices = notices;
+    };
+    return { signal, onNotices };
   }
 
   #request<I extends DescMessage>(given: Options<I>): MessageInitShape<I> {
@@ -71,16 +81,19 @@ export class Thread {
     return { ...given, thread: this.name, options } as unknown as MessageInitShape<I>;
   }
 
-  #note(error: unknown): unknown {
-    if (error instanceof IncarnationChangedError) this.incarnation &&= error.metadata.incarnation ?? this.incarnation;
-    return error;
+  #adoptNewIncarnation(error: unknown): void {
+    if (error instanceof IncarnationChangedError && this.incarnation) {
+      this.incarnation = error.metadata.incarnation ?? this.incarnation;
+    }
   }
 }
 
-/** For a stream whose reader skips what it has seen, so that it can begin again. */
-export const RESTARTING = { repeatable: true };
+/** An array stays an array, so that a retry can send it again. */
+function prepend<T>(first: T, rest: T[] | AsyncIterable<T>): T[] | AsyncIterable<T> {
+  return Array.isArray(rest) ? [first, ...rest] : prependToStream(first, rest);
+}
 
-async function* prepend<T>(first: T, rest: AsyncIterable<T>): AsyncGenerator<T, void> {
+async function* prependToStream<T>(first: T, rest: AsyncIterable<T>): AsyncGenerator<T, void> {
   yield first;
   yield* rest;
 }

@@ -6,11 +6,20 @@ import { InvalidArgumentError, ThimbleError } from "../errors.js";
 import type { Approval } from "../gen/thimble/v1/approvals_pb.js";
 import type { Result } from "../process.js";
 import type { Sandbox, Scope } from "../sandbox.js";
-import { variable } from "../settings.js";
+import { thimbleEnv } from "../settings.js";
 import { type CallOptions, text } from "../thread.js";
-import { binaryType, executed, fileInfo, isPartial, modifiedAt, notExecuted, transferError } from "./dialect.js";
+import {
+  binaryType,
+  executeFailure,
+  executeResponse,
+  fileInfo,
+  isPartial,
+  modifiedAt,
+  textPage,
+  transferError,
+} from "./convert.js";
 import { type Action, Approvals } from "./review.js";
-import { Threads } from "./threads.js";
+import { SandboxCache } from "./sandboxes.js";
 
 export type { Decision, ReviewRequest } from "./review.js";
 
@@ -27,8 +36,10 @@ export interface BackendOptions extends Omit<OpenOptions, "ephemeral" | "incarna
 
 const ARTIFACTS = /^\/(large_tool_results|conversation_history)(\/|$)/;
 const MAX_BINARY_BYTES = 10 << 20;
+const MAX_LINES = 2 ** 32;
+const MAX_MATCHES = 2 ** 31;
 
-/** The `approval` is there if the call is made after a person's decision. */
+/** An operation on a sandbox. `approval` is set if the call is made after a person's decision. */
 type Work<T> = (sandbox: Sandbox, options: CallOptions, approval?: Approval) => Promise<T>;
 
 /** A Deep Agents backend. One instance serves all threads, and opens each one's sandbox at its first use. */
@@ -37,7 +48,7 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   readonly #client: Client;
   readonly #approver?: Client;
   readonly #approvals: Approvals;
-  #threads: Threads;
+  #sandboxes: SandboxCache;
   readonly #thread?: string;
   readonly #artifacts: string;
 
@@ -51,71 +62,73 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
     this.#client = client;
     this.#approver = approver;
     this.#approvals = new Approvals(client, approver);
-    this.#threads = new Threads((name, incarnation) => client.open(name, { ...options, incarnation }));
+    this.#sandboxes = new SandboxCache((name, incarnation) => client.open(name, { ...options, incarnation }));
     this.#thread = thread;
     this.#artifacts = artifacts ?? "/home/sandbox/.deepagents";
   }
 
   /** The sandbox of a thread, by default the running graph's: to fill it beforehand, or for a tool of your own. */
   async sandbox(thread?: string): Promise<Sandbox> {
-    return this.#threads.get(thread ?? this.#currentThread());
+    return this.#sandboxes.get(thread ?? this.#currentThread());
   }
 
   /** A backend for a sub-agent: the same sandboxes, each with a token that can only narrow. */
   scoped(agent: string, scope?: Scope): ThimbleBackend {
-    const same = { client: this.#client, approver: this.#approver, thread: this.#thread, artifacts: this.#artifacts };
-    const backend = new ThimbleBackend(same);
-    backend.#threads = new Threads((name, incarnation) =>
-      this.#threads.use(name, (sandbox) => sandbox.scoped(agent, scope, incarnation)),
+    const backend = new ThimbleBackend({
+      client: this.#client,
+      approver: this.#approver,
+      thread: this.#thread,
+      artifacts: this.#artifacts,
+    });
+    backend.#sandboxes = new SandboxCache((name, incarnation) =>
+      this.#sandboxes.use(name, (sandbox) => sandbox.scoped(agent, scope, incarnation)),
     );
     return backend;
   }
 
   execute(command: string): Promise<protocol.ExecuteResponse> {
-    const work: Work<protocol.ExecuteResponse> = async (box, options, approval) =>
-      executed(
-        await (approval?.editedCommand ? execEdited(box, command, approval, options) : box.exec(command, options)),
-      );
-    return this.#run(work, notExecuted, { name: "execute", args: { command } });
+    const work: Work<protocol.ExecuteResponse> = async (box, options, approval) => {
+      const result = approval?.editedCommand
+        ? await execEdited(box, command, approval, options)
+        : await box.exec(command, options);
+      return executeResponse(result);
+    };
+    return this.#run(work, executeFailure, { name: "execute", args: { command } });
   }
 
   ls(path: string): Promise<protocol.LsResult> {
-    return this.#file("ls", { path }, async ({ files }, options) => ({
-      files: (await files.list(this.#place(path), options)).map((info) => fileInfo(info, "/")),
-    }));
+    return this.#runFileTool("ls", { path }, async ({ files }, options) => {
+      const entries = await files.list(this.#realPath(path), options);
+      return { files: entries.map((info) => fileInfo(info, "/")) };
+    });
   }
 
   read(path: string, offset = 0, limit = 500): Promise<protocol.ReadResult> {
-    return this.#file("read_file", { file_path: path }, async ({ files }, options): Promise<protocol.ReadResult> => {
-      const [place, mimeType] = [this.#place(path), binaryType(path)];
+    const work: Work<protocol.ReadResult> = async ({ files }, options) => {
+      const realPath = this.#realPath(path);
+      const mimeType = binaryType(path);
       if (mimeType) {
-        const chunks = [];
-        let size = 0;
-        for await (const chunk of files.download(place, options)) {
-          if ((size += chunk.length) > MAX_BINARY_BYTES) return { error: `${path} is too large to show.` };
-          chunks.push(chunk);
-        }
-        return { content: Buffer.concat(chunks), mimeType };
+        const content = await collectUpTo(MAX_BINARY_BYTES, files.download(realPath, options));
+        return content ? { content, mimeType } : { error: `${path} is too large to show.` };
       }
-      const [first, most] = [Math.max(0, Math.floor(offset) || 0), Math.min(Math.floor(limit), 2 ** 32)];
-      if (!(most > 0)) return { content: "", mimeType: "text/plain" };
-      const part = await files.readPart(place, { ...options, lineOffset: BigInt(first), lineLimit: BigInt(most) });
-      if (part.binary) return { error: `${path} is a binary file. Use a command to look into it.` };
-      const content = text(part.content);
-      const totalLines = part.totalLines === undefined ? undefined : Number(part.totalLines);
-      if (!content && part.size) return { error: `The offset ${first} is past the end of ${path}.` };
-      if (!content) return { content, mimeType: "text/plain" };
-      const endLine = first + content.replace(/\n$/, "").split("\n").length;
-      const nextOffset = part.nextOffset < part.size ? endLine : undefined;
-      return { content, mimeType: "text/plain", totalLines, startLine: first + 1, endLine, nextOffset };
-    });
+      // A model may send negative, fractional or non-numeric values.
+      const lineOffset = Math.max(0, Math.floor(offset) || 0);
+      const lineLimit = Math.min(Math.floor(limit) || 0, MAX_LINES);
+      if (lineLimit <= 0) return { content: "", mimeType: "text/plain" };
+      const range = { lineOffset: BigInt(lineOffset), lineLimit: BigInt(lineLimit) };
+      const part = await files.readPart(realPath, { ...options, ...range });
+      return textPage(path, lineOffset, part);
+    };
+    return this.#runFileTool("read_file", { file_path: path }, work);
   }
 
   readRaw(path: string): Promise<protocol.ReadRawResult> {
     const work: Work<protocol.ReadRawResult> = async ({ files }, options) => {
-      const [place, mimeType] = [this.#place(path), binaryType(path)];
-      const time = modifiedAt((await files.stat(place, options)).info);
-      const data = await files.read(place, options);
+      const realPath = this.#realPath(path);
+      const mimeType = binaryType(path);
+      const { info } = await files.stat(realPath, options);
+      const time = modifiedAt(info);
+      const data = await files.read(realPath, options);
       const content = mimeType ? data : text(data);
       return { data: { content, mimeType: mimeType ?? "text/plain", created_at: time, modified_at: time } };
     };
@@ -123,32 +136,34 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   }
 
   write(path: string, content: string): Promise<protocol.WriteResult> {
-    return this.#file("write_file", { file_path: path, content }, async ({ files }, options) => {
-      await files.write(this.#place(path), binaryType(path) ? Buffer.from(content, "base64") : content, options);
+    return this.#runFileTool("write_file", { file_path: path, content }, async ({ files }, options) => {
+      const data = binaryType(path) ? Buffer.from(content, "base64") : content;
+      await files.write(this.#realPath(path), data, options);
       return { path, filesUpdate: null };
     });
   }
 
   edit(path: string, oldText: string, newText: string, replaceAll = false): Promise<protocol.EditResult> {
     const args = { file_path: path, old_string: oldText, new_string: newText, replace_all: replaceAll };
-    return this.#file("edit_file", args, async ({ files }, options) => {
-      const { replacements } = await files.edit(this.#place(path), oldText, newText, { ...options, replaceAll });
+    return this.#runFileTool("edit_file", args, async ({ files }, options) => {
+      const { replacements } = await files.edit(this.#realPath(path), oldText, newText, { ...options, replaceAll });
       return { path, filesUpdate: null, occurrences: Number(replacements) };
     });
   }
 
   delete(path: string): Promise<protocol.DeleteResult> {
-    return this.#file("delete", { file_path: path }, async ({ files }, options) => {
-      // The root stands for the workspace in searches, but must not here.
-      await files.delete(path === "/" ? path : this.#place(path), { ...options, recursive: true });
+    return this.#runFileTool("delete", { file_path: path }, async ({ files }, options) => {
+      // "/" means the workspace in listings and searches, but deleting "/" must not delete the workspace.
+      const realPath = path === "/" ? path : this.#realPath(path);
+      await files.delete(realPath, { ...options, recursive: true });
       return { path, filesUpdate: null };
     });
   }
 
   glob(pattern: string, path = "/"): Promise<protocol.GlobResult> {
-    return this.#file("glob", { pattern, path }, async ({ files }, options) => {
-      const dialect = { includeDirectories: true, includeHidden: true, relativePaths: true };
-      const found = await files.glob(pattern, { ...options, ...dialect, path: this.#place(path) });
+    return this.#runFileTool("glob", { pattern, path }, async ({ files }, options) => {
+      const globOptions = { includeDirectories: true, includeHidden: true, relativePaths: true };
+      const found = await files.glob(pattern, { ...options, ...globOptions, path: this.#realPath(path) });
       return { files: found.matches.map((info) => fileInfo(info)), truncated: isPartial(found) };
     });
   }
@@ -157,13 +172,13 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
     pattern: string,
     path?: string | null,
     glob?: string | null,
-    most?: number | null,
+    maxCount?: number | null,
   ): Promise<protocol.GrepResult> {
-    return this.#file("grep", { pattern, path }, async ({ files }, options) => {
-      const maxMatches = Math.min(most ?? 0, 2 ** 31);
+    return this.#runFileTool("grep", { pattern, path }, async ({ files }, options) => {
+      const maxMatches = Math.min(maxCount ?? 0, MAX_MATCHES);
       const found = await files.grep(pattern, {
         ...options,
-        path: this.#place(path ?? "/"),
+        path: this.#realPath(path ?? "/"),
         glob: glob ?? "",
         maxMatches,
       });
@@ -177,9 +192,12 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
   async uploadFiles(uploads: [string, Uint8Array][]): Promise<protocol.FileUploadResponse[]> {
     const responses = [];
     for (const [path, content] of uploads) {
-      const work: Work<null> = ({ files }, options) =>
-        files.write(this.#place(path), content, options).then(() => null);
-      responses.push({ path, error: await this.#run(work, transferError) });
+      const work: Work<null> = async ({ files }, options) => {
+        await files.write(this.#realPath(path), content, options);
+        return null;
+      };
+      const error = await this.#run(work, transferError);
+      responses.push({ path, error });
     }
     return responses;
   }
@@ -188,7 +206,10 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
     const responses = [];
     for (const path of paths) {
       const response = await this.#run<protocol.FileDownloadResponse>(
-        async ({ files }, options) => ({ path, content: await files.read(this.#place(path), options), error: null }),
+        async ({ files }, options) => {
+          const content = await files.read(this.#realPath(path), options);
+          return { path, content, error: null };
+        },
         (error) => ({ path, content: null, error: transferError(error) }),
       );
       responses.push(response);
@@ -196,8 +217,8 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
     return responses;
   }
 
-  /** The tools' default path is the root, by which they mean the project. */
-  #place(path: string): string {
+  /** Maps a tool's path to the sandbox's. The tools default to "/", by which they mean the project. */
+  #realPath(path: string): string {
     if (path === "/") return "/workspace";
     return ARTIFACTS.test(path) ? this.#artifacts + path : path;
   }
@@ -209,28 +230,43 @@ export class ThimbleBackend implements protocol.SandboxBackendProtocolV2 {
     throw new InvalidArgumentError("INVALID_ARGUMENT", message);
   }
 
-  #file<T>(name: string, args: Action["args"], work: Work<T>): Promise<T | { error: string }> {
-    // A large result is saved in the same step as its command, which a resume would run again.
+  #runFileTool<T>(name: string, args: Action["args"], work: Work<T>): Promise<T | { error: string }> {
+    // Never pause for an artifact: it is saved in the same step as its command, which a resume would run again.
     const action = ARTIFACTS.test(String(args.file_path)) ? undefined : { name, args };
     return this.#run<T | { error: string }>(work, ({ message }) => ({ error: message }), action);
   }
 
   /** Errors are returned, as one that is thrown ends the agent's run. With an `action`, an `ask` pauses the graph. */
-  async #run<T, E = T>(work: Work<T>, failed: (error: ThimbleError) => E, action?: Action): Promise<T | E> {
+  async #run<T, E = T>(work: Work<T>, onError: (error: ThimbleError) => E, action?: Action): Promise<T | E> {
     const thread = this.#currentThread();
     const config = runConfig();
     const attempt = (approval?: Approval) =>
-      this.#threads.use(thread, (sandbox) => work(sandbox, { signal: config?.signal }, approval));
+      this.#sandboxes.use(thread, (sandbox) => work(sandbox, { signal: config?.signal }, approval));
     try {
       return await (action ? this.#approvals.run(config, thread, action, attempt) : attempt());
     } catch (error) {
-      if (error instanceof ThimbleError) return failed(error);
+      if (error instanceof ThimbleError) return onError(error);
       throw error;
     }
   }
 }
 
-/** The gateway swaps in the edit only while it needs this approval. Otherwise the original would run. */
+/** Undefined if the chunks hold more than `maxBytes`. */
+async function collectUpTo(maxBytes: number, source: AsyncIterable<Uint8Array>): Promise<Buffer | undefined> {
+  const chunks = [];
+  let size = 0;
+  for await (const chunk of source) {
+    size += chunk.length;
+    if (size > maxBytes) return undefined;
+    chunks.push(chunk);
+  }
+  return Buffer.concat(chunks);
+}
+
+/**
+ * Runs a command that an approver edited. The gateway substitutes the edit only while the original still needs this
+ * approval. If a grant or a policy change has allowed the original meanwhile, the edit itself must be sent.
+ */
 async function execEdited(box: Sandbox, command: string, approval: Approval, options: CallOptions): Promise<Result> {
   const check = await box.check(command, options);
   if (check.verdict !== "allow" || check.approval === approval.id) return box.exec(command, options);
@@ -240,9 +276,10 @@ async function execEdited(box: Sandbox, command: string, approval: Approval, opt
 }
 
 function defaultApprover(client: Client): Client | undefined {
-  const [token, tokenFile] = [variable("APPROVER_TOKEN"), variable("APPROVER_TOKEN_FILE")];
+  const token = thimbleEnv("APPROVER_TOKEN");
+  const tokenFile = thimbleEnv("APPROVER_TOKEN_FILE");
   return (token ?? tokenFile) ? client.using({ token, tokenFile }) : undefined;
 }
 
-/** Outside a graph there is none, whatever its type says. */
+/** `getConfig` returns undefined outside a graph, though its type does not say so. */
 const runConfig = (): LangGraphRunnableConfig | undefined => getConfig();

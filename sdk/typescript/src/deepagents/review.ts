@@ -6,7 +6,7 @@ import { interrupt, type LangGraphRunnableConfig } from "@langchain/langgraph";
 import type { Client } from "../client.js";
 import { ApprovalRejectedError, ApprovalRequiredError, ThimbleError } from "../errors.js";
 import { type Approval, ApprovalSchema } from "../gen/thimble/v1/approvals_pb.js";
-import { Questioner, scratchpadOf } from "./questions.js";
+import { CallInterrupt, scratchpadOf } from "./interrupts.js";
 
 /** The tool call that needs approval, as the model made it. */
 export interface Action {
@@ -45,28 +45,31 @@ export class Approvals {
   ): Promise<T> {
     const scratchpad = scratchpadOf(config);
     if (!scratchpad) return attempt();
-    const questioner = new Questioner<ReviewRequest>(scratchpad, [thread, action]);
-    let question = questioner.earlierQuestion();
+    const callInterrupt = new CallInterrupt<ReviewRequest>(scratchpad, [thread, action]);
+    let question = callInterrupt.earlierQuestion();
     if (!question) {
       try {
         return await attempt();
       } catch (error) {
         if (!(error instanceof ApprovalRequiredError)) throw error;
-        question = reviewRequest(action, await this.client.approval(error.approvalId));
+        const pending = await this.client.approval(error.approvalId);
+        question = reviewRequest(action, pending);
       }
     }
-    const decision = review(questioner, question);
-    return attempt(await this.#decide(String(question.approval.tenant), String(question.approval.id), decision));
+    const decision = review(callInterrupt, question);
+    const approval = await this.#decide(String(question.approval.tenant), String(question.approval.id), decision);
+    return attempt(approval);
   }
 
-  /** Returns only if the call is to be made again. Where two people disagree, the rejection stands. */
+  /** Submits the decision, and throws unless the call is to be made again. If two people disagree, rejection wins. */
   async #decide(tenant: string, id: string, decision: Decision): Promise<Approval> {
     const approver = this.approver?.using({ tenant });
     const approves = decision.type === "approve" || decision.type === "edit";
     if (!approves && !approver) throw rejection(decision.message);
-    const approval = (approver && (await passOn(approver, id, decision))) ?? (await this.client.approval(id));
+    const submitted = approver ? await submitDecision(approver, id, decision) : undefined;
+    const approval = submitted ?? (await this.client.approval(id));
     if (!approves) {
-      // Someone else has approved it, so the model would only have to repeat the call.
+      // Someone else approved it meanwhile. Revoke that, or the model could run the call by repeating it.
       if (approval.state === "Approved") await approver?.revoke(id, { onBehalfOf: decision.onBehalfOf });
       throw rejection(decision.message);
     }
@@ -82,59 +85,69 @@ export class Approvals {
 function reviewRequest(action: Action, approval: Approval): ReviewRequest {
   const allowedDecisions: Decision["type"][] =
     approval.kind === "command" ? ["approve", "edit", "reject", "respond"] : ["approve", "reject", "respond"];
-  const reasons = approval.rules.map(({ policy, rule, reason }) => `${rule ? `${policy}/${rule}` : policy}: ${reason}`);
+  const reasons = approval.rules.map(({ policy, rule, reason }) => {
+    const name = rule ? `${policy}/${rule}` : policy;
+    return `${name}: ${reason}`;
+  });
+  const explanation = reasons.join("\n") || approval.reason;
   return {
-    actionRequests: [{ ...action, description: `${approval.command}\n${reasons.join("\n") || approval.reason}` }],
+    actionRequests: [{ ...action, description: `${approval.command}\n${explanation}` }],
     reviewConfigs: [{ actionName: action.name, allowedDecisions }],
     approval: toJson(ApprovalSchema, approval) as Record<string, unknown>,
   };
 }
 
 /** Pauses the graph until it is resumed with a decision. */
-function review(questioner: Questioner<ReviewRequest>, question: ReviewRequest): Decision {
+function review(callInterrupt: CallInterrupt<ReviewRequest>, question: ReviewRequest): Decision {
   const [action] = question.actionRequests;
   const [{ allowedDecisions }] = question.reviewConfigs;
   const hint = `Resume with { decisions: [{ type }] }, of the types ${allowedDecisions.join(", ")}.`;
-  const again = { ...question, actionRequests: [{ ...action, description: `${action.description}\n${hint}` }] };
+  const description = `${action.description}\n${hint}`;
+  const questionWithHint = { ...question, actionRequests: [{ ...action, description }] };
   // LangGraph replays a task's answers, so throwing on a malformed one would fail every later resume too.
-  for (let answer = questioner.ask(question); ; answer = interrupt(again)) {
-    const decision = parse(answer);
+  let answer = callInterrupt.ask(question);
+  for (;;) {
+    const decision = parseDecision(answer);
     if (decision && allowedDecisions.includes(decision.type)) return decision;
+    answer = interrupt(questionWithHint);
   }
 }
 
+/** A property of a value of any type, even null. */
 const field = (value: unknown, name: string) => (Object(value) as Record<string, unknown>)[name];
 
-function parse(answer: unknown): Decision | undefined {
+/** Undefined unless the answer holds exactly one well-formed decision. */
+function parseDecision(answer: unknown): Decision | undefined {
   const decisions = field(answer, "decisions") ?? [answer];
   if (!Array.isArray(decisions) || decisions.length !== 1) return undefined;
   const decision: unknown = decisions[0];
-  const command = field(field(field(decision, "editedAction"), "args"), "command");
+  const editedArgs = field(field(decision, "editedAction"), "args");
+  const command = field(editedArgs, "command");
   // An empty edit would approve the command as it was.
   if (field(decision, "type") === "edit" && (typeof command !== "string" || !command.trim())) return undefined;
   if (!Array.isArray(field(decision, "rules") ?? [])) return undefined;
   return decision as Decision | undefined;
 }
 
-/** Undefined if the approval is no longer pending. */
-async function passOn(approver: Client, id: string, decision: Decision): Promise<Approval | undefined> {
+/** Sends the decision to the gateway. Undefined if the approval is no longer pending. */
+async function submitDecision(approver: Client, id: string, decision: Decision): Promise<Approval | undefined> {
   const note = { message: decision.message, onBehalfOf: decision.onBehalfOf };
   switch (decision.type) {
     case "approve": {
       // To the gateway an empty list means all the rules, but a person who ticked none meant none.
       const forSession = decision.forSession === true && decision.rules?.length !== 0;
       const rules = forSession ? decision.rules : undefined;
-      return approver.approve(id, { ...note, forSession, rules }).catch(unlessDecided);
+      return approver.approve(id, { ...note, forSession, rules }).catch(ignoreAlreadyDecided);
     }
     case "edit":
       return approver.approve(id, { ...note, editedCommand: decision.editedAction.args.command });
     case "reject":
     case "respond":
-      return approver.reject(id, note).catch(unlessDecided);
+      return approver.reject(id, note).catch(ignoreAlreadyDecided);
   }
 }
 
-function unlessDecided(error: unknown): undefined {
+function ignoreAlreadyDecided(error: unknown): undefined {
   if (!(error instanceof ThimbleError && error.reason === "APPROVAL_CLOSED")) throw error;
 }
 
