@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::coordination::v1::{Lease as Object, LeaseSpec},
+    api::coordination::v1::{Lease as LeaseObject, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::MicroTime,
 };
 use kube::{Api, api::PostParams};
@@ -15,7 +15,7 @@ use tokio::{
 };
 
 const NAME: &str = "thimble-operator";
-const SECONDS: u8 = 10;
+const LEASE_SECONDS: u8 = 10;
 /// The leader gives up this long before others may take over.
 const MARGIN: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
@@ -23,11 +23,26 @@ const POLL_EVERY: Duration = Duration::from_millis(700);
 
 pub struct Lease {
     kubernetes: Kubernetes,
-    api: Api<Object>,
+    api: Api<LeaseObject>,
     identity: String,
+    /// Until when this replica may write as the leader.
     deadline: watch::Sender<Instant>,
-    /// Another's lease, and since when it has been unchanged. Clocks are never compared across machines.
-    seen: Option<(Option<String>, Instant)>,
+    observed: Option<Observed>,
+}
+
+/// The lease as last seen while it was not ours. It has run out once it has stayed unchanged for its duration by our
+/// own clock, so clocks are never compared across machines.
+struct Observed {
+    version: Option<String>,
+    since: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Attempt {
+    /// Takes the lease if it is ours, free or has run out.
+    Acquire,
+    /// Takes the lease only if it is still ours.
+    Renew,
 }
 
 impl Lease {
@@ -38,16 +53,17 @@ impl Lease {
             api,
             identity: identity.to_owned(),
             deadline: watch::Sender::new(Instant::now()),
-            seen: None,
+            observed: None,
         }
     }
 
-    /// Each term has its own deadline, so the next one cannot revive what is left of this.
+    /// Waits for the lease, and returns the new term's deadline. Each term has its own, so that work left over from the
+    /// last term cannot write again during this one.
     pub async fn acquire(&mut self) -> watch::Receiver<Instant> {
         self.deadline.send_replace(Instant::now());
         self.deadline = watch::Sender::new(Instant::now());
         loop {
-            match self.take(true).await {
+            match self.try_take(Attempt::Acquire).await {
                 Ok(true) => return self.deadline.subscribe(),
                 Err(error) if !error.is_conflict() => tracing::warn!(%error, "cannot reach the lease"),
                 _ => {}
@@ -63,13 +79,14 @@ impl Lease {
             let renewal = async {
                 sleep(RENEW_EVERY).await;
                 loop {
-                    match self.take(false).await {
+                    match self.try_take(Attempt::Renew).await {
                         Ok(held) => break held,
                         Err(_) => sleep(POLL_EVERY).await,
                     }
                 }
             };
-            if timeout_at(deadline, renewal).await != Ok(true) || Instant::now() > deadline {
+            let is_renewed = timeout_at(deadline, renewal).await == Ok(true);
+            if !is_renewed || Instant::now() > deadline {
                 return;
             }
         }
@@ -77,30 +94,33 @@ impl Lease {
 
     pub async fn release(&mut self) {
         self.deadline.send_replace(Instant::now());
-        if let Ok(mut lease) = self.kubernetes.call(self.api.get(NAME)).await
-            && let Some(spec) = lease.spec.as_mut().filter(|spec| spec.holder_identity.as_ref() == Some(&self.identity))
-        {
+        let Ok(mut lease) = self.kubernetes.call(self.api.get(NAME)).await else { return };
+        let Some(spec) = &mut lease.spec else { return };
+        if spec.holder_identity.as_ref() == Some(&self.identity) {
             spec.holder_identity = None;
             let _ = self.kubernetes.call(self.api.replace(NAME, &PostParams::default(), &lease)).await;
         }
     }
 
-    async fn take(&mut self, from_others: bool) -> Result<bool, ApiError> {
-        let (began, duration) = (Instant::now(), Duration::from_secs(SECONDS.into()));
+    /// Returns whether this replica now holds the lease.
+    async fn try_take(&mut self, attempt: Attempt) -> Result<bool, ApiError> {
+        let began = Instant::now();
+        let duration = Duration::from_secs(LEASE_SECONDS.into());
         let mut lease = self.kubernetes.call(self.api.get_opt(NAME)).await?.unwrap_or_default();
-        let (version, holder) =
-            (lease.metadata.resource_version.clone(), lease.spec.take().and_then(|spec| spec.holder_identity));
+        let version = lease.metadata.resource_version.clone();
+        let holder = lease.spec.take().and_then(|spec| spec.holder_identity);
         if holder.as_ref() != Some(&self.identity) {
-            self.seen.take_if(|(seen, _)| *seen != version);
-            let unchanged_for = self.seen.get_or_insert((version.clone(), Instant::now())).1.elapsed();
-            if !from_others || holder.is_some() && unchanged_for < duration {
+            self.observed.take_if(|observed| observed.version != version);
+            let observed = self.observed.get_or_insert(Observed { version: version.clone(), since: Instant::now() });
+            let is_held_by_another = holder.is_some() && observed.since.elapsed() < duration;
+            if attempt == Attempt::Renew || is_held_by_another {
                 return Ok(false);
             }
         }
         lease.metadata.name = Some(NAME.into());
         lease.spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(SECONDS.into()),
+            lease_duration_seconds: Some(LEASE_SECONDS.into()),
             renew_time: Some(MicroTime(Timestamp::now())),
             ..LeaseSpec::default()
         });

@@ -1,9 +1,11 @@
 //! Applies a template's `podTemplate` and `root`. Only what is listed here is allowed, so a field that Kubernetes
 //! adds later cannot undo an invariant.
+//!
+//! An `at` is the path of the value in hand, such as `podTemplate.spec.volumes[0]`, for use in error messages.
 
 use std::path::{Component, Path};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use thimble_model::{
     entitlements::Size,
     install::CONTAINER,
@@ -13,7 +15,7 @@ use thimble_policy::{HOME, WORKSPACE};
 
 use super::{PodSettings, pod::restricted};
 
-const SCHEDULING: [&str; 7] = [
+const SCHEDULING_FIELDS: [&str; 7] = [
     "nodeSelector",
     "affinity",
     "tolerations",
@@ -22,7 +24,7 @@ const SCHEDULING: [&str; 7] = [
     "schedulerName",
     "resourceClaims",
 ];
-const SIDECAR: [&str; 13] = [
+const SIDECAR_FIELDS: [&str; 13] = [
     "name",
     "image",
     "imagePullPolicy",
@@ -39,7 +41,8 @@ const SIDECAR: [&str; 13] = [
 ];
 /// What package managers need.
 const ROOT_CAPABILITIES: [&str; 6] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"];
-/// The sandbox's place among the containers of the pod that is being customized.
+/// The indexes of Thimble's own containers in the pod that is being customized.
+const INSTALLER: usize = 0;
 const SANDBOX: usize = 1;
 
 /// Returns the sum of the sidecars' limits.
@@ -53,11 +56,12 @@ pub fn customize(pod: &mut Value, template: &SandboxTemplateSpec, settings: &Pod
             pod["metadata"][part][key] = json!(value);
         }
     }
-    let (spec, mut sidecars) = (&mut pod["spec"], Size::default());
+    let spec = &mut pod["spec"];
+    let mut sidecars = Size::default();
     for (field, value) in &given.spec {
         let at = format!("podTemplate.spec.{field}");
         match field.as_str() {
-            _ if SCHEDULING.contains(&field.as_str()) => spec[field] = value.clone(),
+            _ if SCHEDULING_FIELDS.contains(&field.as_str()) => spec[field] = value.clone(),
             "hostUsers" => spec[field] = value.clone(),
             "imagePullSecrets" => {
                 append(&mut spec[field], items(value, &at)?.into_iter().map(|(item, _)| item.clone()))
@@ -82,49 +86,53 @@ pub fn customize(pod: &mut Value, template: &SandboxTemplateSpec, settings: &Pod
         }
     }
     if template.root {
-        let is_sandboxed = template
-            .runtime_class_name
-            .as_ref()
-            .is_some_and(|class| settings.sandboxed_runtime_classes.contains(&class.to_string()));
-        if !is_sandboxed && spec["hostUsers"] != false {
-            return Err("root needs podTemplate.spec.hostUsers: false, or a runtimeClassName among the chart's \
-                        sandboxes.sandboxedRuntimeClasses, or it would be root on the node."
-                .into());
-        }
-        spec["containers"][SANDBOX]["securityContext"] = json!({
-            "runAsUser": 0,
-            "runAsNonRoot": false,
-            "allowPrivilegeEscalation": false,
-            "capabilities": {"drop": ["ALL"], "add": ROOT_CAPABILITIES},
-        });
-        // It makes the sandbox's directories, which must belong to the sandbox's user.
-        spec["containers"][0]["securityContext"]["runAsUser"] = json!(0);
-        spec["containers"][0]["securityContext"]["runAsNonRoot"] = json!(false);
+        run_as_root(spec, template, settings)?;
     }
     Ok(sidecars)
 }
 
+fn run_as_root(spec: &mut Value, template: &SandboxTemplateSpec, settings: &PodSettings) -> Result<(), String> {
+    let runtime_class = template.runtime_class_name.as_ref();
+    let is_sandboxed =
+        runtime_class.is_some_and(|class| settings.sandboxed_runtime_classes.contains(&class.to_string()));
+    let has_user_namespace = spec["hostUsers"] == false;
+    if !is_sandboxed && !has_user_namespace {
+        return Err("root needs podTemplate.spec.hostUsers: false, or a runtimeClassName among the chart's \
+                    sandboxes.sandboxedRuntimeClasses, or it would be root on the node."
+            .into());
+    }
+    spec["containers"][SANDBOX]["securityContext"] = json!({
+        "runAsUser": 0,
+        "runAsNonRoot": false,
+        "allowPrivilegeEscalation": false,
+        "capabilities": {"drop": ["ALL"], "add": ROOT_CAPABILITIES},
+    });
+    // The installer makes the sandbox's directories, which must belong to the sandbox's user.
+    spec["containers"][INSTALLER]["securityContext"]["runAsUser"] = json!(0);
+    spec["containers"][INSTALLER]["securityContext"]["runAsNonRoot"] = json!(false);
+    Ok(())
+}
+
 /// Shared storage is forced read-only, since it would be a channel between sessions.
 fn read_only_volume(given: &Value, at: &str) -> Result<Value, String> {
-    only(given, &["name", "emptyDir", "configMap", "image", "persistentVolumeClaim", "nfs"], at)?;
-    own_name(given, at)?;
+    check_fields(given, &["name", "emptyDir", "configMap", "image", "persistentVolumeClaim", "nfs"], at)?;
+    check_name(given, at)?;
     if given["persistentVolumeClaim"]["claimName"].as_str().is_some_and(|name| name.starts_with("session-")) {
         return Err(format!("{at}: a claim named session-... holds another session's files."));
     }
     let mut volume = given.clone();
     for kind in ["persistentVolumeClaim", "nfs"] {
-        volume
-            .get_mut(kind)
-            .and_then(Value::as_object_mut)
-            .and_then(|source| source.insert("readOnly".into(), json!(true)));
+        if let Some(Value::Object(source)) = volume.get_mut(kind) {
+            source.insert("readOnly".into(), json!(true));
+        }
     }
     Ok(volume)
 }
 
 fn extend_sandbox(sandbox: &mut Value, given: &Value, at: &str) -> Result<(), String> {
-    only(given, &["name", "imagePullPolicy", "volumeMounts", "resources"], at)?;
+    check_fields(given, &["name", "imagePullPolicy", "volumeMounts", "resources"], at)?;
     sandbox["imagePullPolicy"] = given["imagePullPolicy"].clone();
-    for (mount, at) in mounts(given, at)? {
+    for (mount, at) in checked_mounts(given, at)? {
         // What is mounted among the session's files would be saved with them, and could not be restored.
         let path = Path::new("/").join(mount["mountPath"].as_str().unwrap_or_default());
         let overlaps = |own: &&str| path.starts_with(own) || Path::new(own).starts_with(&path);
@@ -136,7 +144,7 @@ fn extend_sandbox(sandbox: &mut Value, given: &Value, at: &str) -> Result<(), St
         append(&mut sandbox["volumeMounts"], [mount.clone()]);
     }
     let at = format!("{at}.resources");
-    only(&given["resources"], &["limits", "claims"], &at)?;
+    check_fields(&given["resources"], &["limits", "claims"], &at)?;
     sandbox["resources"]["claims"] = given["resources"]["claims"].clone();
     for (name, amount) in given["resources"]["limits"].as_object().into_iter().flatten() {
         if !name.contains('/') {
@@ -147,19 +155,22 @@ fn extend_sandbox(sandbox: &mut Value, given: &Value, at: &str) -> Result<(), St
     Ok(())
 }
 
+/// The sidecar with a restricted security context, and its limits.
 fn sidecar(given: &Value, at: &str) -> Result<(Value, Size), String> {
-    only(given, &SIDECAR, at)?;
-    own_name(given, at)?;
-    mounts(given, at)?;
+    check_fields(given, &SIDECAR_FIELDS, at)?;
+    check_name(given, at)?;
+    checked_mounts(given, at)?;
     for (field, allowed) in [("env", &["name", "value"][..]), ("ports", &["name", "containerPort", "protocol"])] {
-        items(&given[field], &format!("{at}.{field}"))?.iter().try_for_each(|(item, at)| only(item, allowed, at))?;
+        for (item, at) in items(&given[field], &format!("{at}.{field}"))? {
+            check_fields(item, allowed, &at)?;
+        }
     }
     for probe in ["livenessProbe", "startupProbe"] {
         if ["httpGet", "tcpSocket"].iter().any(|kind| !given[probe][kind]["host"].is_null()) {
             return Err(not_allowed(&format!("{at}.{probe}'s host")));
         }
     }
-    only(
+    check_fields(
         &given["securityContext"],
         &["runAsUser", "runAsGroup", "readOnlyRootFilesystem"],
         &format!("{at}.securityContext"),
@@ -169,7 +180,9 @@ fn sidecar(given: &Value, at: &str) -> Result<(Value, Size), String> {
     }
     let limit = |name: &str| {
         let amount = &given["resources"]["limits"][name];
-        amount.as_str().map_or_else(|| amount.to_string(), str::to_owned).parse::<Quantity>()
+        // A quantity may be written as a string or as a number.
+        let text = amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);
+        text.parse::<Quantity>()
     };
     let required =
         |name| limit(name).map_err(|error| format!("{at}.resources.limits.{name} {error}: it counts against quotas."));
@@ -187,30 +200,32 @@ fn sidecar(given: &Value, at: &str) -> Result<(Value, Size), String> {
     Ok((container, size))
 }
 
-fn mounts<'a>(container: &'a Value, at: &str) -> Result<Vec<(&'a Value, String)>, String> {
+fn checked_mounts<'a>(container: &'a Value, at: &str) -> Result<Vec<(&'a Value, String)>, String> {
     let mounts = items(&container["volumeMounts"], &format!("{at}.volumeMounts"))?;
     for (mount, at) in &mounts {
-        only(mount, &["name", "mountPath", "subPath", "readOnly"], at)?;
-        own_name(mount, at)?;
+        check_fields(mount, &["name", "mountPath", "subPath", "readOnly"], at)?;
+        check_name(mount, at)?;
     }
     Ok(mounts)
 }
 
-fn own_name(object: &Value, at: &str) -> Result<(), String> {
+/// Names that begin with `thimble` are reserved for Thimble's own volumes and containers.
+fn check_name(object: &Value, at: &str) -> Result<(), String> {
     match object["name"].as_str() {
         Some(name) if !name.starts_with("thimble") => Ok(()),
         _ => Err(format!("{at} needs a name, and one that does not begin with thimble.")),
     }
 }
 
-fn only(object: &Value, allowed: &[&str], at: &str) -> Result<(), String> {
-    let empty = Map::new();
-    let fields =
-        if object.is_null() { &empty } else { object.as_object().ok_or_else(|| format!("{at} must be an object."))? };
-    fields
-        .keys()
-        .find(|key| !allowed.contains(&key.as_str()))
-        .map_or(Ok(()), |key| Err(not_allowed(&format!("{at}.{key}"))))
+fn check_fields(object: &Value, allowed: &[&str], at: &str) -> Result<(), String> {
+    if object.is_null() {
+        return Ok(());
+    }
+    let fields = object.as_object().ok_or_else(|| format!("{at} must be an object."))?;
+    match fields.keys().find(|key| !allowed.contains(&key.as_str())) {
+        Some(key) => Err(not_allowed(&format!("{at}.{key}"))),
+        None => Ok(()),
+    }
 }
 
 fn not_allowed(at: &str) -> String {
@@ -219,7 +234,10 @@ fn not_allowed(at: &str) -> String {
 
 /// The items of a list, each with its path.
 fn items<'a>(list: &'a Value, at: &str) -> Result<Vec<(&'a Value, String)>, String> {
-    let list = if list.is_null() { &[][..] } else { list.as_array().ok_or_else(|| format!("{at} must be a list."))? };
+    if list.is_null() {
+        return Ok(Vec::new());
+    }
+    let list = list.as_array().ok_or_else(|| format!("{at} must be a list."))?;
     Ok(list.iter().enumerate().map(|(index, item)| (item, format!("{at}[{index}]"))).collect())
 }
 

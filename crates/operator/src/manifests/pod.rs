@@ -1,4 +1,6 @@
-//! The sandbox pod.
+//! The sandbox pod and its volume claim.
+//!
+//! The first container installs the daemon's binary into a shared volume, and the second is the sandbox, which runs it.
 
 use std::net::IpAddr;
 
@@ -12,13 +14,15 @@ use thimble_model::{
 };
 use thimble_policy::{HOME, WORKSPACE};
 use thimble_proto::pod::{BIN_DIR, DATA_DIR, KEPT_DIR, STATE_DIR, TRUST_DIR, UID_VARIABLE, VOLUME_DIR};
-use thimble_runtime::cluster::sandbox::Claim;
+use thimble_runtime::cluster::{owned_by, sandbox::Claim};
 
-use super::{customize::customize, owned_by};
+use super::customize::customize;
 
-/// On a volume claim: the session's last pod when the claim was made. That pod's files are not on it.
+/// An annotation of a volume claim: the UID of the session's last pod when the claim was made. That pod's files are not
+/// on the volume.
 pub const MADE_AFTER_POD: &str = "thimble.dev/made-after-pod";
 const GROUP: u32 = 1000;
+/// The annotation that is mounted as the sandbox's /etc/passwd.
 const PASSWD: &str = "thimble.dev/passwd";
 /// Long enough to save a workspace during a drain. The operator ends the pod as soon as that is done.
 const GRACE_SECONDS: u32 = 120;
@@ -43,15 +47,16 @@ pub struct PodSettings {
     pub sandboxed_runtime_classes: Vec<String>,
 }
 
-/// Pods made from equal blueprints are interchangeable.
+/// A pod's manifest without its name, owner and user id. Pods made from equal blueprints are interchangeable.
 pub struct Blueprint {
     pod: Value,
+    /// A hash of the manifest and the template's UID.
     pub revision: String,
     /// What such a pod counts against quotas.
     pub cost: Size,
 }
 
-/// What a session's pod takes from the session, where a warm pod takes it from the template.
+/// The settings in which a session's pod can differ from its template's warm pods.
 #[derive(Clone, Copy)]
 pub struct Shape<'a> {
     pub image: &'a str,
@@ -78,7 +83,7 @@ impl Blueprint {
         let build = || {
             Size::of(&template.spec).check_minimum()?;
             check_template_rules(&template.spec, protected)?;
-            let mut pod = hardened(template, shape, settings, dns);
+            let mut pod = base_pod(template, shape, settings, dns);
             let sidecars = customize(&mut pod, &template.spec, settings)?;
             let revision = short_hash([template.uid().unwrap_or_default(), pod.to_string()]);
             pod["metadata"]["labels"][label::REVISION] = json!(revision);
@@ -105,13 +110,10 @@ impl Blueprint {
             }
         }
         pod["metadata"]["ownerReferences"] = json!(owned_by(session));
-        for volume in pod["spec"]["volumes"]
-            .as_array_mut()
-            .into_iter()
-            .flatten()
-            .filter(|volume| volume["name"] == "thimble-volume")
-        {
-            volume["persistentVolumeClaim"]["claimName"] = json!(session.child_name());
+        for volume in pod["spec"]["volumes"].as_array_mut().into_iter().flatten() {
+            if volume["name"] == "thimble-volume" {
+                volume["persistentVolumeClaim"]["claimName"] = json!(session.child_name());
+            }
         }
         pod
     }
@@ -121,9 +123,11 @@ impl Blueprint {
         let mut pod = self.pod.clone();
         pod["metadata"]["name"] = json!(name);
         pod["metadata"]["annotations"][annotation::TERM] = json!(term);
-        let unique = 100_000 + u32::from_str_radix(&short_hash([user_seed])[..7], 16).unwrap_or(0);
-        // A user namespace maps few ids, and has its own count.
-        let user = if pod["spec"]["hostUsers"] == false { 1000 } else { unique };
+        let hash = short_hash([user_seed]);
+        let unique_user = 100_000 + u32::from_str_radix(&hash[..7], 16).unwrap_or(0);
+        // A user namespace maps too few ids for that, and its processes are counted apart anyway.
+        let has_user_namespace = pod["spec"]["hostUsers"] == false;
+        let user = if has_user_namespace { 1000 } else { unique_user };
         pod["spec"]["securityContext"]["runAsUser"] = json!(user);
         pod["metadata"]["annotations"][PASSWD] = json!(format!(
             "root:x:0:0::/root:/bin/sh\nsandbox:x:{user}:{GROUP}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
@@ -137,7 +141,7 @@ fn pod_name(seed: &str) -> String {
     format!("sandbox{}-0", &seed[..16])
 }
 
-/// It follows from the session and its last pod, so a repeated write cannot make a second pod.
+/// The name is derived from the session and its last pod, so that a repeated create cannot make a second pod.
 pub fn session_pod_name(session: &SandboxSession, is_free: impl Fn(&str) -> bool) -> String {
     let mut seed = short_hash([session.id(), session.state().pod_uid.as_deref().unwrap_or_default()]);
     while !is_free(&pod_name(&seed)) {
@@ -146,11 +150,15 @@ pub fn session_pod_name(session: &SandboxSession, is_free: impl Fn(&str) -> bool
     pod_name(&seed)
 }
 
-/// What makes a pod a session's.
+/// The metadata that assigns a pod to a session.
 pub fn claim_metadata(session: &SandboxSession, claim: &Claim) -> Value {
     json!({
         "labels": {label::SESSION: session.name_any(), label::SESSION_UID: session.id()},
-        "annotations": {annotation::CLAIM: json!(claim).to_string(), SAFE_TO_EVICT: "false", "karpenter.sh/do-not-disrupt": "true"},
+        "annotations": {
+            annotation::CLAIM: json!(claim).to_string(),
+            SAFE_TO_EVICT: "false",
+            "karpenter.sh/do-not-disrupt": "true",
+        },
         "ownerReferences": owned_by(session),
     })
 }
@@ -172,22 +180,37 @@ pub fn volume_claim(session: &SandboxSession, claim: &VolumeClaim, size: Size) -
     })
 }
 
+/// A container's security context under Pod Security `restricted`.
 pub fn restricted() -> Value {
-    json!({"runAsNonRoot": true, "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
+    json!({
+        "runAsNonRoot": true,
+        "allowPrivilegeEscalation": false,
+        "readOnlyRootFilesystem": true,
+        "capabilities": {"drop": ["ALL"]},
+    })
 }
 
-fn hardened(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings, dns: IpAddr) -> Value {
-    let Shape { image, size, durable } = shape;
-    let spec = &template.spec;
-    let request = |given: Option<Quantity>, limit: Quantity, parts, step| {
-        given.map_or(limit.share(parts, step), |given| given.min(limit))
-    };
-    let mebibyte = Quantity::mebibytes(1);
+/// The request that the template gives, up to the limit. By default, one in `parts` of the limit, rounded up to `step`.
+fn request(given: Option<Quantity>, limit: Quantity, parts: u128, step: Quantity) -> Quantity {
+    given.map_or(limit.share(parts, step), |given| given.min(limit))
+}
+
+struct Storage {
+    volumes: Vec<Value>,
+    installer_mounts: Vec<Value>,
+    sandbox_mounts: Vec<Value>,
+}
+
+fn storage(durable: bool, is_root: bool) -> Storage {
     let files = if durable { "thimble-volume" } else { "thimble-data" };
+    let passwd_field = format!("metadata.annotations['{PASSWD}']");
     let mut volumes = vec![
         json!({"name": "thimble-data", "emptyDir": {}}),
         json!({"name": "thimble-trust", "configMap": {"name": TRUST_CONFIG_MAP}}),
-        json!({"name": "thimble-passwd", "downwardAPI": {"items": [{"path": "passwd", "fieldRef": {"fieldPath": format!("metadata.annotations['{PASSWD}']")}}]}}),
+        json!({
+            "name": "thimble-passwd",
+            "downwardAPI": {"items": [{"path": "passwd", "fieldRef": {"fieldPath": passwd_field}}]},
+        }),
     ];
     let mut installer_mounts = vec![json!({"name": "thimble-data", "mountPath": DATA_DIR})];
     if durable {
@@ -206,10 +229,20 @@ fn hardened(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings
     if durable {
         mounts.push(json!({"name": files, "subPath": "kept", "mountPath": KEPT_DIR}));
     }
-    if !spec.root {
+    if !is_root {
         mounts
             .push(json!({"name": "thimble-passwd", "subPath": "passwd", "mountPath": "/etc/passwd", "readOnly": true}));
     }
+    Storage { volumes, installer_mounts, sandbox_mounts: mounts }
+}
+
+/// The pod before the template's `podTemplate` and `root` are applied.
+fn base_pod(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings, dns: IpAddr) -> Value {
+    let Shape { image, size, durable } = shape;
+    let spec = &template.spec;
+    let Storage { volumes, installer_mounts, sandbox_mounts } = storage(durable, spec.root);
+    let pull_secrets: Vec<_> = settings.daemon_pull_secrets.iter().map(|name| json!({"name": name})).collect();
+    let mebibyte = Quantity::mebibytes(1);
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -225,7 +258,7 @@ fn hardened(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings
             "dnsConfig": {"nameservers": [dns]},
             "runtimeClassName": spec.runtime_class_name,
             "terminationGracePeriodSeconds": GRACE_SECONDS,
-            "imagePullSecrets": settings.daemon_pull_secrets.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
+            "imagePullSecrets": pull_secrets,
             "securityContext": {
                 "runAsNonRoot": true,
                 "runAsGroup": GROUP,
@@ -267,7 +300,7 @@ fn hardened(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings
                         "limits": {"cpu": size.cpu, "memory": size.memory, "ephemeral-storage": size.disk},
                     },
                     "securityContext": restricted(),
-                    "volumeMounts": mounts,
+                    "volumeMounts": sandbox_mounts,
                 },
             ],
         },

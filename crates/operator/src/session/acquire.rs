@@ -1,148 +1,194 @@
-//! Gets a session its pod.
+//! Gets a session its pod, by claiming a warm one or creating one.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::{Api, Resource, ResourceExt, api::PostParams};
-use serde_json::json;
+use kube::{Api, Resource, ResourceExt, api::PostParams, core::Request};
+use serde_json::{Value, json};
 use thimble_model::{
     entitlements::Entitlements,
     names::random_id,
-    resources::{Cause, Problem},
+    resources::{Cause, Problem, SandboxSession},
 };
 use thimble_runtime::{
-    cluster::{ApiError, Key},
+    cluster::{ApiError, Cluster, Key, SandboxPod, sandbox::Claim},
     metrics,
 };
 use tokio::time::Instant;
 
 use super::{
-    Pass,
-    claim::{self, Past},
+    claim::{self, History},
+    pass::Pass,
 };
 use crate::{
-    admission::Reservation,
-    manifests::{self, Blueprint, Shape},
-    pool::rejection,
+    admission::{Ledger, Reservation},
+    api::pod_rejection,
+    manifests::{self, Blueprint, PodSettings, Shape},
 };
 
-const RETRY_REJECTED: Duration = Duration::from_secs(5);
+const RETRY_AFTER_CONFLICT: Duration = Duration::from_millis(1);
+const RETRY_AFTER_REJECTION: Duration = Duration::from_secs(5);
+const VOLUME_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
+pub struct PodAcquirer {
+    pub cluster: Arc<Cluster>,
+    pub ledger: Arc<Ledger>,
+    pub pod_settings: PodSettings,
+    pub term: String,
+}
+
+pub enum Acquisition {
+    /// The claim was written, or met a conflict and is about to be tried again.
+    UnderWay,
+    Blocked(Problem),
+}
+
+#[derive(PartialEq)]
 enum Volume {
-    AsLeft,
+    /// It holds the files that the last pod left, or the session has never had one.
+    Intact,
     BeingDeleted,
+    /// It is gone, or was created again after the last pod.
     Lost,
 }
 
-impl Pass<'_> {
-    /// Claims a warm pod, or makes one.
-    pub(super) async fn acquire(&mut self) -> anyhow::Result<Result<(), Problem>> {
-        let (operator, session) = (self.operator, self.session.clone());
-        let fate = self.upkeep(|upkeep| {
-            upkeep.needed_since.get_or_insert_with(Instant::now);
-            upkeep.fate.clone()
+struct Admitted<'a> {
+    entitlements: &'a Entitlements,
+    blueprint: Blueprint,
+    reservation: Reservation,
+}
+
+impl PodAcquirer {
+    pub(super) async fn acquire(&self, pass: &mut Pass<'_>) -> Result<Acquisition, ApiError> {
+        let session = pass.session.clone();
+        let pod_end_message = pass.with_memory(|memory| {
+            memory.needs_pod_since.get_or_insert_with(Instant::now);
+            memory.pod_end_message.clone()
         });
-        if session.state().incarnation.is_none() {
-            // A session keeps its first image, and the first place of its files, for life.
-            operator.cluster.refresh_settings(&session).await?;
-            self.terms = operator.cluster.entitlements(&session);
+        if is_first_pod(&session) {
+            // A session keeps its first image and its first kind of storage for life, so these must not be stale.
+            self.cluster.refresh_settings(&session).await?;
+            pass.entitlements = self.cluster.entitlements(&session);
         }
-        let is_volume_lost = match self.check_volume().await? {
-            Volume::AsLeft => false,
-            Volume::Lost => true,
-            Volume::BeingDeleted => {
-                self.look_within(Duration::from_secs(1));
-                return Ok(Err(Cause::Starting.because("Waiting for its volume claim, which was deleted, to go.")));
-            }
-        };
-        let admit = || {
-            let terms = self.terms.as_ref().map_err(Clone::clone)?;
-            if let Some(refused) = terms.refused.as_ref().filter(|_| session.state().incarnation.is_none()) {
-                return Err(refused.clone());
-            }
-            let image = session.state().image.as_ref().unwrap_or(&terms.template.spec.image);
-            let shape = Shape { image, size: terms.size, durable: terms.volume.is_some() };
-            let blueprint = operator.blueprint(&terms.template, shape)?;
-            let past = Past { fate: fate.as_deref(), is_volume_lost };
-            let claim = claim::next(&session, terms, blueprint.cost, random_id(), past);
-            Ok((
-                operator.ledger.admit(&operator.cluster, &session, terms, claim, &blueprint.revision)?,
-                blueprint,
-                terms,
-            ))
-        };
-        let (reservation, blueprint, terms) = match admit() {
+        let volume = self.check_volume(&session).await?;
+        if volume == Volume::BeingDeleted {
+            pass.requeue_within(VOLUME_POLL_INTERVAL);
+            let problem = Cause::Starting.because("Waiting for its volume claim, which was deleted, to go.");
+            return Ok(Acquisition::Blocked(problem));
+        }
+        let history = History { pod_end_message: pod_end_message.as_deref(), is_volume_lost: volume == Volume::Lost };
+        let admitted = match self.admit(pass, history) {
             Ok(admitted) => admitted,
-            Err(problem) => return Ok(Err(problem)),
+            Err(problem) => return Ok(Acquisition::Blocked(problem)),
         };
-        let written = match &reservation.warm {
-            Some(pod) => {
-                let patch = json!({"metadata": manifests::claim_metadata(&session, &reservation.claim)});
-                // The pod may have changed, perhaps by an earlier attempt at this very write.
-                operator.cluster.pods.patch_unchanged(&pod.key(), &pod.version, patch).await.map(|pod| pod.is_some())
-            }
-            None => self.make_pod(terms, &blueprint, &reservation).await,
+        let written = match &admitted.reservation.warm_pod {
+            Some(pod) => self.claim_warm_pod(pod, &session, &admitted.reservation.claim).await,
+            None => self.create_pod(&session, &admitted).await,
         };
-        if written.as_ref().is_err_and(|error| !error.is_definite()) {
-            written?;
-            return Ok(Ok(()));
-        }
-        operator.ledger.release(session.id());
+        let reservation = admitted.reservation;
         match written {
-            Ok(true) => metrics::CLAIMS
-                .with_label_values(&[if reservation.warm.is_some_and(|pod| pod.is_usable()) { "warm" } else { "cold" }])
-                .inc(),
-            Ok(false) => self.look_within(Duration::from_millis(1)),
-            Err(error) => {
-                operator.wake_waiting(&reservation.claim.account);
-                self.look_within(RETRY_REJECTED);
-                return Ok(Err(rejection(&error)));
+            Ok(true) => {
+                self.ledger.release(session.id());
+                let start = if reservation.warm_pod.is_some_and(|pod| pod.is_usable()) { "warm" } else { "cold" };
+                metrics::CLAIMS.with_label_values(&[start]).inc();
+                Ok(Acquisition::UnderWay)
             }
+            Ok(false) => {
+                self.ledger.release(session.id());
+                pass.requeue_within(RETRY_AFTER_CONFLICT);
+                Ok(Acquisition::UnderWay)
+            }
+            Err(error) if error.is_definite() => {
+                self.ledger.release(session.id());
+                self.ledger.wake_waiting(&reservation.claim.account);
+                pass.requeue_within(RETRY_AFTER_REJECTION);
+                Ok(Acquisition::Blocked(pod_rejection(&error)))
+            }
+            // The write may have happened. The reservation stays, so that the retry repeats the same write.
+            Err(error) => Err(error),
         }
-        Ok(Ok(()))
     }
 
-    /// Whether the volume claim, if the session has had one, still holds its files.
-    async fn check_volume(&self) -> Result<Volume, ApiError> {
-        let status = self.session.state();
+    async fn check_volume(&self, session: &SandboxSession) -> Result<Volume, ApiError> {
+        let status = session.state();
         if status.durable != Some(true) {
-            return Ok(Volume::AsLeft);
+            return Ok(Volume::Intact);
         }
-        let kubernetes = &self.operator.cluster.kubernetes;
-        let claims =
-            Api::<PersistentVolumeClaim>::namespaced(kubernetes.client().clone(), self.session.namespace_name());
-        Ok(match kubernetes.call(claims.get_metadata_opt(&self.session.child_name())).await? {
-            Some(found) if found.metadata.deletion_timestamp.is_some() => Volume::BeingDeleted,
-            Some(found) if found.annotations().get(manifests::MADE_AFTER_POD) != status.pod_uid.as_ref() => {
-                Volume::AsLeft
-            }
-            _ => Volume::Lost,
-        })
+        let kubernetes = &self.cluster.kubernetes;
+        let api = Api::<PersistentVolumeClaim>::namespaced(kubernetes.client().clone(), session.namespace_name());
+        let Some(volume) = kubernetes.call(api.get_metadata_opt(&session.child_name())).await? else {
+            return Ok(Volume::Lost);
+        };
+        if volume.metadata.deletion_timestamp.is_some() {
+            return Ok(Volume::BeingDeleted);
+        }
+        let is_newer_than_last_pod = volume.annotations().get(manifests::MADE_AFTER_POD) == status.pod_uid.as_ref();
+        Ok(if is_newer_than_last_pod { Volume::Lost } else { Volume::Intact })
     }
 
-    /// Says whether it made the pod now.
-    async fn make_pod(
-        &self,
-        terms: &Entitlements,
-        blueprint: &Blueprint,
-        reservation: &Reservation,
-    ) -> Result<bool, ApiError> {
-        let (cluster, session) = (&self.operator.cluster, &self.session);
-        if let Some(volume) = &terms.volume {
-            let request =
-                kube::core::Request::new(PersistentVolumeClaim::url_path(&(), Some(session.namespace_name())));
-            let body = manifests::volume_claim(session, volume, terms.size).to_string().into_bytes();
-            match cluster.kubernetes.send::<serde_json::Value>(request.create(&PostParams::default(), body)?).await {
-                Err(error) if !error.is_conflict() => return Err(error),
-                _ => {}
-            }
+    fn admit<'a>(&self, pass: &'a Pass<'_>, history: History<'_>) -> Result<Admitted<'a>, Problem> {
+        let cluster = &*self.cluster;
+        let session = &pass.session;
+        let entitlements = pass.entitlements.as_ref().map_err(Clone::clone)?;
+        // A session that has started goes on without what it is refused.
+        if is_first_pod(session)
+            && let Some(refused) = &entitlements.refused
+        {
+            return Err(refused.clone());
         }
-        let pod = blueprint.session_pod(&reservation.pod_name, session, &reservation.claim, &self.operator.term);
-        match cluster.pods.create(session.namespace_name(), &pod).await {
+        let template = &entitlements.template;
+        let shape = Shape {
+            image: session.state().image.as_ref().unwrap_or(&template.spec.image),
+            size: entitlements.size,
+            durable: entitlements.volume.is_some(),
+        };
+        let blueprint =
+            Blueprint::new(template, shape, &self.pod_settings, &cluster.protected, cluster.egress_address)?;
+        let claim = claim::next(session, entitlements, blueprint.cost, random_id(), history);
+        let reservation = self.ledger.admit(cluster, session, entitlements, claim, &blueprint.revision)?;
+        Ok(Admitted { entitlements, blueprint, reservation })
+    }
+
+    /// False if the pod has changed since it was reserved, perhaps by an earlier attempt at this very write.
+    async fn claim_warm_pod(
+        &self,
+        pod: &SandboxPod,
+        session: &SandboxSession,
+        claim: &Claim,
+    ) -> Result<bool, ApiError> {
+        let patch = json!({"metadata": manifests::claim_metadata(session, claim)});
+        let patched = self.cluster.pods.patch_unchanged(&pod.key(), &pod.version, patch).await?;
+        Ok(patched.is_some())
+    }
+
+    /// False if a pod of that name exists already. The cache then has it.
+    async fn create_pod(&self, session: &SandboxSession, admitted: &Admitted<'_>) -> Result<bool, ApiError> {
+        let Admitted { entitlements, blueprint, reservation } = admitted;
+        let namespace = session.namespace_name();
+        if let Some(volume) = &entitlements.volume {
+            self.ensure_volume_claim(namespace, &manifests::volume_claim(session, volume, entitlements.size)).await?;
+        }
+        let pod = blueprint.session_pod(&reservation.new_pod_name, session, &reservation.claim, &self.term);
+        match self.cluster.pods.create(namespace, &pod).await {
+            Ok(_) => Ok(true),
             Err(error) if error.is_conflict() => {
-                cluster.pods.refresh(&Key::new(session.namespace_name(), &reservation.pod_name)).await.map(|_| false)
+                self.cluster.pods.refresh(&Key::new(namespace, &reservation.new_pod_name)).await?;
+                Ok(false)
             }
-            outcome => outcome.map(|_| true),
+            Err(error) => Err(error),
         }
     }
+
+    async fn ensure_volume_claim(&self, namespace: &str, manifest: &Value) -> Result<(), ApiError> {
+        let path = PersistentVolumeClaim::url_path(&(), Some(namespace));
+        let request = Request::new(path).create(&PostParams::default(), manifest.to_string().into_bytes())?;
+        match self.cluster.kubernetes.send::<Value>(request).await {
+            Err(error) if !error.is_conflict() => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn is_first_pod(session: &SandboxSession) -> bool {
+    session.state().incarnation.is_none()
 }

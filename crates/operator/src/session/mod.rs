@@ -1,197 +1,189 @@
-//! Reconciles a SandboxSession: observes, plans one step, takes it and reports.
+//! Reconciles a SandboxSession: observes it, plans one step, takes that step and writes the status.
+//!
+//! `plan`, `claim` and `schedule` hold the decisions, and do no I/O. `acquire`, `saving`, `egress` and `status` carry
+//! them out, each adding to the `Pass` that holds the state of the reconcile.
 
 mod acquire;
 mod claim;
+mod egress;
+mod memory;
+mod pass;
 mod plan;
-mod report;
 mod saving;
+mod schedule;
+mod status;
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::core::v1::{PersistentVolumeClaim, Secret},
+};
 use kube::{Api, Resource, ResourceExt, api::DeleteParams};
-use thimble_model::{
-    entitlements::Entitlements,
-    resources::{Cause, Phase, Problem, SandboxSession, SandboxSessionStatus},
+use serde::de::DeserializeOwned;
+use thimble_model::resources::{Phase, Problem, SandboxApproval, SandboxSession, SandboxSessionStatus};
+use thimble_runtime::cluster::{ApiError, Cache, Cluster, Key, SandboxPod};
+use tokio::time::Instant;
+
+use self::{acquire::Acquisition, memory::Memory, pass::Pass, plan::Step};
+pub use self::{
+    acquire::PodAcquirer, egress::EgressWriter, memory::Memories, plan::needs_evacuation, saving::Saver,
+    status::StatusWriter,
 };
-use thimble_runtime::cluster::{ApiError, Key, SandboxPod};
-
-use self::plan::Step;
-use super::{
-    Operator, manifests,
-    queue::Outcome,
-    statuses::{ignore_gone, report_unreadable},
+use crate::{
+    admission::Ledger,
+    api::{delete_pod, ignore_not_found, report_unreadable},
+    inspector::Findings,
+    queue::{Outcome, Reconciler},
 };
 
-pub use self::{plan::needs_evacuation, saving::Upkeep};
+/// How long an expired session that was opened through the API stays, to tell callers why they are refused.
+const EXPIRED_RETENTION: Duration = Duration::from_mins(10);
+/// The gateway does not wait for the status of a session that it opened, and writing the status right after the claim
+/// would compete with the first command.
+const STATUS_DELAY_AFTER_CLAIM: Duration = Duration::from_millis(15);
 
-/// How long an expired session that the API made stays, to tell callers why it is refused.
-const KEEP_EXPIRED: Duration = Duration::from_mins(10);
-/// The gateway does not wait for the status, and writing it would compete with the first command.
-const STATUS_AFTER_CLAIM: Duration = Duration::from_millis(15);
-
-/// One reconcile of one session.
-struct Pass<'a> {
-    operator: &'a Operator,
-    session: Arc<SandboxSession>,
-    terms: Result<Entitlements, Problem>,
-    /// What the status will be.
-    status: SandboxSessionStatus,
-    /// What its `Saved` condition will say.
-    save_problem: Option<Problem>,
-    look_again_in: Duration,
+pub struct SessionReconciler {
+    pub cluster: Arc<Cluster>,
+    pub approvals: Arc<Cache<SandboxApproval>>,
+    pub ledger: Arc<Ledger>,
+    pub findings: Arc<Findings>,
+    pub memories: Arc<Memories>,
+    pub acquirer: PodAcquirer,
+    pub saver: Saver,
+    pub egress: EgressWriter,
+    pub status: StatusWriter,
 }
 
-pub async fn reconcile(operator: Arc<Operator>, key: Key) -> Outcome {
-    let cluster = &operator.cluster;
-    let is_unreadable = report_unreadable(&cluster.sessions, &key).await?;
-    let Some(session) = cluster.sessions.get(&key) else { return Ok(None) };
-    let (pod, now, expires_at) = (cluster.pod_of(&session), Timestamp::now(), cluster.expiry(&session));
-    let step = plan::plan(&session, pod.as_deref(), expires_at, now);
-    let mut pass = Pass {
-        operator: &operator,
-        terms: cluster.entitlements(&session),
-        status: SandboxSessionStatus { expires_at: Some(expires_at), ..session.state().clone() },
-        save_problem: session.save_problem(),
-        look_again_in: expires_at.duration_since(now).try_into().unwrap_or(KEEP_EXPIRED),
-        session,
-    };
-    if step != Step::Expire && is_unreadable {
-        pass.grant_egress().await?;
-        return Ok(Some(pass.look_again_in));
+impl Reconciler for SessionReconciler {
+    const KIND: &'static str = "session";
+
+    async fn reconcile(&self, key: &Key) -> Outcome {
+        let cluster = &self.cluster;
+        let is_unreadable = report_unreadable(&cluster.sessions, key).await?;
+        let Some(session) = cluster.sessions.get(key) else { return Ok(None) };
+        let pod = cluster.pod_of(&session);
+        let now = Timestamp::now();
+        let expires_at = cluster.expiry(&session);
+        let step = plan::plan(&session, pod.as_deref(), expires_at, now);
+        let mut pass = Pass {
+            entitlements: cluster.entitlements(&session),
+            status: SandboxSessionStatus { expires_at: Some(expires_at), ..session.state().clone() },
+            save_problem: session.save_problem(),
+            requeue_after: expires_at.duration_since(now).try_into().unwrap_or(EXPIRED_RETENTION),
+            memories: &self.memories,
+            session,
+        };
+        let result = if is_unreadable && step != Step::Expire {
+            // The cache holds the last version that could be read. Its egress rules and its TTL stay in force.
+            self.egress.write(&pass).await.map(drop)
+        } else {
+            self.take_step(&mut pass, step, pod.as_deref(), expires_at).await
+        };
+        // If the session was closed meanwhile, this pass may have made its memory again after the router dropped it.
+        if cluster.session(pass.session.id()).is_none() {
+            self.memories.forget(pass.session.id());
+        }
+        result?;
+        Ok(Some(pass.requeue_after))
     }
-    pass.note_pod(pod.as_deref());
-    let problem = match (step, &pod) {
-        (Step::Expire, _) => Some(pass.expire(pod.as_deref(), expires_at).await?),
-        (Step::Acquire, _) => match pass.acquire().await? {
-            // The pod's arrival brings the next pass, which writes the status once rather than twice.
-            Ok(()) => {
-                if pass.session.labels().contains_key(SandboxSession::OPENED_BY_API) {
-                    tokio::time::sleep(STATUS_AFTER_CLAIM).await;
-                }
-                return Ok(Some(pass.look_again_in));
+}
+
+impl SessionReconciler {
+    async fn take_step(
+        &self,
+        pass: &mut Pass<'_>,
+        step: Step,
+        pod: Option<&SandboxPod>,
+        expires_at: Timestamp,
+    ) -> Result<(), ApiError> {
+        if pod.is_some_and(|pod| pod.claim.is_some()) {
+            // The claim has been written, so the pod counts against the quotas in place of the reservation.
+            self.ledger.release(pass.session.id());
+        }
+        pass.observe_pod(pod);
+        let problem = match (step, pod) {
+            (Step::Expire, _) => {
+                self.expire(pass, pod, expires_at).await?;
+                Some(SandboxSession::expired(expires_at))
             }
-            Err(problem) => Some(problem),
-        },
-        (Step::Serve, Some(pod)) => pass.serve(pod).await?,
-        (Step::Evacuate, Some(pod)) => Some(pass.evacuate(pod).await),
-        (Step::Release(problem), Some(pod)) => {
-            operator.delete_pod(pod).await?;
-            Some(problem)
+            (Step::Acquire, _) => match self.acquirer.acquire(pass).await? {
+                // The change to the pod queues another pass, which writes the status. That saves one write.
+                Acquisition::UnderWay => {
+                    if is_opened_by_api(&pass.session) {
+                        tokio::time::sleep(STATUS_DELAY_AFTER_CLAIM).await;
+                    }
+                    return Ok(());
+                }
+                Acquisition::Blocked(problem) => Some(problem),
+            },
+            (Step::Serve, Some(pod)) => self.saver.serve(pass, pod).await?,
+            (Step::Evacuate, Some(pod)) => Some(self.saver.evacuate(pass, pod).await),
+            (Step::Release(problem), Some(pod)) => {
+                delete_pod(&self.cluster.pods, pod).await?;
+                Some(problem)
+            }
+            (Step::Wait(problem), _) => {
+                let failed_inspection = pod.and_then(|pod| self.findings.problem(pod, Instant::now()));
+                Some(failed_inspection.unwrap_or(problem))
+            }
+            (Step::Serve | Step::Evacuate | Step::Release(_), None) => None,
+        };
+        let result = self.write_egress_and_status(pass, problem.as_ref()).await;
+        if result.is_err() {
+            // Only a checkpoint that the status names can be restored, so one made in this pass must be made again.
+            pass.with_memory(Memory::forget_checkpoint);
         }
-        (Step::Wait(problem), pod) => {
-            Some(pod.as_ref().and_then(|pod| operator.findings.problem(pod)).unwrap_or(problem))
-        }
-        (Step::Serve | Step::Evacuate | Step::Release(_), None) => None,
-    };
-    let reported = async {
-        let refusal = pass.grant_egress().await?;
-        pass.report(problem.as_ref(), refusal).await
-    };
-    if let Err(error) = reported.await {
-        // A checkpoint that is not in the status was not taken.
-        pass.upkeep(Upkeep::forget_checkpoint);
-        return Err(error.into());
-    }
-    Ok(Some(pass.look_again_in))
-}
-
-impl Drop for Pass<'_> {
-    /// The session may have closed during the pass, which then made its entry again.
-    fn drop(&mut self) {
-        if self.operator.cluster.session(self.session.id()).is_none() {
-            self.operator.upkeep.lock().remove(self.session.id());
-        }
-    }
-}
-
-impl Pass<'_> {
-    fn look_within(&mut self, delay: Duration) {
-        self.look_again_in = self.look_again_in.min(delay);
+        result
     }
 
-    fn upkeep<T>(&self, change: impl FnOnce(&mut Upkeep) -> T) -> T {
-        change(self.operator.upkeep.lock().entry(self.session.id().to_owned()).or_default())
+    async fn write_egress_and_status(&self, pass: &mut Pass<'_>, problem: Option<&Problem>) -> Result<(), ApiError> {
+        let egress_problem = self.egress.write(pass).await?;
+        self.status.write(pass, problem, egress_problem).await
     }
 
-    fn note_pod(&mut self, pod: Option<&SandboxPod>) {
-        self.status.pod_name = pod.map(|pod| pod.name.clone());
-        let Some((pod, claim)) = pod.and_then(|pod| Some((pod, pod.claim.as_ref()?))) else { return };
-        self.operator.ledger.release(self.session.id());
-        self.status.template = Some(pod.template.clone());
-        if pod.is_leaving() {
-            self.upkeep(|upkeep| upkeep.fate = pod.end_message.clone().or(upkeep.fate.take()));
-        }
-        // From its inspection on, commands may have run in it.
-        if pod.inspection.is_some() && self.status.pod_uid.as_ref() != Some(&pod.uid) {
-            self.status.pod_uid = Some(pod.uid.clone());
-            self.status.image = Some(claim.image.clone());
-            self.status.incarnation = Some(claim.incarnation.clone());
-            self.status.durable = claim.durable.then_some(true);
-            self.status.loss = claim.loss.clone().or(self.status.loss.take());
-            self.status.notices = Some(claim.notices()).filter(|notices| !notices.is_empty());
-            self.status.filling = (claim.durable && claim.origin.is_some()).then_some(true);
-            self.status.suspending = None;
-            self.save_problem = None;
-        }
-    }
-
-    async fn expire(&mut self, pod: Option<&SandboxPod>, expired_at: Timestamp) -> anyhow::Result<Problem> {
-        let (operator, session) = (self.operator, self.session.clone());
-        operator.ledger.release(session.id());
+    async fn expire(
+        &self,
+        pass: &mut Pass<'_>,
+        pod: Option<&SandboxPod>,
+        expired_at: Timestamp,
+    ) -> Result<(), ApiError> {
+        let session = pass.session.clone();
+        self.ledger.release(session.id());
         if let Some(pod) = pod {
-            operator.delete_pod(pod).await?;
+            delete_pod(&self.cluster.pods, pod).await?;
         }
         if session.state().phase != Phase::Expired {
-            self.delete_child::<Secret>().await?;
-            self.delete_child::<PersistentVolumeClaim>().await?;
-            for approval in
-                operator.approvals.find(&thimble_model::resources::SandboxApproval::of_session(session.id()))
-            {
-                operator
-                    .approvals
-                    .delete(&Key::of(&approval.metadata), &approval.uid().unwrap_or_default(), None)
-                    .await?;
+            self.delete_child::<Secret>(&session).await?;
+            self.delete_child::<PersistentVolumeClaim>(&session).await?;
+            for approval in self.approvals.find(&SandboxApproval::of_session(session.id())) {
+                let uid = approval.uid().unwrap_or_default();
+                self.approvals.delete(&Key::of(&approval.metadata), &uid, None).await?;
             }
         }
-        self.look_again_in = Duration::MAX;
-        if session.labels().contains_key(SandboxSession::OPENED_BY_API) {
-            match (expired_at + KEEP_EXPIRED).duration_since(Timestamp::now()).try_into() {
-                Ok(wait) => self.look_within(wait),
-                Err(_) => operator.cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?,
+        pass.requeue_after = Duration::MAX;
+        // A session that someone created as a Kubernetes object is theirs to delete.
+        if is_opened_by_api(&session) {
+            let retention_left = (expired_at + EXPIRED_RETENTION).duration_since(Timestamp::now());
+            match Duration::try_from(retention_left) {
+                Ok(wait) => pass.requeue_within(wait),
+                Err(_negative) => self.cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?,
             }
         }
-        Ok(SandboxSession::expired(expired_at))
+        Ok(())
     }
 
-    async fn delete_child<K>(&self) -> Result<(), ApiError>
+    async fn delete_child<K>(&self, session: &SandboxSession) -> Result<(), ApiError>
     where
-        K: Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>
-            + Clone
-            + serde::de::DeserializeOwned
-            + std::fmt::Debug,
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + DeserializeOwned + Debug,
     {
-        let kubernetes = &self.operator.cluster.kubernetes;
-        let api = Api::<K>::namespaced(kubernetes.client().clone(), self.session.namespace_name());
-        ignore_gone(kubernetes.call(api.delete(&self.session.child_name(), &DeleteParams::default())).await)
+        let kubernetes = &self.cluster.kubernetes;
+        let api = Api::<K>::namespaced(kubernetes.client().clone(), session.namespace_name());
+        ignore_not_found(kubernetes.call(api.delete(&session.child_name(), &DeleteParams::default())).await)
     }
+}
 
-    /// Writes the NetworkPolicy for the session's rules as they are now. Returns the API server's objection, if any.
-    async fn grant_egress(&self) -> Result<Option<Problem>, ApiError> {
-        let cluster = &self.operator.cluster;
-        let now =
-            cluster.session(self.session.id()).filter(|now| cluster.is_live(now) && self.status.pod_name.is_some());
-        let grants = &now.and_then(|now| cluster.entitlements(&now).ok()).map(|terms| terms.grants).unwrap_or_default();
-        let wanted = manifests::session_policy(&self.session, grants, &self.operator.cluster.protected);
-        let (policies, key) =
-            (&self.operator.network_policies, Key::new(self.session.namespace_name(), &self.session.child_name()));
-        match manifests::ensure_policy(policies, &key, wanted).await {
-            // Earlier rules must not stay in force for it.
-            Err(error) if error.code() == Some(422) => manifests::ensure_policy(policies, &key, None)
-                .await
-                .map(|()| Some(Cause::Invalid.because(format!("egress: {error}")))),
-            outcome => outcome.map(|()| None),
-        }
-    }
+fn is_opened_by_api(session: &SandboxSession) -> bool {
+    session.labels().contains_key(SandboxSession::OPENED_BY_API)
 }

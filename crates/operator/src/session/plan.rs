@@ -1,20 +1,23 @@
-//! Decides a session's next step from what is observed, with no I/O.
+//! Decides a session's next step from what is observed. It does no I/O.
 
 use jiff::Timestamp;
 use thimble_model::resources::{Cause, Problem, SandboxSession};
 use thimble_runtime::cluster::SandboxPod;
 
+/// A `Problem` is what the session's Ready condition says meanwhile.
 #[derive(Debug, PartialEq)]
 pub enum Step {
+    /// Its TTL has ended.
     Expire,
     /// It has no pod, and needs one.
     Acquire,
-    /// Its pod is working.
+    /// Its pod is usable.
     Serve,
     /// Its pod is being deleted, and has files that are not saved.
     Evacuate,
-    /// Its pod is of no more use.
+    /// Its pod is of no more use, and is to be deleted.
     Release(Problem),
+    /// It is suspended, or its pod is not usable yet.
     Wait(Problem),
 }
 
@@ -26,60 +29,89 @@ pub fn plan(session: &SandboxSession, pod: Option<&SandboxPod>, expires_at: Time
     let Some(pod) = pod else {
         return if session.is_suspended() { Step::Wait(suspended()) } else { Step::Acquire };
     };
-    let is_saved = session.is_done_with_pod(&pod.uid);
+    let has_final_save = session.is_done_with_pod(&pod.uid);
+    // No command can have run in a pod that was never inspected, so it has nothing to save.
+    let is_unused = pod.inspection.is_none();
     if needs_evacuation(session, pod) {
         Step::Evacuate
-    } else if session.is_suspended() && (is_saved || pod.inspection.is_none()) {
+    } else if session.is_suspended() && (has_final_save || is_unused) {
         Step::Release(suspended())
-    } else if is_saved || pod.is_leaving() {
+    } else if has_final_save || pod.is_leaving() {
         Step::Release(Cause::Starting.because(format!("Waiting for pod {} to end.", pod.name)))
     } else if pod.is_usable() {
         Step::Serve
+    } else if let Some(problem) = &pod.start_problem {
+        Step::Wait(problem.clone())
     } else {
-        Step::Wait(
-            pod.start_problem
-                .clone()
-                .unwrap_or_else(|| Cause::Starting.because(format!("Pod {} is starting.", pod.name))),
-        )
+        Step::Wait(Cause::Starting.because(format!("Pod {} is starting.", pod.name)))
     }
 }
 
+/// Whether the pod is being deleted while it has unsaved files, and its daemon is still there to save them.
 pub fn needs_evacuation(session: &SandboxSession, pod: &SandboxPod) -> bool {
     pod.deleted_at.is_some() && !pod.ended && pod.daemon().is_some() && !session.is_done_with_pod(&pod.uid)
 }
 
 #[cfg(test)]
-pub mod tests {
-    use super::*;
+mod tests {
     use thimble_model::testing::session;
-    use thimble_runtime::cluster::sandbox::Inspection;
 
-    pub fn saved(cause: &str, pod: &str) -> String {
-        format!(
-            "incarnation: old, podUid: p, saved: {{archive: a, at: '2027-01-01T01:00:00Z', podUid: {pod}, cause: {cause}, stoppedProcesses: 0}}"
-        )
+    use super::*;
+    use crate::testing::{saved, usable_pod};
+
+    const SUSPEND: &str = "suspended: true";
+
+    fn suspended() -> Problem {
+        Cause::Suspended.because("Its files are saved, and the next call resumes it.")
     }
 
     #[test]
     fn files_are_saved_before_a_pod_is_let_go() {
-        let address = [10, 0, 0, 1].into();
-        let inspection =
-            Some(Inspection { address, restarts: 0, certificate: String::new(), valid: true, interrupted: false });
-        let pod =
-            SandboxPod { uid: "p".into(), running: true, address: Some(address), inspection, ..SandboxPod::default() };
-        let evicted = SandboxPod { deleted_at: Some(Timestamp::MAX), ..pod.clone() };
-        let restarted = SandboxPod { restarts: 1, ..pod.clone() };
-        let step = |spec, status: &str, pod| match plan(&session(spec, status), pod, Timestamp::MAX, Timestamp::MIN) {
-            Step::Release(problem) => format!("Release {:?}", problem.cause),
-            Step::Wait(problem) => format!("Wait {:?}", problem.cause),
-            other => format!("{other:?}"),
-        };
-        assert_eq!(step("suspended: true", &saved("Checkpoint", "p"), Some(&pod)), "Serve");
-        assert_eq!(step("suspended: true", &saved("Request", "p"), Some(&pod)), "Release Suspended");
-        assert_eq!(step("", &saved("Checkpoint", "p"), Some(&evicted)), "Evacuate");
-        assert_eq!(step("", &saved("Eviction", "p"), Some(&evicted)), "Release Starting");
-        assert_eq!(step("", "", Some(&restarted)), "Wait Starting");
-        assert_eq!(step("", &saved("Idle", "p"), None), "Wait Suspended");
-        assert_eq!(step("", &saved("Request", "p"), None), "Acquire");
+        let usable = usable_pod("p");
+        let evicted = SandboxPod { deleted_at: Some(Timestamp::MAX), ..usable_pod("p") };
+        let ended = SandboxPod { ended: true, ..evicted.clone() };
+        let uninspected = SandboxPod { inspection: None, ..usable_pod("p") };
+        let ending = || Cause::Starting.because("Waiting for pod p to end.");
+        for (spec, status, pod, expected) in [
+            (SUSPEND, saved("Checkpoint", "p"), &usable, Step::Serve),
+            (SUSPEND, saved("Request", "earlier"), &usable, Step::Serve),
+            (SUSPEND, saved("Request", "p"), &usable, Step::Release(suspended())),
+            (SUSPEND, String::new(), &uninspected, Step::Release(suspended())),
+            (SUSPEND, saved("Checkpoint", "p"), &evicted, Step::Evacuate),
+            ("", saved("Idle", "p"), &usable, Step::Release(suspended())),
+            ("", saved("Request", "p"), &usable, Step::Release(ending())),
+            ("", saved("Checkpoint", "p"), &evicted, Step::Evacuate),
+            ("", saved("Eviction", "p"), &evicted, Step::Release(ending())),
+            ("", saved("Checkpoint", "p"), &ended, Step::Release(ending())),
+        ] {
+            let step = plan(&session(spec, &status), Some(pod), Timestamp::MAX, Timestamp::MIN);
+            assert_eq!(step, expected, "{spec} {status}");
+        }
+    }
+
+    #[test]
+    fn a_session_gets_a_pod_unless_it_is_suspended_and_waits_until_that_is_usable() {
+        let no_room = Cause::Unschedulable.because("No room.");
+        let restarted = SandboxPod { restarts: 1, ..usable_pod("p") };
+        let unschedulable = SandboxPod { start_problem: Some(no_room.clone()), ..SandboxPod::default() };
+        for (spec, status, pod, expected) in [
+            ("", String::new(), None, Step::Acquire),
+            ("", saved("Request", "p"), None, Step::Acquire),
+            ("", saved("Idle", "p"), None, Step::Wait(suspended())),
+            (SUSPEND, String::new(), None, Step::Wait(suspended())),
+            ("", String::new(), Some(&unschedulable), Step::Wait(no_room)),
+            ("", String::new(), Some(&restarted), Step::Wait(Cause::Starting.because("Pod p is starting."))),
+        ] {
+            assert_eq!(plan(&session(spec, &status), pod, Timestamp::MAX, Timestamp::MIN), expected, "{spec} {status}");
+        }
+    }
+
+    #[test]
+    fn the_ttl_comes_before_everything() {
+        let evicted = SandboxPod { deleted_at: Some(Timestamp::MAX), ..usable_pod("p") };
+        let now = Timestamp::UNIX_EPOCH;
+        for pod in [None, Some(&usable_pod("p")), Some(&evicted)] {
+            assert_eq!(plan(&session(SUSPEND, ""), pod, now, now), Step::Expire);
+        }
     }
 }

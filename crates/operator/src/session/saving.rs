@@ -1,272 +1,286 @@
-//! Decides when a session's files are saved: for a checkpoint, a suspension or an eviction. The gateway does the saving.
+//! Has a session's files restored into a new pod, and saved for a checkpoint, a suspension or an eviction. The gateway
+//! moves the files, and `schedule` says when.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use thimble_model::{
-    entitlements::DEFAULT_CHECKPOINT_INTERVAL,
-    resources::{ApprovalState, Cause, Phase, Problem, SandboxApproval, SaveCause, Saved},
-};
+use thimble_model::resources::{ApprovalState, Cause, Phase, Problem, SandboxApproval, SaveCause, Saved};
 use thimble_proto::internal::{
-    Empty, FreezeRequest, SaveRequest, SessionUid, StatusResponse, daemon_service_client::DaemonServiceClient,
+    Empty, FreezeRequest, SaveRequest, SaveResponse, SessionUid, StatusResponse,
+    daemon_service_client::DaemonServiceClient, storage_service_client::StorageServiceClient,
 };
-use thimble_runtime::{cluster::SandboxPod, metrics};
-use tokio::time::{Instant, timeout};
+use thimble_runtime::{
+    cluster::{ApiError, Cache, Cluster, SandboxPod},
+    link::Dialer,
+    metrics,
+};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep, timeout},
+};
+use tonic::transport::Channel;
 
-use super::Pass;
+use super::{
+    egress::EgressWriter,
+    pass::Pass,
+    schedule::{Intervals, Observation, Retry, Schedule},
+    status::StatusWriter,
+};
+use crate::queue::Queue;
 
-const RETRY: Duration = Duration::from_secs(3);
-const MAX_RETRY: Duration = Duration::from_mins(5);
+const RESTORE_RETRY: Duration = Duration::from_secs(3);
 /// Keeps a tiny idle timeout from becoming a busy loop.
-const MIN_PAUSE: Duration = Duration::from_millis(500);
-/// Longer than any session lasts, and short enough to add to a clock.
-const NEVER: Duration = Duration::from_hours(100 * 365 * 24);
-const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a pass that waits for a transfer looks for an eviction, and for changes to the session's egress rules.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// Gives the status time to record an evicted pod's final save before the inspector looks at the pod again.
+const SHUTDOWN_DELAY: Duration = Duration::from_millis(50);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(10);
 const TRANSFER_TIMEOUT: Duration = Duration::from_mins(30);
 
-/// What the leader remembers of a session between passes. Losing it costs at most an early checkpoint.
-#[derive(Default)]
-pub struct Upkeep {
-    pub needed_since: Option<Instant>,
-    /// Why its last pod ended.
-    pub fate: Option<String>,
-    /// When and how long after the last failure to try again.
-    retry: Option<(Instant, Duration)>,
-    pod_uid: String,
-    /// Until when it is known to have been in use, and when a checkpoint was last considered.
-    clocks: Option<(Instant, Instant)>,
-    saved_revision: String,
+pub struct Saver {
+    pub cluster: Arc<Cluster>,
+    pub approvals: Arc<Cache<SandboxApproval>>,
+    pub dialer: Dialer,
+    pub storage: StorageServiceClient<Channel>,
+    pub egress: EgressWriter,
+    pub status: StatusWriter,
+    pub pod_queue: Queue,
+    /// Limits the status calls to daemons that are under way at once.
+    pub daemon_calls: Semaphore,
+    /// Limits the saves that are under way at once.
+    pub saves: Semaphore,
 }
 
-impl Upkeep {
-    pub fn forget_checkpoint(&mut self) {
-        self.saved_revision.clear();
-    }
-}
-
-impl Pass<'_> {
-    pub(super) async fn serve(&mut self, pod: &SandboxPod) -> anyhow::Result<Option<Problem>> {
-        let needs_files = pod.claim.as_ref().is_some_and(|claim| claim.origin.is_some());
-        let old = self.session.state();
-        let is_new = old.phase != Phase::Ready || old.pod_uid.as_ref() != Some(&pod.uid);
-        if is_new && needs_files {
-            let mut storage = self.operator.storage.clone();
-            if let Err(message) = self.transfer(storage.prepare(SessionUid { uid: self.session.id().to_owned() })).await
-            {
-                self.look_within(RETRY);
-                return Ok(Some(Cause::RestoreFailed.because(message)));
-            }
+impl Saver {
+    /// For a session whose pod is usable. Returns why the session is not ready, if it is not.
+    pub(super) async fn serve(&self, pass: &mut Pass<'_>, pod: &SandboxPod) -> Result<Option<Problem>, ApiError> {
+        let written = pass.session.state();
+        let is_reported_ready = written.phase == Phase::Ready && written.pod_uid.as_ref() == Some(&pod.uid);
+        if !is_reported_ready {
+            // Nothing is saved before the status says Ready. Writing it queues the next pass.
+            return Ok(self.restore(pass, pod).await.err());
         }
-        if is_new {
-            self.status.filling = None;
-            // The status comes first. Writing it brings the next pass.
-            return Ok(None);
-        }
-        if let Some(cause) = self.save_that_is_due(pod).await {
-            if cause != SaveCause::Checkpoint && self.status.suspending.is_none() {
-                // So that a leader who takes over midway knows to look for a frozen daemon.
-                self.status.suspending = Some(true);
-                self.report(None, None).await?;
+        if let Some(cause) = self.due_save(pass, pod).await {
+            if cause != SaveCause::Checkpoint && pass.status.suspending.is_none() {
+                // Written first, so that a leader who takes over midway knows to look for a frozen daemon.
+                pass.status.suspending = Some(true);
+                self.status.write(pass, None, None).await?;
             }
-            self.save(pod, cause).await;
+            self.save(pass, pod, cause).await;
         }
         Ok(None)
     }
 
-    pub(super) async fn evacuate(&mut self, pod: &SandboxPod) -> Problem {
-        if !self.is_backing_off() {
-            self.save(pod, SaveCause::Eviction).await;
+    /// For a session whose pod is being deleted and has unsaved files. Returns why the session is not ready.
+    pub(super) async fn evacuate(&self, pass: &mut Pass<'_>, pod: &SandboxPod) -> Problem {
+        match backoff_left(pass) {
+            Some(wait) => pass.requeue_within(wait),
+            None => self.save(pass, pod, SaveCause::Eviction).await,
         }
-        self.operator.queues.pods.after(pod.key(), Duration::from_millis(50));
+        self.pod_queue.add_after(pod.key(), SHUTDOWN_DELAY);
         Cause::Starting.because(format!("Pod {} is being deleted, and its files are moving to another.", pod.name))
     }
 
-    fn is_backing_off(&mut self) -> bool {
-        let wait = self
-            .upkeep(|upkeep| upkeep.retry)
-            .map_or(Duration::ZERO, |(at, _)| at.saturating_duration_since(Instant::now()));
-        if !wait.is_zero() {
-            self.look_within(wait);
+    /// Has the gateway put in the pod the archive or snapshot that its claim names, if any.
+    async fn restore(&self, pass: &mut Pass<'_>, pod: &SandboxPod) -> Result<(), Problem> {
+        if pod.claim.as_ref().is_some_and(|claim| claim.origin.is_some()) {
+            let mut storage = self.storage.clone();
+            let request = SessionUid { uid: pass.session.id().to_owned() };
+            if let Err(message) = self.transfer(pass, storage.prepare(request)).await {
+                pass.requeue_within(RESTORE_RETRY);
+                return Err(Cause::RestoreFailed.because(message));
+            }
         }
-        !wait.is_zero()
+        pass.status.filling = None;
+        Ok(())
     }
 
-    /// The daemon sees the calls of every gateway, so it is asked rather than having them all write down activity.
-    async fn save_that_is_due(&mut self, pod: &SandboxPod) -> Option<SaveCause> {
-        let is_new_request =
-            self.session.spec.suspended && self.session.state().observed_generation != self.session.metadata.generation;
-        if !is_new_request && self.is_backing_off() {
+    async fn due_save(&self, pass: &mut Pass<'_>, pod: &SandboxPod) -> Option<SaveCause> {
+        let is_requested = pass.session.spec.suspended;
+        let is_spec_new = pass.session.state().observed_generation != pass.session.metadata.generation;
+        // A new request to suspend is tried at once, even if earlier saves have failed.
+        let skips_backoff = is_requested && is_spec_new;
+        if !skips_backoff && let Some(wait) = backoff_left(pass) {
+            pass.requeue_within(wait);
             return None;
         }
-        if self.session.spec.suspended {
+        if is_requested {
             return Some(SaveCause::Request);
         }
-        // Without its template a session could not resume, so it is not suspended. Its files are still saved.
-        let terms = self.terms.as_ref().ok();
-        let idle_timeout = terms.map_or(NEVER, |terms| terms.idle_timeout);
-        let interval = terms.map_or(DEFAULT_CHECKPOINT_INTERVAL, |terms| terms.checkpoint_interval);
-        let has_failed = self.save_problem.as_ref().is_some_and(|problem| problem.cause == Cause::SaveFailed);
+        self.scheduled_save(pass, pod).await
+    }
+
+    /// The daemon sees the calls of every gateway, so it is asked about activity, and no gateway has to record any.
+    async fn scheduled_save(&self, pass: &mut Pass<'_>, pod: &SandboxPod) -> Option<SaveCause> {
+        let intervals = Intervals::of(pass.entitlements.as_ref().ok());
+        let last_save_failed = pass.save_problem.as_ref().is_some_and(|problem| problem.cause == Cause::SaveFailed);
         let now = Instant::now();
-        let (mut used_until, mut checked_at) = self.upkeep(|upkeep| {
-            if upkeep.pod_uid != pod.uid {
-                *upkeep = Upkeep { pod_uid: pod.uid.clone(), ..Upkeep::default() };
-            }
-            // Spread out, so that a new leader does not call on every pod at once.
-            *upkeep
-                .clocks
-                .get_or_insert((now, now.checked_sub(interval.mul_f64(rand::random_range(0.0..0.5))).unwrap_or(now)))
-        });
+        let new_schedule = || {
+            // Random, so that a new leader does not checkpoint every pod at once.
+            let head_start = intervals.checkpoint.mul_f64(rand::random_range(0.0..0.5));
+            Schedule::new(&pod.uid, head_start, now)
+        };
+        let mut schedule = pass.with_memory(|memory| memory.schedule_of(&pod.uid, new_schedule));
         let mut due = None;
-        if self.status.suspending.is_some()
-            || has_failed
-            || now >= (used_until + idle_timeout).min(checked_at + interval)
-        {
-            let Some(daemon) = self.ask_daemon(pod).await else {
-                self.back_off("The operator cannot reach the sandbox to save its files.");
+        if pass.status.suspending.is_some() || last_save_failed || now >= schedule.next_check(intervals) {
+            let Some(daemon) = self.daemon_status(pod).await else {
+                self.back_off(pass, "The operator cannot reach the sandbox to save its files.");
                 return None;
             };
-            let idle_for = Duration::try_from_secs_f64(daemon.idle_seconds).unwrap_or_default();
-            used_until = if self.awaits_approval() {
-                now
-            } else {
-                used_until.max(now.checked_sub(idle_for).unwrap_or(used_until))
+            let observation = Observation {
+                daemon,
+                awaits_approval: self.awaits_approval(pass.session.id()),
+                last_save_failed,
+                is_on_volume: pass.status.durable.is_some(),
             };
-            if daemon.frozen || now >= used_until + idle_timeout {
-                return Some(SaveCause::Idle);
+            due = schedule.advance(intervals, &observation, now);
+            if due == Some(SaveCause::Idle) {
+                return due;
             }
-            self.status.suspending = None;
-            let is_durable = self.status.durable.is_some();
-            let is_changed = self.upkeep(|upkeep| {
-                let is_due = now >= checked_at + interval || has_failed;
-                checked_at = if is_due { now } else { checked_at };
-                upkeep.clocks = Some((used_until, checked_at));
-                let was = if is_due {
-                    std::mem::replace(&mut upkeep.saved_revision, daemon.revision.clone())
-                } else {
-                    daemon.revision.clone()
-                };
-                was != daemon.revision
-            });
-            // An empty revision means that nothing has touched the files since the pod got them.
-            due = (is_changed && !is_durable && !daemon.revision.is_empty()).then_some(SaveCause::Checkpoint);
-            if has_failed && due.is_none() {
-                self.save_problem = None;
-                self.upkeep(|upkeep| upkeep.retry = None);
+            pass.status.suspending = None;
+            pass.with_memory(|memory| memory.schedule = Some(schedule.clone()));
+            if last_save_failed && due.is_none() {
+                // Nothing needs saving any more, so the failure is over.
+                pass.save_problem = None;
+                pass.with_memory(|memory| memory.retry = None);
             }
         }
-        let next = (used_until + idle_timeout).min(checked_at + interval);
-        self.look_within(next.saturating_duration_since(now).max(MIN_PAUSE));
+        let until_next_check = schedule.next_check(intervals).saturating_duration_since(now);
+        pass.requeue_within(until_next_check.max(MIN_CHECK_INTERVAL));
         due
     }
 
-    fn awaits_approval(&self) -> bool {
-        let approvals = self.operator.approvals.find(&SandboxApproval::of_session(self.session.id()));
-        approvals.iter().any(|approval| approval.state(Timestamp::now()) == ApprovalState::Pending)
-    }
-
-    fn daemon(&self, pod: &SandboxPod) -> Option<DaemonServiceClient<tonic::transport::Channel>> {
-        Some(DaemonServiceClient::new(self.operator.dialer.inspected(pod.daemon()?)))
-    }
-
-    async fn ask_daemon(&self, pod: &SandboxPod) -> Option<StatusResponse> {
-        let ask = async {
-            let _turn = self.operator.questions.acquire().await;
-            self.daemon(pod)?.status(Empty {}).await.ok()
-        };
-        Some(timeout(CALL_TIMEOUT, ask).await.ok()??.into_inner())
-    }
-
-    async fn await_eviction(&self, pod: &SandboxPod) {
-        while self.operator.cluster.pods.get(&pod.key()).is_some_and(|now| !now.is_leaving()) {
-            tokio::time::sleep(MIN_PAUSE).await;
-        }
-    }
-
-    /// Gives up at the TTL, which nothing may delay.
-    async fn transfer<T>(&self, call: impl Future<Output = tonic::Result<tonic::Response<T>>>) -> Result<T, String> {
-        let left = self
-            .status
-            .expires_at
-            .and_then(|end| end.duration_since(Timestamp::now()).try_into().ok())
-            .unwrap_or(Duration::ZERO);
-        // No other pass runs for the session meanwhile, and egress that is taken back cannot wait.
-        let keep_granting = async {
-            loop {
-                tokio::time::sleep(Duration::from_millis(500)).await;
-                let _ = self.grant_egress().await;
-            }
-        };
-        let outcome = tokio::select! {
-            outcome = timeout(TRANSFER_TIMEOUT.min(left), call) => outcome.map_err(|_| "The transfer timed out.")?,
-            never = keep_granting => never,
-        };
-        outcome.map(tonic::Response::into_inner).map_err(|status| status.message().to_owned())
-    }
-
-    async fn save(&mut self, pod: &SandboxPod, cause: SaveCause) {
-        let idle_timeout = self.terms.as_ref().map_or(Duration::ZERO, |terms| terms.idle_timeout);
+    async fn save(&self, pass: &mut Pass<'_>, pod: &SandboxPod, cause: SaveCause) {
+        let idle_timeout = pass.entitlements.as_ref().map_or(Duration::ZERO, |granted| granted.idle_timeout);
         let freeze = match cause {
             SaveCause::Checkpoint => None,
             SaveCause::Idle => Some(FreezeRequest { idle_seconds: idle_timeout.as_secs_f64() }),
             SaveCause::Request | SaveCause::Eviction => Some(FreezeRequest::default()),
         };
-        let request = SaveRequest { session_uid: self.session.id().to_owned(), pod_uid: pod.uid.clone(), freeze };
-        let (mut storage, at) = (self.operator.storage.clone(), Timestamp::now());
-        let transfer = self.transfer(async {
-            // An evicted pod cannot wait its turn.
-            let _turn = tokio::select! {
-                turn = self.operator.saves.acquire() => Some(turn),
-                () = self.await_eviction(pod) => None,
+        let request = SaveRequest { session_uid: pass.session.id().to_owned(), pod_uid: pod.uid.clone(), freeze };
+        let mut storage = self.storage.clone();
+        let started_at = Timestamp::now();
+        let call = async {
+            // An evicted pod has only its grace period, so it does not wait for a permit.
+            let _permit = tokio::select! {
+                permit = self.saves.acquire() => Some(permit),
+                () = self.wait_for_eviction(pod) => None,
             };
             storage.save(request).await
-        });
-        let outcome = tokio::select! {
-            biased;
-            // The grace period is for the final save.
-            () = self.await_eviction(pod), if cause == SaveCause::Checkpoint => return,
-            outcome = transfer => outcome,
         };
-        metrics::SAVES
-            .with_label_values(&[format!("{cause:?}").as_str(), if outcome.is_ok() { "ok" } else { "error" }])
-            .inc();
-        match outcome {
-            Ok(reply) => {
-                self.upkeep(|upkeep| upkeep.retry = None);
-                self.status.suspending = None;
-                if reply.saved {
-                    let stopped_processes = reply.stopped_processes.try_into().unwrap_or(i32::MAX);
-                    let left_out = Some(reply.left_out).filter(|paths| !paths.is_empty());
-                    self.save_problem = left_out.as_ref().map(|paths| {
-                        Cause::SaveIncomplete.because(format!("The last save left out what cannot be read: {paths}."))
-                    });
-                    let pod_uid = pod.uid.clone();
-                    self.status.saved =
-                        Some(Saved { archive: reply.archive, at, pod_uid, cause, stopped_processes, left_out });
-                }
-            }
+        let result = tokio::select! {
+            biased;
+            // An eviction cancels a checkpoint, which leaves the grace period for the final save.
+            () = self.wait_for_eviction(pod), if cause == SaveCause::Checkpoint => return,
+            result = self.transfer(pass, call) => result,
+        };
+        let outcome = if result.is_ok() { "ok" } else { "error" };
+        metrics::SAVES.with_label_values(&[format!("{cause:?}").as_str(), outcome]).inc();
+        match result {
+            Ok(reply) => record_save(pass, pod, cause, started_at, reply),
             Err(message) => {
-                // If saving fails, the pod stays and goes on working.
-                if let Some(mut daemon) = self.daemon(pod).filter(|_| freeze.is_some())
-                    && matches!(timeout(CALL_TIMEOUT, daemon.thaw(Empty {})).await, Ok(Ok(_)))
-                {
-                    self.status.suspending = None;
+                // The pod stays, and must go on working.
+                if freeze.is_some() && self.thaw(pod).await {
+                    pass.status.suspending = None;
                 }
-                self.back_off(&message);
+                self.back_off(pass, &message);
             }
         }
     }
 
-    fn back_off(&mut self, failure: &str) {
-        self.save_problem = Some(Cause::SaveFailed.because(failure));
-        let is_urgent = self.status.suspending.is_some()
-            || self.session.spec.suspended
-            || self.operator.cluster.pod_of(&self.session).is_some_and(|pod| pod.is_leaving());
-        let delay = self.upkeep(|upkeep| {
-            let delay = upkeep.retry.filter(|_| !is_urgent).map_or(RETRY, |(_, last)| (last * 2).min(MAX_RETRY));
-            upkeep.retry = Some((Instant::now() + delay, delay));
-            upkeep.forget_checkpoint();
-            delay
-        });
-        self.look_within(delay);
+    /// Awaits a call to the gateway that moves files. It gives up at the session's TTL, which nothing may delay.
+    async fn transfer<T>(
+        &self,
+        pass: &Pass<'_>,
+        call: impl Future<Output = tonic::Result<tonic::Response<T>>>,
+    ) -> Result<T, String> {
+        let time_until = |end: Timestamp| Duration::try_from(end.duration_since(Timestamp::now())).ok();
+        let ttl_left = pass.status.expires_at.and_then(time_until).unwrap_or(Duration::ZERO);
+        // No other pass runs for the session meanwhile, and egress that is revoked must not stay open until the end.
+        let keep_writing_egress = async {
+            loop {
+                sleep(POLL_INTERVAL).await;
+                let _ = self.egress.write(pass).await;
+            }
+        };
+        let result = tokio::select! {
+            result = timeout(TRANSFER_TIMEOUT.min(ttl_left), call) => result.map_err(|_| "The transfer timed out.")?,
+            never = keep_writing_egress => never,
+        };
+        result.map(tonic::Response::into_inner).map_err(|status| status.message().to_owned())
     }
+
+    fn back_off(&self, pass: &mut Pass<'_>, failure: &str) {
+        pass.save_problem = Some(Cause::SaveFailed.because(failure));
+        let is_urgent = pass.status.suspending.is_some()
+            || pass.session.spec.suspended
+            || self.cluster.pod_of(&pass.session).is_some_and(|pod| pod.is_leaving());
+        let delay = pass.with_memory(|memory| {
+            let retry = Retry::after_failure(memory.retry, is_urgent, Instant::now());
+            memory.retry = Some(retry);
+            memory.forget_checkpoint();
+            retry.delay
+        });
+        pass.requeue_within(delay);
+    }
+
+    fn awaits_approval(&self, session_uid: &str) -> bool {
+        let approvals = self.approvals.find(&SandboxApproval::of_session(session_uid));
+        approvals.iter().any(|approval| approval.state(Timestamp::now()) == ApprovalState::Pending)
+    }
+
+    /// Returns once the pod is being deleted, has ended or is gone.
+    async fn wait_for_eviction(&self, pod: &SandboxPod) {
+        while self.cluster.pods.get(&pod.key()).is_some_and(|current| !current.is_leaving()) {
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    fn daemon_client(&self, pod: &SandboxPod) -> Option<DaemonServiceClient<Channel>> {
+        Some(DaemonServiceClient::new(self.dialer.inspected(pod.daemon()?)))
+    }
+
+    async fn daemon_status(&self, pod: &SandboxPod) -> Option<StatusResponse> {
+        let call = async {
+            let _permit = self.daemon_calls.acquire().await;
+            self.daemon_client(pod)?.status(Empty {}).await.ok()
+        };
+        let reply = timeout(DAEMON_TIMEOUT, call).await.ok().flatten()?;
+        Some(reply.into_inner())
+    }
+
+    /// Returns whether the daemon confirmed it.
+    async fn thaw(&self, pod: &SandboxPod) -> bool {
+        let Some(mut daemon) = self.daemon_client(pod) else { return false };
+        matches!(timeout(DAEMON_TIMEOUT, daemon.thaw(Empty {})).await, Ok(Ok(_)))
+    }
+}
+
+/// How long it is until a failed save may be retried, if that is still to come.
+fn backoff_left(pass: &Pass<'_>) -> Option<Duration> {
+    let retry = pass.with_memory(|memory| memory.retry)?;
+    let wait = retry.at.saturating_duration_since(Instant::now());
+    (!wait.is_zero()).then_some(wait)
+}
+
+fn record_save(pass: &mut Pass<'_>, pod: &SandboxPod, cause: SaveCause, started_at: Timestamp, reply: SaveResponse) {
+    pass.with_memory(|memory| memory.retry = None);
+    pass.status.suspending = None;
+    if !reply.saved {
+        // The sandbox was not idle after all.
+        return;
+    }
+    let left_out = Some(reply.left_out).filter(|paths| !paths.is_empty());
+    pass.save_problem = left_out
+        .as_ref()
+        .map(|paths| Cause::SaveIncomplete.because(format!("The last save left out what cannot be read: {paths}.")));
+    pass.status.saved = Some(Saved {
+        archive: reply.archive,
+        at: started_at,
+        pod_uid: pod.uid.clone(),
+        cause,
+        stopped_processes: reply.stopped_processes.try_into().unwrap_or(i32::MAX),
+        left_out,
+    });
 }
