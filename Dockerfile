@@ -16,12 +16,13 @@ RUN set -eu; \
     target=$arch-unknown-linux-gnu; \
     rustup target add "$target"; \
     build() { cargo build --locked --target "$target" --config "target.$target.linker='$arch-linux-gnu-gcc'" "$@"; }; \
-    build --package thimble --release; \
+    build --package thimble --package thimble-server --release; \
     build --package thimbled --profile daemon; \
-    install -D -t /out "target/$target/release/thimble" "target/$target/daemon/thimbled"
+    install -D -t /out "target/$target/release/thimble" "target/$target/release/thimble-server" \
+      "target/$target/daemon/thimbled"
 
 FROM scratch
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
-COPY --from=build /out/thimble /out/thimbled /
+COPY --from=build /out/thimble /out/thimble-server /out/thimbled /
 USER 65532:65532
 ENTRYPOINT ["/thimble"]

@@ -25,7 +25,7 @@ lint:
 	hack/generate --check
 	$(TOOLS) helm lint --strict --quiet --kube-version 1.34.0 charts/thimble
 	$(TOOLS) buf lint
-	$(TOOLS) shellcheck -x .ci/run $$(grep -rlE '^#!.*bash|shellcheck shell' hack)
+	$(TOOLS) shellcheck -x .ci/run crates/daemon/tests/services/daemon.sh $$(grep -rlE '^#!.*bash|shellcheck shell' hack)
 	$(TOOLS) actionlint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -34,6 +34,7 @@ lint:
 
 unit:
 	cargo test --locked --workspace
+	.venv/bin/pytest -q hack/bench
 
 # On a cluster of its own, so that one left running by `make up` is not disturbed.
 e2e: export TESTBED_DIR = /var/tmp/thimble-test-cluster

@@ -25,6 +25,8 @@ jobs:
           node-version: 22
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       - run: sudo env "PATH=$PATH" "HOME=$HOME" hack/install lint
+      # The services' tests start a daemon in a user namespace.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint unit
 
   image:

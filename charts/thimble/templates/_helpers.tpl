@@ -79,7 +79,7 @@ containers:
   - name: thimble
     image: {{ include "thimble.image" $ | quote }}
     imagePullPolicy: {{ $.Values.image.pullPolicy }}
-    command: [/thimble]
+    command: [/thimble-server]
     resources: {{ toJson $part.resources }}
     terminationMessagePolicy: FallbackToLogsOnError
     securityContext:

@@ -30,7 +30,7 @@ const FORMAT: u32 = 1;
 const ROOTS: [(Root, &str); 3] =
     [(Root::Workspace, "workspace.tar"), (Root::Home, "home.tar"), (Root::Kept, "thimble.tar")];
 const MAX_LEFT_OUT: usize = 3;
-const SILENCE: Duration = Duration::from_mins(2);
+const MAX_SILENCE: Duration = Duration::from_mins(2);
 /// S3 allows 10,000 parts, so this bounds a tar at 80 GiB.
 const PART: usize = 8 << 20;
 
@@ -64,9 +64,8 @@ pub fn new_id() -> String {
     format!("{}-{}", Timestamp::now().strftime("%Y%m%d-%H%M%S-%3f"), &thimble_model::names::random_id()[..12])
 }
 
-fn daemon_failed(status: &tonic::Status) -> Refusal {
-    Reason::Interrupted
-        .because(format!("The sandbox's files could not be transferred: {}", visible(&clip(status.message(), 500))))
+fn daemon_failed(why: impl std::fmt::Display) -> Refusal {
+    Reason::Interrupted.because(format!("The sandbox's files could not be transferred: {why}"))
 }
 
 pub struct Archives {
@@ -101,7 +100,7 @@ impl Archives {
             let replaced = of_session(&claim.tenant, &claim.session_uid);
             let (ignored, roots) =
                 if to.prefix_matches(&replaced) { (&replaced, &ROOTS[..]) } else { (to, &ROOTS[..2]) };
-            let _turn = self.transfers.turn(&claim.tenant).await;
+            let _slot = self.transfers.wait_for_slot(&claim.tenant).await;
             let mut room = self.storage_room(&claim.tenant, ignored, 0).await?;
             for &(root, name) in roots {
                 let request = ArchiveRequest { root: root.into(), complete: true, must_be_whole, list_left_out: true };
@@ -139,11 +138,10 @@ impl Archives {
             WriteMultipart::new_with_chunk_size(self.store.start_upload(to).await.map_err(unavailable)?, PART);
         let copy = async {
             let mut bytes = 0;
-            let mut chunks = daemon.archive(request).await.map_err(|error| daemon_failed(&error))?;
+            let mut chunks = daemon.archive(request).await.map_err(daemon_failed)?;
             let silent = |_| Reason::Interrupted.because("The sandbox stopped sending its files.");
-            while let Some(chunk) =
-                timeout(SILENCE, chunks.message()).await.map_err(silent)?.map_err(|status| daemon_failed(&status))?
-            {
+            while let Some(chunk) = timeout(MAX_SILENCE, chunks.next()).await.map_err(silent)? {
+                let chunk = chunk.map_err(daemon_failed)?;
                 if !chunk.left_out.is_empty() {
                     let paths = chunk.left_out.iter().take(MAX_LEFT_OUT).map(|path| visible(&clip(path, 100)));
                     return Ok((bytes, paths.collect()));
@@ -164,9 +162,9 @@ impl Archives {
         };
         match copy.await {
             Ok(saved) => writer.finish().await.map(|_| saved).map_err(unavailable),
-            Err(status) => {
+            Err(refusal) => {
                 let _ = writer.abort().await;
-                Err(status)
+                Err(refusal)
             }
         }
     }
@@ -237,7 +235,8 @@ impl Archives {
             }
             tars.push((root, path, bytes));
         }
-        let (last, _turn) = (tars.last().map(|(root, ..)| *root), self.transfers.turn(tenant).await);
+        let last = tars.last().map(|(root, ..)| *root);
+        let _slot = self.transfers.wait_for_slot(tenant).await;
         let (sender, requests) = mpsc::channel(4);
         let send = async move {
             for (root, path, bytes) in tars {
@@ -255,18 +254,17 @@ impl Archives {
                 }
                 let _ = sender.send(piece(bytes::Bytes::new(), true)).await;
             }
-            Ok(())
+            Ok::<_, Refusal>(())
         };
-        let restore =
-            async { daemon.restore(ReceiverStream::new(requests)).await.map_err(|error| daemon_failed(&error)) };
-        let (mut send, mut restore) = (Box::pin(send), Box::pin(restore));
+        let restore = async { daemon.restore(ReceiverStream::new(requests)).await.map_err(daemon_failed) };
+        let send = Box::pin(send);
+        let mut restore = Box::pin(restore);
         tokio::select! {
-            outcome = &mut restore => outcome,
-            outcome = &mut send => match outcome {
-                Ok(()) => timeout(SILENCE * 5, restore).await.map_err(|_| Reason::Interrupted.because("The sandbox did not finish unpacking."))?,
-                failed => failed,
-            },
+            outcome = &mut restore => return outcome,
+            sent = send => sent?,
         }
+        let unpacked = timeout(MAX_SILENCE * 5, restore).await;
+        unpacked.map_err(|_| Reason::Interrupted.because("The sandbox did not finish unpacking."))?
     }
 }
 

@@ -131,7 +131,8 @@ pub fn without_secrets(exact: v1::Approval, in_object: v1::Approval) -> v1::Appr
     let intent = redact::prose(&exact.intent).into_owned();
     // Reasons, files and hosts quote the request with its variables expanded.
     let is_quotable = env == exact.env && stdin == exact.stdin && command == exact.command;
-    v1::Approval { command, env, stdin, intent, ..if is_quotable { exact } else { in_object } }
+    let rest = if is_quotable { exact } else { in_object };
+    v1::Approval { command, env, stdin, intent, ..rest }
 }
 
 #[cfg(test)]

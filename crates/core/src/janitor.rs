@@ -12,7 +12,7 @@ use thimble_store::{
 
 use crate::archives::{self, Archives};
 
-const EVERY: Duration = Duration::from_hours(1);
+const SWEEP_INTERVAL: Duration = Duration::from_hours(1);
 /// An archive that nothing refers to may still be on its way into a status.
 const GRACE: Duration = Duration::from_hours(2);
 
@@ -81,15 +81,14 @@ impl Janitor {
     pub async fn run(self) {
         loop {
             let tenants = self.archives.store.folders(&Store::tenants()).await;
+            let tenants = tenants.inspect_err(|error| tracing::warn!(%error, "cannot tidy the store"));
             let unreadable = self.archives.cluster.sessions.unreadable_uids();
-            for tenant in
-                tenants.inspect_err(|error| tracing::warn!(%error, "cannot tidy the store")).unwrap_or_default()
-            {
+            for tenant in tenants.unwrap_or_default() {
                 if let Err(error) = self.sweep(&tenant, &unreadable).await {
                     tracing::warn!(%error, tenant, "cannot tidy the store");
                 }
             }
-            tokio::time::sleep(EVERY).await;
+            tokio::time::sleep(SWEEP_INTERVAL).await;
         }
     }
 
@@ -98,7 +97,7 @@ impl Janitor {
         self.trail.enforce_retention(tenant).await?;
         self.trail.merge(tenant, &self.spool.writer, Timestamp::now()).await?;
         let is_watched = cluster.tenant(tenant).is_ok_and(|account| cluster.watches(&account));
-        for (path, found) in survey(store, &Store::path(tenant, &["sessions"])).await? {
+        for (path, found) in list_archives(store, &Store::path(tenant, &["sessions"])).await? {
             let uid = path.parent().and_then(|folder| Some(folder.filename()?.to_owned())).unwrap_or_default();
             let session = cluster.session(&uid).filter(|session| cluster.is_live(session));
             let owner = if !is_watched || unreadable.contains(&uid) {
@@ -110,7 +109,7 @@ impl Janitor {
                 store.delete_all(&path).await?;
             }
         }
-        for (path, found) in survey(store, &archives::snapshots(tenant)).await? {
+        for (path, found) in list_archives(store, &archives::snapshots(tenant)).await? {
             if is_stale_snapshot(&found, self.snapshot_retention) {
                 delete_snapshot(&self.archives, tenant, &path).await?;
             }
@@ -141,24 +140,25 @@ fn is_stale_archive(name: Option<&str>, age: Duration, owner: Owner) -> bool {
     is_unwanted && age > GRACE
 }
 
-fn is_stale_snapshot(found: &Found, retention: Option<Duration>) -> bool {
+fn is_stale_snapshot(found: &StoredArchive, retention: Option<Duration>) -> bool {
     let kept_for = if found.is_whole { retention.unwrap_or(Duration::MAX) } else { GRACE };
     found.age > kept_for
 }
 
-struct Found {
+struct StoredArchive {
     age: Duration,
     is_whole: bool,
 }
 
-async fn survey(store: &Store, prefix: &Path) -> thimble_store::Result<HashMap<Path, Found>> {
+async fn list_archives(store: &Store, prefix: &Path) -> thimble_store::Result<HashMap<Path, StoredArchive>> {
     let mut archives = HashMap::new();
     for object in store.objects(prefix).await? {
         let age = Duration::from_millis(
             (Timestamp::now().as_millisecond() - object.last_modified.timestamp_millis()).try_into().unwrap_or(0),
         );
-        let found =
-            archives.entry(object.location.parent().unwrap_or_default()).or_insert(Found { age, is_whole: false });
+        let found = archives
+            .entry(object.location.parent().unwrap_or_default())
+            .or_insert(StoredArchive { age, is_whole: false });
         found.age = found.age.min(age);
         found.is_whole |= object.location.filename() == Some(archives::MANIFEST);
     }
@@ -193,7 +193,7 @@ mod tests {
             (false, 1, None, false),
             (false, 3, Some(24), true),
         ] {
-            let found = Found { age: Duration::from_hours(hours), is_whole };
+            let found = StoredArchive { age: Duration::from_hours(hours), is_whole };
             assert_eq!(is_stale_snapshot(&found, retention.map(Duration::from_hours)), is_stale, "{is_whole} {hours}");
         }
     }

@@ -34,7 +34,7 @@ impl Proxies {
         &self,
         session: &SandboxSession,
         within: Option<Duration>,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Vec<BlockedHost> {
         let ready: Vec<_> = self.ready.all().iter().flat_map(|slice| slice.0.clone()).collect();
         let channels: Vec<_> = {
@@ -48,7 +48,7 @@ impl Proxies {
                 session_uid: session.id().to_owned(),
                 within_seconds: within.unwrap_or_default().as_secs_f64(),
             };
-            let reply = tokio::time::timeout(patience, EgressServiceClient::new(channel).list_blocked(request)).await;
+            let reply = tokio::time::timeout(max_wait, EgressServiceClient::new(channel).list_blocked(request)).await;
             Some(reply.ok()?.ok()?.into_inner().hosts)
         };
         let mut hosts: Vec<_> = join_all(channels.into_iter().map(ask)).await.into_iter().flatten().flatten().collect();

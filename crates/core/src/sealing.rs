@@ -25,17 +25,15 @@ impl Sealer {
     /// It opens only with the same `label`, so it cannot be moved to another object.
     pub fn seal(&self, label: &str, mut plain: Vec<u8>) -> String {
         let nonce = self.encryption.seal_in_place_append_tag(Aad::from(label), &mut plain);
-        // What stands in for a failure never opens.
+        // "!" is not base64, so a failure to seal gives a value that can never be opened.
         nonce.map_or_else(|_| "!".to_owned(), |nonce| STANDARD.encode([nonce.as_ref(), &plain[..]].concat()))
     }
 
     pub fn open(&self, label: &str, sealed: &str) -> Option<Vec<u8>> {
         let mut bytes = STANDARD.decode(sealed).ok()?;
         let (nonce, encrypted) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
-        self.encryption
-            .open_in_place(Nonce::from(&*nonce), Aad::from(label), encrypted)
-            .ok()
-            .map(|plain| plain.to_vec())
+        let plain = self.encryption.open_in_place(Nonce::from(&*nonce), Aad::from(label), encrypted).ok()?;
+        Some(plain.to_vec())
     }
 
     /// A hash against which nobody else can try guesses at a secret.

@@ -12,8 +12,8 @@ use tokio::{
 };
 
 /// With the time for draining, this must stay within the pod's grace period.
-const LAST_CHANCE: Duration = Duration::from_secs(90);
-const ATTEMPT: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(90);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Shipper {
@@ -48,11 +48,11 @@ impl Shipper {
     }
 
     /// Ships what is in the spool now, and says whether that was done in time.
-    pub async fn flush(&self, patience: Duration) -> bool {
+    pub async fn flush(&self, max_wait: Duration) -> bool {
         let shipper = self.clone();
         // A task of its own, so that no caller can cancel it halfway.
         let shipping = tokio::spawn(async move { shipper.trail.ship(&shipper.spool).await });
-        matches!(timeout(patience, shipping).await, Ok(Ok(Ok(()))))
+        matches!(timeout(max_wait, shipping).await, Ok(Ok(Ok(()))))
     }
 
     /// A spool that goes with its pod is handed to another gateway, if the store does not take it.
@@ -60,7 +60,8 @@ impl Shipper {
         self.spool.close();
         let emptied = async {
             loop {
-                let shipped = timeout(ATTEMPT, self.trail.ship(&self.spool)).await.context("timed out").flatten();
+                let shipped =
+                    timeout(ATTEMPT_TIMEOUT, self.trail.ship(&self.spool)).await.context("timed out").flatten();
                 if shipped.is_ok() || !self.goes_with_pod {
                     return shipped;
                 }
@@ -69,7 +70,7 @@ impl Shipper {
                 sleep(Duration::from_secs(1)).await;
             }
         };
-        let outcome = timeout(LAST_CHANCE, emptied).await.context("timed out").flatten();
+        let outcome = timeout(SHUTDOWN_TIMEOUT, emptied).await.context("timed out").flatten();
         self.spool.print();
         outcome.context("audit records remain in the spool")
     }
@@ -81,7 +82,7 @@ impl Shipper {
         let mut was_tried = true;
         while let Some((batch, _)) = self.spool.oldest().await? {
             let parcel = self.spool.parcel(&batch, std::mem::take(&mut was_tried)).await?;
-            timeout(ATTEMPT, other.adopt(parcel)).await??;
+            timeout(ATTEMPT_TIMEOUT, other.adopt(parcel)).await??;
             self.spool.remove(batch).await?;
         }
         Ok(())

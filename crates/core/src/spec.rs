@@ -59,9 +59,8 @@ pub fn egress_of(egress: &v1::Egress) -> Result<Vec<EgressRule>> {
     at_most("egress", egress.rules.len(), 64, "rules")?;
     let rule = |(index, rule): (usize, &v1::EgressRule)| {
         let field = |name: &str| format!("egress[{index}].{name}");
-        if [!rule.cidrs.is_empty(), rule.pods.is_some(), !rule.hosts.is_empty()].iter().filter(|&&given| given).count()
-            != 1
-        {
+        let kinds_given = [!rule.cidrs.is_empty(), rule.pods.is_some(), !rule.hosts.is_empty()];
+        if kinds_given.iter().filter(|&&is_given| is_given).count() != 1 {
             return Err(invalid(&format!("egress[{index}]"), "give exactly one of cidrs, pods and hosts"));
         }
         let lengths = [

@@ -79,7 +79,7 @@ pub struct Services {
 }
 
 /// The background work, and its orderly end.
-pub struct Upkeep {
+pub struct Background {
     /// Cancel it once the gateway takes no new call. That ends the calls that only wait.
     pub draining: CancellationToken,
     started_at: SystemTime,
@@ -93,12 +93,13 @@ pub struct Upkeep {
 }
 
 /// Returns once the caches are filled. They stay current for as long as `tasks` lives.
+#[expect(clippy::too_many_lines, reason = "it shows in one place what each service is given")]
 pub async fn start(
     config: &Config,
     kubernetes: &Kubernetes,
     dialer: &Dialer,
     tasks: &mut JoinSet<()>,
-) -> anyhow::Result<(Services, Upkeep)> {
+) -> anyhow::Result<(Services, Background)> {
     let started_at = SystemTime::now();
     let keys: Arc<Cache<SecretData>> =
         cluster::watch(Cache::named(kubernetes, &config.install.namespace, secret::KEYS), tasks).await;
@@ -215,10 +216,13 @@ pub async fn start(
         authenticator,
     };
     let janitor = Janitor { archives, trail, spool, snapshot_retention: config.snapshot_retention.map(Span::get) };
-    Ok((services, Upkeep { draining, started_at, janitor, shipper, shipping: None, brakes, buffers, links, cluster }))
+    Ok((
+        services,
+        Background { draining, started_at, janitor, shipper, shipping: None, brakes, buffers, links, cluster },
+    ))
 }
 
-impl Upkeep {
+impl Background {
     pub fn begin(&mut self, tasks: &mut JoinSet<()>) {
         tasks.spawn(self.janitor.clone().run());
         tasks.spawn(self.links.clone().keep_closing_idle());

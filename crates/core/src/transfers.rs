@@ -42,7 +42,7 @@ impl Default for Transfers {
 }
 
 impl Transfers {
-    pub async fn turn(&self, tenant: &str) -> impl Send + use<> {
+    pub async fn wait_for_slot(&self, tenant: &str) -> impl Send + use<> {
         let own = {
             let mut by_tenant = self.by_tenant.lock();
             by_tenant.retain(|_, places| Arc::strong_count(places) > 1);
@@ -55,14 +55,17 @@ impl Transfers {
 impl Archives {
     /// How many more bytes the tenant may store, not counting what lies under `ignored`. `taken` are about to be.
     pub(super) async fn storage_room(&self, tenant: &str, ignored: &Path, taken: u64) -> Result<u64> {
-        let (account, rooms) = (self.cluster.tenant(tenant)?, &self.transfers.rooms);
-        let (generation, is_recent) = (account.metadata.generation, |room: &Room| room.listed_at.elapsed() < RECENT);
+        let account = self.cluster.tenant(tenant)?;
+        let rooms = &self.transfers.rooms;
+        let generation = account.metadata.generation;
+        let is_recent = |room: &Room| room.listed_at.elapsed() < RECENT;
         let serves = |room: &&mut Room| is_recent(room) && room.generation == generation && room.bytes > AMPLE + taken;
         if let Some(room) = rooms.lock().get_mut(tenant).filter(serves) {
             room.bytes -= taken;
             return Ok(room.bytes + taken);
         }
-        let (listed_at, bytes) = (Instant::now(), self.measure_room(tenant, &account, ignored).await?);
+        let listed_at = Instant::now();
+        let bytes = self.measure_room(tenant, &account, ignored).await?;
         let mut rooms = rooms.lock();
         rooms.retain(|_, room| is_recent(room));
         rooms.insert(tenant.to_owned(), Room { bytes: bytes.saturating_sub(taken), listed_at, generation });
@@ -74,11 +77,8 @@ impl Archives {
             let mut sum = 0;
             for folder in [snapshots(tenant), Store::path(tenant, &["sessions"])] {
                 let objects = self.store.objects(&folder).await.map_err(unavailable)?;
-                sum += objects
-                    .iter()
-                    .filter(|object| !object.location.prefix_matches(ignored))
-                    .map(|object| object.size)
-                    .sum::<u64>();
+                let counted = objects.iter().filter(|object| !object.location.prefix_matches(ignored));
+                sum += counted.map(|object| object.size).sum::<u64>();
             }
             Ok::<_, Refusal>(sum)
         };

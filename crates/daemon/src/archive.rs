@@ -134,8 +134,9 @@ pub async fn restore(
     stop_writers(&sandbox).await?;
     blocking(move || {
         // Both guards move to this thread, which goes on even if the caller hangs up.
-        let _work_guard = work_guard;
+        // The lock is dropped last, so that the next restore does not find this one still at work.
         let _restore_lock = restore_lock;
+        let _work_guard = work_guard;
         // The first request of each root names it, and says whether another root follows.
         let mut header = first;
         if !header.once {

@@ -9,7 +9,7 @@ mod traces;
 
 use std::time::Duration;
 
-use thimble_core::{Services, Upkeep};
+use thimble_core::{Background, Services};
 use thimble_model::install::secret;
 use thimble_policy::Span;
 use thimble_runtime::{
@@ -18,8 +18,6 @@ use thimble_runtime::{
     service::Service,
 };
 use tokio::{task::JoinSet, time::timeout};
-
-const PORT: u16 = 8443;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +40,7 @@ pub struct Args {
 /// The core, and the connections that it was started with.
 struct Started {
     services: Services,
-    upkeep: Upkeep,
+    background: Background,
     kubernetes: Kubernetes,
     dialer: Dialer,
 }
@@ -53,8 +51,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let started = service.stopping.run_until_cancelled(start(&args, &mut tasks)).await;
     let Some(mut started) = started.transpose()? else { return Ok(()) };
     let serving = service.stopping.run_until_cancelled(listeners::serve(&started, &args, &mut tasks)).await;
-    let Some(mut serving) = serving.transpose()? else { return started.upkeep.finish().await };
-    started.upkeep.begin(&mut tasks);
+    let Some(mut serving) = serving.transpose()? else { return started.background.finish().await };
+    started.background.begin(&mut tasks);
     service.set_ready();
 
     tokio::select! {
@@ -63,10 +61,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         ended = &mut serving => anyhow::bail!("the server ended: {ended:?}"),
     }
     tokio::time::sleep(args.handover.map(Span::get).unwrap_or_default()).await;
-    started.upkeep.draining.cancel();
+    started.background.draining.cancel();
     // Commands that are still running go on in their pods, and a retry with the request id gets the result.
     let _ = timeout(Duration::from_secs(10), serving).await;
-    started.upkeep.finish().await
+    started.background.finish().await
 }
 
 async fn start(args: &Args, tasks: &mut JoinSet<()>) -> anyhow::Result<Started> {
@@ -75,6 +73,6 @@ async fn start(args: &Args, tasks: &mut JoinSet<()>) -> anyhow::Result<Started> 
     let dialer = Dialer(cluster::watch(identity, tasks).await);
     tracing::info!("waiting for the operator's keys");
     dialer.0.first().await;
-    let (services, upkeep) = thimble_core::start(&args.core, &kubernetes, &dialer, tasks).await?;
-    Ok(Started { services, upkeep, kubernetes, dialer })
+    let (services, background) = thimble_core::start(&args.core, &kubernetes, &dialer, tasks).await?;
+    Ok(Started { services, background, kubernetes, dialer })
 }

@@ -11,6 +11,7 @@ use axum::{
 use futures::TryStreamExt;
 use http::{HeaderValue, StatusCode, header};
 use thimble_core::{Authenticator, Buffers, Connection, Services};
+use thimble_model::{entitlements::ranges, install::GATEWAY_PORT};
 use thimble_proto::{
     Reason,
     internal::storage_service_server::StorageServiceServer,
@@ -35,7 +36,7 @@ use tokio::{
 use tonic::{Status, server::NamedService, service::Routes};
 
 use crate::{
-    Args, PORT, Started,
+    Args, Started,
     bodies::{meter_request, meter_response},
     closable::Closable,
     grpc::Grpc,
@@ -53,7 +54,7 @@ pub async fn serve(
     args: &Args,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<JoinHandle<Result<(), tonic::transport::Error>>> {
-    let Started { services, upkeep, kubernetes, dialer } = started;
+    let Started { services, background, kubernetes, dialer } = started;
     let storage = StorageServiceServer::new(Grpc(services.storage.clone())).max_decoding_message_size(4 * MAX_REQUEST);
     link::serve_parts(dialer.0.clone(), Routes::new(storage), tasks).await?;
 
@@ -61,8 +62,10 @@ pub async fn serve(
         cluster::watch(Cache::named(kubernetes, &args.core.install.namespace, &args.serving_secret), tasks).await;
     tracing::info!(secret = args.serving_secret, "waiting for a certificate");
     certificate.first().await;
-    let clients = transport::accept_tls(listen(PORT).await?, move |tcp| {
-        link::unpace_if_near(tcp);
+    let clients = transport::accept_tls(listen(GATEWAY_PORT).await?, move |tcp| {
+        if tcp.peer_addr().is_ok_and(|peer| ranges::is_near(peer.ip())) {
+            transport::unpaced(tcp);
+        }
         Some(certificate.only()?.0.clone())
     });
     let clients = clients.map_ok(Closable::new);
@@ -71,7 +74,7 @@ pub async fn serve(
         // Keeps load balancers from taking a silent command for an idle connection.
         .http2_keepalive_interval(Some(Duration::from_secs(25)))
         .add_routes(routes(services, args)?)
-        .serve_with_incoming_shutdown(clients, upkeep.draining.clone().cancelled_owned());
+        .serve_with_incoming_shutdown(clients, background.draining.clone().cancelled_owned());
     Ok(tokio::spawn(public))
 }
 
@@ -98,9 +101,10 @@ fn routes(services: &Services, args: &Args) -> anyhow::Result<Routes> {
         buffers: services.buffers.clone(),
         traces: Traces::new(args.otlp_endpoint.as_deref())?,
     });
-    let guarded = MCP_PATHS
-        .iter()
-        .fold(guarded.routes().into_axum_router(), |router, path| router.route_service(path, mcp.clone()));
+    let mut guarded = guarded.routes().into_axum_router();
+    for path in MCP_PATHS {
+        guarded = guarded.route_service(path, mcp.clone());
+    }
     let guarded = guarded.route_layer(middleware::from_fn_with_state(guard, authenticate));
 
     let reflection = || {
@@ -120,7 +124,7 @@ fn routes(services: &Services, args: &Args) -> anyhow::Result<Routes> {
         .add_service(reflection().build_v1alpha()?);
     let origins: Arc<[String]> =
         args.allowed_origins.iter().map(|origin| origin.trim_end_matches('/').into()).collect();
-    Ok(all.into_axum_router().layer(middleware::from_fn_with_state(origins, screen)).into())
+    Ok(all.into_axum_router().layer(middleware::from_fn_with_state(origins, check_origin_and_path)).into())
 }
 
 fn is_grpc(request: &Request) -> bool {
@@ -129,7 +133,7 @@ fn is_grpc(request: &Request) -> bool {
 
 /// Refuses web pages, and what is neither gRPC nor MCP. gRPC reports errors with HTTP 200, which other clients would
 /// take for success.
-async fn screen(State(origins): State<Arc<[String]>>, request: Request, next: Next) -> Response {
+async fn check_origin_and_path(State(origins): State<Arc<[String]>>, request: Request, next: Next) -> Response {
     let is_allowed =
         |origin: &HeaderValue| origins.iter().any(|it| it.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
     if !request.headers().get_all(header::ORIGIN).iter().all(is_allowed) {

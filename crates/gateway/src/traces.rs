@@ -38,13 +38,8 @@ impl Traces {
         let Some(endpoint) = endpoint else { return Ok(Self(None)) };
         let exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint).build()?;
         let resource = Resource::builder().with_service_name("thimble-gateway").build();
-        Ok(Self(Some(
-            SdkTracerProvider::builder()
-                .with_resource(resource)
-                .with_batch_exporter(exporter)
-                .build()
-                .tracer("thimble"),
-        )))
+        let provider = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
+        Ok(Self(Some(provider.tracer("thimble"))))
     }
 
     pub fn start(&self, path: &str, headers: &HeaderMap) -> Span {

@@ -6,6 +6,7 @@ use clap::Parser;
 use thimble_model::{resources, text::with_causes};
 use thimble_runtime::cluster::{Install, Kubernetes};
 
+/// A call makes many small allocations on several threads, which the system's allocator is slower at.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -52,7 +52,7 @@ impl Member {
         }
     }
 
-    pub fn sign(&self, record: Record) -> Record {
+    pub fn attribute(&self, record: Record) -> Record {
         Record {
             caller: self.name.clone(),
             agent: self.agent().to_owned(),
@@ -71,7 +71,28 @@ pub fn texts(claim: &Value) -> impl Iterator<Item = &str> {
     claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice).iter().filter_map(Value::as_str)
 }
 
+/// Which entry of a tenant's `access` a caller has, by its index.
+#[derive(Debug, PartialEq)]
+enum Entry {
+    WithRole(usize),
+    WithOtherRole(usize),
+    None,
+}
+
 impl Principal {
+    fn find_entry(&self, entries: &[Access], tenant: &str, roles: &[Role]) -> Entry {
+        let mut found = Entry::None;
+        for (index, access) in entries.iter().enumerate().filter(|(_, access)| self.fits(access, tenant)) {
+            if roles.contains(&access.role) {
+                return Entry::WithRole(index);
+            }
+            if found == Entry::None {
+                found = Entry::WithOtherRole(index);
+            }
+        }
+        found
+    }
+
     fn fits(&self, access: &Access, tenant: &str) -> bool {
         match self {
             Self::ServiceAccount(user) => access.service_account.is_some() && access.holder().as_ref() == Some(user),
@@ -91,10 +112,10 @@ impl Principal {
     fn name(&self, access: Option<&Access>) -> String {
         match self {
             Self::ServiceAccount(user) => user.clone(),
-            Self::ApiKey(hash) => format!(
-                "key:{}",
-                access.and_then(|access| access.api_key.as_ref()).map_or(&hash[..12], |key| &key.name)
-            ),
+            Self::ApiKey(hash) => match access.and_then(|access| access.api_key.as_ref()) {
+                Some(key) => format!("key:{}", key.name),
+                None => format!("key:{}", &hash[..12]),
+            },
             Self::Oidc { issuer, claims, .. } => {
                 format!("oidc:{issuer}:{}", claims["sub"].as_str().unwrap_or_default())
             }
@@ -107,46 +128,49 @@ impl Authenticator {
     /// `named` may be empty if the credential serves one tenant.
     pub(crate) fn authorize(&self, caller: Caller, named: &str, roles: &[Role]) -> Result<Member> {
         let principal = caller.principal.clone();
-        let refuse = |tenant: &str, access, status| {
+        let refuse = |tenant: &str, access, refusal| {
             let record = Record {
                 caller: principal.name(access),
                 trace_id: caller.trace_id.clone(),
                 ..Record::new(Kind::Authentication, tenant)
             };
-            self.record_refusal(record, status)
+            self.record_refusal(record, refusal)
         };
         // It reads the same whether or not the tenant exists.
-        let stranger =
+        let unknown_tenant =
             || refuse(NO_TENANT, None, Reason::TenantNotFound.because("This credential serves no such tenant."));
-        let id = if named.is_empty() { self.only_tenant(&principal)?.ok_or_else(stranger)? } else { named.to_owned() };
+        let id =
+            if named.is_empty() { self.only_tenant(&principal)?.ok_or_else(unknown_tenant)? } else { named.to_owned() };
         let tenant: Id = id.parse().map_err(|error| Reason::InvalidArgument.because(format!("tenant: {error}.")))?;
         let account = match self.cluster.tenant(&tenant) {
             Ok(account) => account,
             Err(problem) if problem.cause == Cause::TenantAmbiguous && self.is_listed_for(&principal, &tenant) => {
                 return Err(problem.into());
             }
-            Err(_) => return Err(stranger()),
+            Err(_) => return Err(unknown_tenant()),
         };
-        let mut held =
-            account.spec.access.iter().enumerate().filter(|(_, access)| principal.fits(access, &tenant)).peekable();
-        let any = held.peek().ok_or_else(stranger)?.1;
-        let Some((entry, access)) = held.find(|(_, access)| roles.contains(&access.role)) else {
-            let message = format!(
-                "This call needs the role {} for tenant {tenant}.",
-                json!(roles.first()).as_str().unwrap_or_default()
-            );
-            return Err(refuse(&tenant, Some(any), Reason::RoleRequired.because(message)));
+        let entry = match principal.find_entry(&account.spec.access, &tenant, roles) {
+            Entry::WithRole(entry) => entry,
+            Entry::None => return Err(unknown_tenant()),
+            Entry::WithOtherRole(entry) => {
+                let role = json!(roles.first());
+                let message =
+                    format!("This call needs the role {} for tenant {tenant}.", role.as_str().unwrap_or_default());
+                return Err(refuse(&tenant, account.spec.access.get(entry), Reason::RoleRequired.because(message)));
+            }
         };
-        Ok(Member { name: principal.name(Some(access)), caller, tenant, account: account.clone(), entry })
+        let access = account.spec.access.get(entry);
+        Ok(Member { name: principal.name(access), caller, tenant, account: account.clone(), entry })
     }
 
     fn accounts_of(&self, principal: &Principal) -> Vec<Arc<SandboxTenant>> {
-        self.cluster.tenants.find(&match principal {
+        let term = match principal {
             Principal::ServiceAccount(user) => user.clone(),
             Principal::ApiKey(hash) => Access::of_key(hash),
             Principal::Oidc { issuer, .. } => Access::of_issuer(issuer),
             Principal::SubAgent(scope) => SandboxTenant::with_id(&scope.tenant),
-        })
+        };
+        self.cluster.tenants.find(&term)
     }
 
     fn is_listed_for(&self, principal: &Principal, tenant: &str) -> bool {
@@ -156,25 +180,111 @@ impl Authenticator {
     }
 
     fn only_tenant(&self, principal: &Principal) -> Result<Option<String>> {
-        if let Principal::SubAgent(scope) = principal {
-            return Ok(Some(scope.tenant.clone()));
+        only_tenant(principal, || self.accounts_of(principal))
+    }
+}
+
+/// The one tenant that the credential serves, if any. It is an error if there are several.
+fn only_tenant(principal: &Principal, accounts: impl FnOnce() -> Vec<Arc<SandboxTenant>>) -> Result<Option<String>> {
+    if let Principal::SubAgent(scope) = principal {
+        return Ok(Some(scope.tenant.clone()));
+    }
+    let mut served = BTreeSet::new();
+    for account in accounts() {
+        for access in &account.spec.access {
+            let ids = match (principal, access.oidc.as_ref().and_then(|oidc| oidc.tenant_claim.as_ref())) {
+                (Principal::Oidc { claims, .. }, Some(claim)) => {
+                    texts(&claims[claim]).filter(|id| account.lists(id)).map(str::to_owned).collect()
+                }
+                _ => account.ids(),
+            };
+            served.extend(ids.into_iter().filter(|id| principal.fits(access, id)));
         }
-        let mut served = BTreeSet::new();
-        for account in self.accounts_of(principal) {
-            for access in &account.spec.access {
-                let ids = match (principal, access.oidc.as_ref().and_then(|oidc| oidc.tenant_claim.as_ref())) {
-                    (Principal::Oidc { claims, .. }, Some(claim)) => {
-                        texts(&claims[claim]).filter(|id| account.lists(id)).map(str::to_owned).collect()
-                    }
-                    _ => account.ids(),
-                };
-                served.extend(ids.into_iter().filter(|id| principal.fits(access, id)));
-            }
-            if served.len() > 1 || served.iter().any(|id| id.ends_with('*')) {
-                return Err(Reason::TenantRequired
-                    .because("tenant: this credential serves several tenants, so the call must name one."));
-            }
+        if served.len() > 1 || served.iter().any(|id| id.ends_with('*')) {
+            return Err(Reason::TenantRequired
+                .because("tenant: this credential serves several tenants, so the call must name one."));
         }
-        Ok(served.pop_first())
+    }
+    Ok(served.pop_first())
+}
+
+#[cfg(test)]
+mod tests {
+    use thimble_model::testing::from_yaml;
+
+    use super::{
+        Entry::{WithOtherRole, WithRole},
+        *,
+    };
+    use crate::auth::scoped::example_scope;
+
+    fn account(ids: &str) -> SandboxTenant {
+        from_yaml(&format!(
+            "{{metadata: {{name: acme}}, spec: {{ids: [{ids}], access: [
+                {{role: agent, serviceAccount: {{namespace: apps, name: backend}}}},
+                {{role: auditor, apiKey: {{name: ci, sha256: AB12}}}},
+                {{role: approver, oidc: {{issuer: corp, group: security}}}},
+                {{role: agent, oidc: {{issuer: corp, tenantClaim: org}}}},
+                {{role: admin, oidc: {{issuer: corp, group: security, subject: lead}}}}]}}}}"
+        ))
+    }
+
+    fn service_account(name: &str) -> Principal {
+        Principal::ServiceAccount(format!("system:serviceaccount:{name}"))
+    }
+
+    fn person(issuer: &str, group: &str, claims: Value) -> Principal {
+        Principal::Oidc { issuer: issuer.into(), groups: vec![group.into()], claims }
+    }
+
+    fn sub_agent(tenant: &str, issued_under: &Access) -> Principal {
+        let scope = Scope { tenant: tenant.into(), access_hash: hash_of(issued_under), ..example_scope() };
+        Principal::SubAgent(Box::new(scope))
+    }
+
+    #[test]
+    fn a_caller_has_the_roles_of_the_entries_that_it_fits_in_every_field() {
+        let entries = account("").spec.access;
+        let removed: Access = from_yaml("{role: agent, serviceAccount: {namespace: apps, name: old}}");
+        let cases = [
+            (service_account("apps:backend"), Role::Agent, WithRole(0)),
+            (service_account("apps:backend"), Role::Approver, WithOtherRole(0)),
+            (service_account("other:backend"), Role::Agent, Entry::None),
+            (Principal::ApiKey("ab12".into()), Role::Auditor, WithRole(1)),
+            (Principal::ApiKey("ab13".into()), Role::Auditor, Entry::None),
+            (person("corp", "security", json!({"sub": "x"})), Role::Approver, WithRole(2)),
+            (person("corp", "security", json!({"sub": "x"})), Role::Admin, WithOtherRole(2)),
+            (person("corp", "security", json!({"sub": "lead"})), Role::Admin, WithRole(4)),
+            (person("corp", "sales", json!({"sub": "lead"})), Role::Admin, Entry::None),
+            (person("other", "security", json!({"sub": "lead"})), Role::Approver, Entry::None),
+            (person("corp", "sales", json!({"org": "acme"})), Role::Agent, WithRole(3)),
+            (person("corp", "sales", json!({"org": ["other", "acme"]})), Role::Agent, WithRole(3)),
+            (person("corp", "sales", json!({"org": "acme-2"})), Role::Agent, Entry::None),
+            (sub_agent("acme", &entries[0]), Role::Agent, WithRole(0)),
+            (sub_agent("acme", &entries[0]), Role::Approver, WithOtherRole(0)),
+            (sub_agent("other", &entries[0]), Role::Agent, Entry::None),
+            (sub_agent("acme", &entries[2]), Role::Approver, Entry::None),
+            (sub_agent("acme", &removed), Role::Agent, Entry::None),
+        ];
+        for (row, (principal, role, expected)) in cases.into_iter().enumerate() {
+            assert_eq!(principal.find_entry(&entries, "acme", &[role]), expected, "row {row}");
+        }
+    }
+
+    #[test]
+    fn a_call_may_leave_out_its_tenant_only_if_the_credential_serves_one() {
+        let member_of = |orgs: Value| person("corp", "sales", json!({"org": orgs}));
+        let cases = [
+            ("", service_account("apps:backend"), Ok(Some("acme"))),
+            ("", service_account("apps:other"), Ok(None)),
+            ("a, b", service_account("apps:backend"), Err(Reason::TenantRequired)),
+            ("'org-*'", service_account("apps:backend"), Err(Reason::TenantRequired)),
+            ("'org-*'", member_of(json!(["org-1", "elsewhere"])), Ok(Some("org-1"))),
+            ("'org-*'", member_of(json!(["org-1", "org-2"])), Err(Reason::TenantRequired)),
+        ];
+        for (row, (ids, principal, expected)) in cases.into_iter().enumerate() {
+            let found = only_tenant(&principal, || vec![Arc::new(account(ids))]).map_err(|refusal| refusal.reason);
+            assert_eq!(found, expected.map(|id| id.map(str::to_owned)), "row {row}");
+        }
     }
 }

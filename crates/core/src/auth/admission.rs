@@ -34,7 +34,7 @@ impl Admission {
     }
 
     /// For a watch: waits for `news`, but at most a second, and gives the member anew if it still has its role.
-    pub async fn pause(&self, member: &Member, role: Role, news: impl Future) -> Result<Member> {
+    pub async fn wait_and_reauthorize(&self, member: &Member, role: Role, news: impl Future) -> Result<Member> {
         let wait = tokio::time::timeout(Duration::from_secs(1), news);
         if self.draining.run_until_cancelled(wait).await.is_none() {
             return Err(Reason::ClusterUnavailable.because("The gateway is restarting. Call again."));

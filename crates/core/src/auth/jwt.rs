@@ -13,6 +13,7 @@ use anyhow::{Context, ensure};
 use futures::FutureExt;
 use governor::DefaultDirectRateLimiter;
 use jiff::Timestamp;
+use jsonwebtoken::{Algorithm, DecodingKey, Validation, errors::ErrorKind};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::{Api, api::PostParams};
 use parking_lot::Mutex;
@@ -49,9 +50,9 @@ pub struct Verifier {
     issuers: Vec<(IssuerSettings, KeySet)>,
     remembered: Mutex<HashMap<String, Answer>>,
     /// Calls that bring the same new token at once share one review.
-    turns: [tokio::sync::Mutex<()>; 16],
+    review_locks: [tokio::sync::Mutex<()>; 16],
     /// For tokens that no known key has signed.
-    doubtful_reviews: DefaultDirectRateLimiter,
+    unsigned_reviews: DefaultDirectRateLimiter,
 }
 
 #[derive(Clone)]
@@ -59,15 +60,30 @@ struct Answer {
     principal: Result<Arc<Principal>>,
     expires_at: i64,
     given: Instant,
-    /// When checking it again was last begun, and whether that failed for want of an answer.
-    retried: (Instant, bool),
+    /// When checking it again was last begun.
+    retried: Instant,
+    /// Whether the last check failed for want of an answer.
+    is_outage: bool,
+}
+
+impl Answer {
+    fn lifetime(&self) -> Duration {
+        if self.principal.is_err() {
+            FRESH
+        } else if self.is_outage {
+            OUTAGE
+        } else {
+            STALE
+        }
+    }
 }
 
 impl Verifier {
     pub fn new(kubernetes: Kubernetes, issuers: &str) -> anyhow::Result<Arc<Self>> {
         let issuers: Vec<IssuerSettings> = serde_json::from_str(issuers).context("oidc.issuers")?;
         let discover = |issuer: IssuerSettings| {
-            let (http, url) = (thimble_runtime::https::client(issuer.ca.as_deref())?, issuer.url.clone());
+            let http = thimble_runtime::https::client(issuer.ca.as_deref())?;
+            let url = issuer.url.clone();
             anyhow::Ok((issuer, KeySet::new(Box::new(move || fetch_keys(http.clone(), url.clone()).boxed()))))
         };
         let api = kubernetes.clone();
@@ -80,8 +96,8 @@ impl Verifier {
             kubernetes,
             cluster_keys,
             remembered: Mutex::default(),
-            turns: Default::default(),
-            doubtful_reviews: limiter(2, 10),
+            review_locks: Default::default(),
+            unsigned_reviews: limiter(2, 10),
         }))
     }
 
@@ -91,27 +107,22 @@ impl Verifier {
         if Timestamp::now().as_second() >= answer.expires_at {
             return Some(Err(unauthenticated("it has expired")));
         }
-        let (age, (retried, is_outage)) = (answer.given.elapsed(), answer.retried);
-        let lifetime = if answer.principal.is_err() {
-            FRESH
-        } else if is_outage {
-            OUTAGE
-        } else {
-            STALE
-        };
-        if age > lifetime {
+        if answer.given.elapsed() > answer.lifetime() {
             return None;
         }
-        if retried.elapsed() > FRESH {
-            answer.retried.0 = Instant::now();
-            let (verifier, hash, token) = (self.clone(), hash.to_owned(), token.to_owned());
+        if answer.retried.elapsed() > FRESH {
+            answer.retried = Instant::now();
+            let verifier = self.clone();
+            let hash = hash.to_owned();
+            let token = token.to_owned();
             tokio::spawn(async move { verifier.check(hash, &token).await });
         }
         Some(answer.principal.clone())
     }
 
     pub async fn verify(self: &Arc<Self>, hash: String, token: &str) -> Result<Arc<Principal>> {
-        let _turn = self.turns[usize::from_str_radix(&hash[..1], 16).unwrap_or(0)].lock().await;
+        let shard = usize::from_str_radix(&hash[..1], 16).unwrap_or(0);
+        let _only_review = self.review_locks[shard].lock().await;
         if let Some(answer) = self.remembered(&hash, token) {
             return answer;
         }
@@ -131,10 +142,14 @@ impl Verifier {
             Some((issuer, keys)) => check_oidc(issuer, keys, token, claims).await,
             None => self.review(token, &claims).await,
         };
-        let (now, mut remembered) = (Instant::now(), self.remembered.lock());
+        let now = Instant::now();
+        let mut remembered = self.remembered.lock();
         let principal = principal.map(Arc::new);
-        if principal.as_ref().is_err_and(|status| status.code() != tonic::Code::Unauthenticated) {
-            remembered.entry(hash).and_modify(|answer| answer.retried = (now, true));
+        if principal.as_ref().is_err_and(|refusal| refusal.reason != Reason::Unauthenticated) {
+            if let Some(answer) = remembered.get_mut(&hash) {
+                answer.retried = now;
+                answer.is_outage = true;
+            }
             return principal;
         }
         if remembered.len() >= MAX_REMEMBERED {
@@ -143,7 +158,10 @@ impl Verifier {
         if remembered.len() >= MAX_REMEMBERED / 10 * 9 && principal.is_ok() {
             remembered.retain(|_, _| rand::random());
         }
-        remembered.insert(hash, Answer { principal: principal.clone(), expires_at, given: now, retried: (now, false) });
+        remembered.insert(
+            hash,
+            Answer { principal: principal.clone(), expires_at, given: now, retried: now, is_outage: false },
+        );
         principal
     }
 
@@ -157,29 +175,23 @@ impl Verifier {
         let (algorithm, key_id) = header(token)?;
         match self.cluster_keys.find(key_id.as_deref()).await.filter(|keys| !keys.is_empty()) {
             Some(keys) => validate(token, algorithm, &keys, AUDIENCE)?,
-            None => self.doubtful_reviews.check().map_err(|_| {
+            None => self.unsigned_reviews.check().map_err(|_| {
                 Reason::RateLimited.because("Too many unknown tokens.").retry_after(Duration::from_secs(1))
             })?,
         }
         metrics::IDENTITY_LOOKUPS.with_label_values(&["review"]).inc();
         let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: Some(vec![AUDIENCE.into()]) };
-        let (api, review) =
-            (Api::<TokenReview>::all(self.kubernetes.client().clone()), TokenReview { spec, ..TokenReview::default() });
-        let answer = tokio::time::timeout(
-            Duration::from_secs(3),
-            self.kubernetes.call(api.create(&PostParams::default(), &review)),
-        )
-        .await;
-        let status = answer
-            .map_err(|_| Reason::ClusterUnavailable.because("Kubernetes cannot check the token now. Try again."))??
-            .status
-            .unwrap_or_default();
+        let api = Api::<TokenReview>::all(self.kubernetes.client().clone());
+        let review = TokenReview { spec, ..TokenReview::default() };
+        let params = PostParams::default();
+        let answer =
+            tokio::time::timeout(Duration::from_secs(3), self.kubernetes.call(api.create(&params, &review))).await;
+        let unanswered = |_| Reason::ClusterUnavailable.because("Kubernetes cannot check the token now. Try again.");
+        let status = answer.map_err(unanswered)??.status.unwrap_or_default();
         let is_accepted = status.authenticated == Some(true)
             && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE);
-        let user = status
-            .user
-            .and_then(|user| user.username)
-            .filter(|user| is_accepted && user.starts_with("system:serviceaccount:"));
+        let user = status.user.and_then(|user| user.username);
+        let user = user.filter(|user| is_accepted && user.starts_with("system:serviceaccount:"));
         user.map(Principal::ServiceAccount).ok_or_else(|| unauthenticated("Kubernetes does not accept it"))
     }
 }
@@ -188,11 +200,8 @@ async fn fetch_keys(http: reqwest::Client, issuer: String) -> anyhow::Result<Val
     let get = async |url: &str| anyhow::Ok(http.get(url).send().await?.error_for_status()?.json::<Value>().await?);
     let discovery = get(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))).await?;
     ensure!(discovery["issuer"] == issuer, "{issuer} calls itself {}", discovery["issuer"]);
-    get(discovery["jwks_uri"]
-        .as_str()
-        .filter(|url| url.starts_with("https://"))
-        .context("the issuer has no https jwks_uri")?)
-    .await
+    let url = discovery["jwks_uri"].as_str().filter(|url| url.starts_with("https://"));
+    get(url.context("the issuer has no https jwks_uri")?).await
 }
 
 async fn check_oidc(issuer: &IssuerSettings, keys: &KeySet, token: &str, claims: Value) -> Result<Principal> {
@@ -209,7 +218,7 @@ async fn check_oidc(issuer: &IssuerSettings, keys: &KeySet, token: &str, claims:
     Ok(Principal::Oidc { issuer: issuer.name.clone(), groups, claims })
 }
 
-/// With a shared-secret algorithm, a public key would be the secret.
+/// The algorithm and key id. Shared-secret algorithms are refused, since anyone could sign with a public key as secret.
 fn header(token: &str) -> Result<(Algorithm, Option<String>)> {
     let header = jsonwebtoken::decode_header(token).ok();
     let header = header.filter(|header| !matches!(header.alg, Algorithm::HS256 | Algorithm::HS384 | Algorithm::HS512));
@@ -220,12 +229,12 @@ fn validate(token: &str, algorithm: Algorithm, keys: &[DecodingKey], audience: &
     let mut validation = Validation::new(algorithm);
     validation.set_audience(&[audience]);
     validation.set_required_spec_claims(&["exp", "aud", "iss", "sub"]);
-    (validation.validate_nbf, validation.leeway) = (true, 30);
+    validation.validate_nbf = true;
+    validation.leeway = 30;
     let mut why = "its signature is wrong".to_owned();
     for key in keys {
-        match jsonwebtoken::decode::<serde::de::IgnoredAny>(token, key, &validation)
-            .map_err(jsonwebtoken::errors::Error::into_kind)
-        {
+        let decoded = jsonwebtoken::decode::<serde::de::IgnoredAny>(token, key, &validation);
+        match decoded.map_err(jsonwebtoken::errors::Error::into_kind) {
             Ok(_) => return Ok(()),
             Err(ErrorKind::InvalidAudience) => why = format!("its audience is not {audience}"),
             Err(ErrorKind::ImmatureSignature) => why = "it is not valid yet".into(),

@@ -53,11 +53,8 @@ impl KeySet {
         metrics::IDENTITY_LOOKUPS.with_label_values(&["keys"]).inc();
         match (self.fetch)().await {
             Ok(set) => {
-                let listed = set["keys"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter(|key| key["use"] != "enc" && key["kty"] != "oct");
+                let listed = set["keys"].as_array().into_iter().flatten();
+                let listed = listed.filter(|key| key["use"] != "enc" && key["kty"] != "oct");
                 let usable = listed.filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
                 let keys =
                     usable.filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?)));

@@ -107,8 +107,8 @@ impl Authenticator {
     ) -> Result<Caller> {
         match self.identify(token.as_deref()).await {
             Ok(principal) => Ok(Caller { principal, token, trace_id, buffers }),
-            Err(status) => {
-                Err(self.record_refusal(Record { trace_id, ..Record::new(Kind::Authentication, NO_TENANT) }, status))
+            Err(refusal) => {
+                Err(self.record_refusal(Record { trace_id, ..Record::new(Kind::Authentication, NO_TENANT) }, refusal))
             }
         }
     }
@@ -125,7 +125,7 @@ impl Authenticator {
             return Err(unauthenticated("the call has no `authorization: Bearer TOKEN` header"));
         };
         let token = token.trim();
-        if let Some(scope) = Scope::read(token, &self.token_key) {
+        if let Some(scope) = Scope::read(token, &self.token_key, jiff::Timestamp::now()) {
             let scope = scope?;
             if self.cluster.session(&scope.session_uid).is_some_and(|session| scope.is_revoked(&session)) {
                 return Err(unauthenticated("it has been revoked"));
@@ -143,13 +143,13 @@ impl Authenticator {
     }
 
     /// Counts and records a caller's failure to get in.
-    fn record_refusal(&self, record: Record, status: Refusal) -> Refusal {
-        let reason = status.reason.as_str();
+    fn record_refusal(&self, record: Record, refusal: Refusal) -> Refusal {
+        let reason = refusal.reason.as_str();
         metrics::REFUSALS.with_label_values(&[reason]).inc();
         if self.failure_records.check().is_ok() {
-            self.spool.note_if_room(Record { error: reason.into(), message: status.message().into(), ..record });
+            self.spool.note_if_room(Record { error: reason.into(), message: refusal.message.clone(), ..record });
         }
-        status
+        refusal
     }
 
     pub(crate) fn sign_scope(&self, scope: &Scope) -> String {

@@ -13,11 +13,15 @@ use std::{
 };
 
 use futures::StreamExt;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use thimble_model::resources::SandboxSession;
 use thimble_policy::{Rate, Span, ToolInfo};
 use thimble_proto::{Reason, Refusal, Result};
-use thimble_runtime::metrics;
+use thimble_runtime::{
+    cluster::{ApiError, Cluster},
+    metrics,
+};
 
 use self::{anomalies::Anomalies, throttle::Throttle, usage::Ledger};
 use crate::auth::{Member, ScopeLimits};
@@ -25,7 +29,7 @@ use crate::auth::{Member, ScopeLimits};
 pub use self::{
     anomalies::MEASURES,
     throttle::Slot,
-    usage::{Trouble, Used},
+    usage::{Incident, Used},
 };
 
 const TENANT_RATE: Rate = Rate { calls: NonZeroU32::new(120_000).unwrap(), per: Span::from_secs(60) };
@@ -102,8 +106,9 @@ impl Brakes {
         limits: &thimble_policy::Brakes,
         tool: Option<&ToolInfo>,
     ) -> Result<Vec<Slot>> {
-        let (meter, agent) = (self.meter(session), member.agent());
-        if let Some(wait) = meter.ledger.lock().pause(session, agent) {
+        let meter = self.meter(session);
+        let agent = member.agent();
+        if let Some(wait) = meter.ledger.lock().pause(session, agent, Timestamp::now()) {
             let message = "Work is paused after too many denials, timeouts or failures. Do not repeat what failed: change \
                            your approach, or tell the user what blocks you. An approver can end the pause.";
             return Err(refuse(Reason::BreakerOpen, message, Some(wait)));
@@ -112,18 +117,16 @@ impl Brakes {
         let mut throttles = meter.throttles.lock();
         if let Some(own) = member.scope().map(|scope| scope.limits) {
             if throttles.len() >= MAX_AGENTS && !throttles.contains_key(agent) {
-                return Err(refuse(
-                    Reason::BudgetSpent,
-                    &format!("A session may have {MAX_AGENTS} sub-agent names."),
-                    None,
-                ));
+                let message = format!("A session may have {MAX_AGENTS} sub-agent names.");
+                return Err(refuse(Reason::BudgetSpent, &message, None));
             }
             let rate = NonZeroU32::new(own.calls_per_minute).map(|calls| Rate { calls, per: Span::from_secs(60) });
             let most = Some(own.concurrency).filter(|&most| most > 0);
             slots.extend(throttles.entry(agent.to_owned()).or_default().admit(rate, most, "This sub-agent")?);
         }
         if let Some(tool) = tool {
-            let (name, most) = (format!("The tool {}", tool.name), tool.concurrency.map(NonZeroU32::get));
+            let name = format!("The tool {}", tool.name);
+            let most = tool.concurrency.map(NonZeroU32::get);
             slots.extend(throttles.entry(name.clone()).or_default().admit(tool.rate, most, &name)?);
         }
         let whole = throttles.entry(String::new()).or_default();
@@ -185,20 +188,16 @@ impl Brakes {
     }
 
     /// Says whether this tripped the breaker.
-    pub fn note_trouble(
+    pub fn note_incident(
         &self,
         member: &Member,
         session: &SandboxSession,
         limits: &thimble_policy::Brakes,
-        trouble: Trouble,
+        incident: Incident,
     ) -> bool {
-        let tripped = self.meter(session).ledger.lock().note_trouble(
-            member.agent(),
-            trouble,
-            limits,
-            Instant::now(),
-            Timestamp::now(),
-        );
+        let meter = self.meter(session);
+        let tripped =
+            meter.ledger.lock().note_incident(member.agent(), incident, limits, Instant::now(), Timestamp::now());
         if tripped {
             self.urgent.notify_one();
         }

@@ -21,7 +21,9 @@ pub struct Slot(#[expect(dead_code, reason = "its references are the count")] Ar
 impl Throttle {
     /// Applies the rate and then the cap, each if there is one.
     pub fn admit(&mut self, rate: Option<Rate>, most: Option<u32>, who: &str) -> Result<Option<Slot>> {
-        rate.map(|rate| self.pass(rate, who)).transpose()?;
+        if let Some(rate) = rate {
+            self.pass(rate, who)?;
+        }
         most.map(|most| self.occupy(most, who)).transpose()
     }
 
@@ -58,4 +60,28 @@ fn take_slot(taken: &Arc<()>, most: u32, who: &str, what: &str) -> Result<Slot> 
         return Err(refuse(Reason::TooManyAtOnce, &message, Some(Duration::from_secs(1))));
     }
     Ok(Slot(taken.clone()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cap_counts_the_slots_that_are_held_and_watches_have_their_own() {
+        let mut throttle = Throttle::default();
+        let first = throttle.occupy(2, "It").unwrap();
+        let _second = throttle.occupy(2, "It").unwrap();
+        assert_eq!(throttle.occupy(2, "It").err().map(|refusal| refusal.reason), Some(Reason::TooManyAtOnce));
+        assert!(throttle.occupy_watch(1).is_ok());
+        drop(first);
+        assert!(throttle.occupy(2, "It").is_ok());
+    }
+
+    #[test]
+    fn a_periods_calls_may_come_at_once_and_a_changed_rate_starts_afresh() {
+        let hourly = |calls: u32| Rate { calls: calls.try_into().unwrap(), per: thimble_policy::Span::from_secs(3600) };
+        let mut throttle = Throttle::default();
+        let passed = [2, 2, 2, 3].map(|calls| throttle.pass(hourly(calls), "It").is_ok());
+        assert_eq!(passed, [true, true, false, true]);
+    }
 }

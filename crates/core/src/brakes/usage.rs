@@ -38,8 +38,9 @@ struct Entry {
 
 type Entries = BTreeMap<String, Entry>;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Trouble {
+/// What counts towards the circuit breaker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Incident {
     Denial,
     Timeout,
     Failure,
@@ -47,13 +48,14 @@ pub enum Trouble {
 
 #[derive(Default)]
 pub struct Ledger {
-    /// With the resource version that it was read from.
-    saved: (u64, Entries),
+    saved: Entries,
+    /// The resource version that `saved` was read from.
+    saved_version: u64,
     unsaved: Entries,
     /// While a save is on its way, a session that already includes it may be seen, and must not be counted twice.
     is_saving: bool,
     save_by: Option<Instant>,
-    troubles: HashMap<(String, Trouble), VecDeque<Instant>>,
+    incidents: HashMap<(String, Incident), VecDeque<Instant>>,
 }
 
 impl Used {
@@ -80,24 +82,22 @@ impl Used {
 }
 
 fn read(session: &SandboxSession) -> Entries {
-    session
-        .annotations()
-        .get(SandboxSession::USAGE)
-        .and_then(|text| serde_json::from_str(text).ok())
-        .unwrap_or_default()
+    let text = session.annotations().get(SandboxSession::USAGE);
+    text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 impl Ledger {
     fn catch_up(&mut self, session: &SandboxSession) {
         let version =
             session.metadata.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0);
-        if version > self.saved.0 && !self.is_saving {
-            self.saved = (version, read(session));
+        if version > self.saved_version && !self.is_saving {
+            self.saved = read(session);
+            self.saved_version = version;
         }
     }
 
     fn entries(&self, name: &str) -> impl Iterator<Item = &Entry> {
-        self.saved.1.get(name).into_iter().chain(self.unsaved.get(name))
+        self.saved.get(name).into_iter().chain(self.unsaved.get(name))
     }
 
     pub fn used(&mut self, session: &SandboxSession, name: &str) -> Used {
@@ -109,7 +109,9 @@ impl Ledger {
     pub fn add(&mut self, name: &str, amount: Used, budget: Used) -> bool {
         let used = &mut self.unsaved.entry(name.to_owned()).or_default().used;
         *used = used.combine(amount, u64::saturating_add);
-        let is_urgent = used.combine(budget, |used, budget| u64::from(used > budget / URGENT_SHARE)) != Used::default();
+        let is_urgent = used.commands > budget.commands / URGENT_SHARE
+            || used.run_millis > budget.run_millis / URGENT_SHARE
+            || used.bytes_written > budget.bytes_written / URGENT_SHARE;
         self.save_within(if is_urgent { Duration::ZERO } else { MAX_DELAY });
         is_urgent
     }
@@ -124,32 +126,33 @@ impl Ledger {
     }
 
     /// How much longer the agent is paused, by its own breaker or the session's.
-    pub fn pause(&mut self, session: &SandboxSession, agent: &str) -> Option<Duration> {
+    pub fn pause(&mut self, session: &SandboxSession, agent: &str, now: Timestamp) -> Option<Duration> {
         self.catch_up(session);
         let until = self.entries(agent).chain(self.entries("")).filter_map(|entry| entry.paused_until).max()?;
-        until.duration_since(Timestamp::now()).try_into().ok()
+        until.duration_since(now).try_into().ok()
     }
 
-    pub fn note_trouble(
+    /// Says whether this tripped the breaker.
+    pub fn note_incident(
         &mut self,
         agent: &str,
-        trouble: Trouble,
+        incident: Incident,
         limits: &thimble_policy::Brakes,
         at: Instant,
         now: Timestamp,
     ) -> bool {
-        let threshold = match trouble {
-            Trouble::Denial => Some(limits.denials),
-            Trouble::Timeout => Some(limits.timeouts),
-            Trouble::Failure => limits.failures,
+        let threshold = match incident {
+            Incident::Denial => Some(limits.denials),
+            Incident::Timeout => Some(limits.timeouts),
+            Incident::Failure => limits.failures,
         };
         let Some(threshold) = threshold else { return false };
-        let times = self.troubles.entry((agent.to_owned(), trouble)).or_default();
+        let times = self.incidents.entry((agent.to_owned(), incident)).or_default();
         times.retain(|&time| at.duration_since(time) < limits.within);
         times.push_back(at);
         let trips = times.len() >= threshold as usize;
         if trips {
-            self.troubles.retain(|(name, _), _| name != agent);
+            self.incidents.retain(|(name, _), _| name != agent);
             self.unsaved.entry(agent.to_owned()).or_default().paused_until = now.checked_add(limits.cooldown).ok();
             self.save_within(Duration::ZERO);
         }
@@ -163,7 +166,8 @@ impl Meter {
         let _only_one = self.saving.lock().await;
         let sent = {
             let mut ledger = self.ledger.lock();
-            (ledger.is_saving, ledger.save_by) = (true, None);
+            ledger.is_saving = true;
+            ledger.save_by = None;
             ledger.unsaved.clone()
         };
         let outcome = write(cluster, session_uid, &sent, resume).await;
@@ -178,7 +182,9 @@ impl Meter {
             entry.used = entry.used.combine(sent.used, u64::saturating_sub);
             entry.paused_until.take_if(|until| Some(*until) == sent.paused_until);
         }
-        cluster.session(session_uid).inspect(|session| ledger.catch_up(session));
+        if let Some(session) = cluster.session(session_uid) {
+            ledger.catch_up(&session);
+        }
         Ok(())
     }
 }
@@ -197,10 +203,113 @@ async fn write(cluster: &Cluster, session_uid: &str, unsaved: &Entries, resume: 
             entry.paused_until = None;
         }
         let patch = json!({"metadata": {"annotations": {SandboxSession::USAGE: json!(entries).to_string()}}});
-        let (key, version) = (Key::of(&session.metadata), session.resource_version().unwrap_or_default());
+        let key = Key::of(&session.metadata);
+        let version = session.resource_version().unwrap_or_default();
         if cluster.sessions.patch_unchanged(&key, &version, patch).await?.is_some() {
             break;
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use thimble_model::testing::session;
+    use thimble_policy::{Policies, Policy};
+
+    use super::{
+        Incident::{Denial, Failure, Timeout},
+        *,
+    };
+
+    const BUDGET: Used = used(1000, 1000, 1000);
+
+    const fn used(commands: u64, run_millis: u64, bytes_written: u64) -> Used {
+        Used { commands, run_millis, bytes_written }
+    }
+
+    fn saved(version: u32, commands: u32) -> SandboxSession {
+        let mut session = session("", "");
+        session.metadata.resource_version = Some(version.to_string());
+        session.annotations_mut().insert(SandboxSession::USAGE.into(), json!({"": {"commands": commands}}).to_string());
+        session
+    }
+
+    #[test]
+    fn a_spent_budget_stops_only_the_work_that_would_draw_on_it() {
+        let command = used(1, 0, 0);
+        for (before, more, expected) in [
+            (used(999, 999, 1000), command, None),
+            (used(1000, 0, 0), command, Some("1000 commands")),
+            (used(0, 1000, 0), command, Some("1s of run time")),
+            (used(1000, 1000, 990), used(0, 0, 10), None),
+            (used(0, 0, 990), used(0, 0, 11), Some("1000 bytes written")),
+            (used(0, 0, 1), used(0, 0, u64::MAX), Some("1000 bytes written")),
+            (used(1000, 1000, 1000), used(0, 5000, 0), None),
+        ] {
+            assert_eq!(before.lacks(more, BUDGET).as_deref(), expected, "{more:?} after {before:?}");
+        }
+    }
+
+    #[test]
+    fn usage_is_the_newest_saved_count_plus_what_this_replica_has_not_saved() {
+        let mut ledger = Ledger::default();
+        ledger.add("", used(2, 0, 0), BUDGET);
+        for (session, is_saving, expected) in [
+            (saved(5, 10), false, 12),
+            (saved(4, 7), false, 12),
+            (saved(6, 20), false, 22),
+            // This may already include the two that are being saved.
+            (saved(7, 22), true, 22),
+        ] {
+            ledger.is_saving = is_saving;
+            assert_eq!(ledger.used(&session, "").commands, expected);
+        }
+    }
+
+    #[test]
+    fn usage_is_saved_at_once_from_a_hundredth_of_any_budget() {
+        for (amount, is_urgent) in
+            [(used(10, 10, 10), false), (used(11, 0, 0), true), (used(0, 11, 0), true), (used(0, 0, 11), true)]
+        {
+            let mut ledger = Ledger::default();
+            assert_eq!(ledger.add("", amount, BUDGET), is_urgent, "{amount:?}");
+            assert_eq!(ledger.is_due(false), is_urgent, "{amount:?}");
+        }
+    }
+
+    #[test]
+    fn the_breaker_trips_on_enough_incidents_of_one_kind_and_agent_within_the_window() {
+        let defaults = Policies::new(Policy::refusing("p", "").into(), Vec::new()).limits().brakes;
+        let limits = thimble_policy::Brakes {
+            denials: 2,
+            timeouts: 2,
+            failures: None,
+            within: Duration::from_secs(10),
+            cooldown: Duration::from_secs(30),
+            ..defaults
+        };
+        // Each incident is its agent, its kind and its second. The empty name is the session's backend.
+        for (incidents, paused) in [
+            ([("a", Denial, 0), ("a", Denial, 9)], &["a"][..]),
+            ([("", Timeout, 0), ("", Timeout, 9)], &["", "a", "b"]),
+            ([("a", Denial, 0), ("a", Denial, 10)], &[]),
+            ([("a", Denial, 0), ("b", Denial, 1)], &[]),
+            ([("a", Denial, 0), ("a", Timeout, 1)], &[]),
+            ([("a", Failure, 0), ("a", Failure, 1)], &[]),
+        ] {
+            let mut ledger = Ledger::default();
+            let start = Instant::now();
+            for (agent, kind, second) in incidents {
+                ledger.note_incident(agent, kind, &limits, start + Duration::from_secs(second), Timestamp::UNIX_EPOCH);
+            }
+            let mut paused_at = |second| {
+                let mut agents = vec!["", "a", "b"];
+                agents.retain(|agent| ledger.pause(&session("", ""), agent, Timestamp::constant(second, 0)).is_some());
+                agents
+            };
+            assert_eq!(paused_at(29), paused, "{incidents:?}");
+            assert!(paused_at(31).is_empty(), "{incidents:?}");
+        }
+    }
 }

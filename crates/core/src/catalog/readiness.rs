@@ -11,9 +11,9 @@ use tokio::time::{Instant, timeout_at};
 use super::Catalog;
 
 /// An image may have to be pulled first.
-const PATIENCE: Duration = Duration::from_mins(3);
+const MAX_WAIT: Duration = Duration::from_mins(3);
 /// A node may be on its way, but the caller should not have to guess why nothing happens.
-const SCHEDULING_PATIENCE: Duration = Duration::from_secs(8);
+const SCHEDULING_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// How long an object that was just applied may take to reach the watch caches.
 pub const CATCH_UP: Duration = Duration::from_millis(1500);
@@ -33,12 +33,12 @@ impl Catalog {
         }
         loop {
             let look = || self.readiness(session_uid, began.elapsed());
-            let tick = (Instant::now() + Duration::from_secs(1)).min(began + PATIENCE);
+            let tick = (Instant::now() + Duration::from_secs(1)).min(began + MAX_WAIT);
             match timeout_at(tick, self.cluster.changes_to(session_uid).until(look)).await {
                 Ok(Readiness::Ready(pod)) => return Ok(pod),
-                Ok(Readiness::Stuck(status)) => return Err(status),
+                Ok(Readiness::Stuck(refusal)) => return Err(refusal),
                 Ok(Readiness::Suspended(session)) => self.wake(&session).await?,
-                Err(_) if began.elapsed() < PATIENCE => {}
+                Err(_) if began.elapsed() < MAX_WAIT => {}
                 Err(_) => {
                     let problem = self.cluster.session(session_uid).and_then(|session| session.problem());
                     let why = problem.map_or("The operator has not given it a pod; is it running?".into(), |problem| {
@@ -55,8 +55,8 @@ impl Catalog {
         let Some(session) = self.cluster.session(session_uid) else {
             return Some(Readiness::Stuck(Reason::SessionNotFound.because("The session was closed.")));
         };
-        if let Err(status) = self.check_unexpired(&session) {
-            Some(Readiness::Stuck(status))
+        if let Err(refusal) = self.check_unexpired(&session) {
+            Some(Readiness::Stuck(refusal))
         } else if let Some(pod) = self.cluster.working_pod(&session) {
             Some(Readiness::Ready(pod))
         } else if session.is_suspended() {
@@ -66,9 +66,9 @@ impl Catalog {
         } else {
             let is_final = |cause| match cause {
                 Cause::Starting | Cause::Suspended | Cause::RestoreFailed => false,
-                Cause::Unschedulable => waited > SCHEDULING_PATIENCE,
+                Cause::Unschedulable => waited > SCHEDULING_TIMEOUT,
                 // A container that has crashed before is started again after a pause.
-                Cause::PodFailed => session.state().incarnation.is_none() || waited > SCHEDULING_PATIENCE * 4,
+                Cause::PodFailed => session.state().incarnation.is_none() || waited > SCHEDULING_TIMEOUT * 4,
                 // Each kind has a watch of its own, so the operator may not yet have seen what was just applied.
                 Cause::TenantNotFound | Cause::TemplateNotFound | Cause::NotGranted => waited > CATCH_UP,
                 _ => true,
@@ -79,9 +79,10 @@ impl Catalog {
 
     /// The operator decides who gets a pod. But where others hold every place, its refusal need not be waited for.
     pub fn check_room(&self, session: &SandboxSession) -> Result<(), Problem> {
-        let (cluster, tenant) = (&self.cluster, &session.spec.tenant);
-        let (most, term) =
-            (cluster.tenant(tenant).ok().and_then(|account| account.quota().sessions), SandboxPod::of_tenant(tenant));
+        let cluster = &self.cluster;
+        let tenant = &session.spec.tenant;
+        let most = cluster.tenant(tenant).ok().and_then(|account| account.quota().sessions);
+        let term = SandboxPod::of_tenant(tenant);
         let holds_place = |pod: &&Arc<SandboxPod>| {
             let holder = pod.claim.as_ref().and_then(|claim| cluster.session(&claim.session_uid));
             holder.is_some_and(|holder| {

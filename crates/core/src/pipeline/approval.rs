@@ -56,7 +56,9 @@ impl Call {
             match &lookup.standing {
                 Standing::Granted(grants) => {
                     record.grants = grants.iter().map(|grant| grant.name_any()).collect();
-                    grants.last().inspect(|grant| credit(record, grant));
+                    if let Some(grant) = grants.last() {
+                        record_approver(record, grant);
+                    }
                     break;
                 }
                 Standing::Approved(approval) | Standing::Retried(approval) => {
@@ -65,7 +67,7 @@ impl Call {
                         if edit.is_empty() { decision } else { (action.judge)(&call.policies, Some(&edit))? };
                     let is_new = matches!(lookup.standing, Standing::Approved(_)) && approved.verdict != Verdict::Deny;
                     if !is_new || call.use_up(approval, action, record, &lookup.user).await? {
-                        credit(record, approval);
+                        record_approver(record, approval);
                         record.edited_command = edit;
                         return Ok((call, approved));
                     }
@@ -87,7 +89,7 @@ impl Call {
     }
 
     /// The decision that `permit` would act on now, and the approval that it rests on. It changes nothing.
-    pub(super) async fn foresee(&self, action: &Action<'_>) -> Result<(Decision, String)> {
+    pub(super) async fn predict(&self, action: &Action<'_>) -> Result<(Decision, String)> {
         let decision = (action.judge)(&self.policies, None)?;
         if decision.verdict != Verdict::Ask {
             return Ok((decision, String::new()));
@@ -125,11 +127,12 @@ impl Call {
         let fingerprint = self.pipeline.sealer.hash(&unkeyed);
         // An approval that is not sealed has its request in the open, and a fingerprint that needs no key.
         let is_for_it = |approval: &&Arc<SandboxApproval>| {
-            approval.spec.fingerprint == *if approval.spec.sealed.is_empty() { &unkeyed } else { &fingerprint }
+            let expected = if approval.spec.sealed.is_empty() { &unkeyed } else { &fingerprint };
+            approval.spec.fingerprint == *expected
         };
         let all = approvals.find(&SandboxApproval::of_session(self.session.id()));
-        let mut latest = all.iter().filter(is_for_it).max_by_key(|approval| sequence(approval)).cloned();
-        let next_number = latest.as_deref().map_or(0, sequence) + 1;
+        let mut latest = all.iter().filter(is_for_it).max_by_key(|approval| sequence_number(approval)).cloned();
+        let next_number = latest.as_deref().map_or(0, sequence_number) + 1;
         // It may just have been decided, through another replica.
         if let Some(pending) = latest.take_if(|latest| latest.decision().state == ApprovalState::Pending) {
             latest = approvals.refresh(&Key::of(&pending.metadata)).await?;
@@ -166,7 +169,7 @@ impl Call {
         self.pipeline.spool.check_room()?;
         let affordable =
             self.pipeline.brakes.check_budget(&self.member, &self.session, &self.limits.brakes, action.cost);
-        affordable.map_err(|status| self.refuse(record.clone(), status, false))?;
+        affordable.map_err(|refusal| self.refuse(record.clone(), refusal, false))?;
         let used = json!({"state": ApprovalState::Used, "deliveredAt": Timestamp::now(), "usedBy": user});
         Ok(self.mark(approval, used).await?.is_some())
     }
@@ -177,7 +180,8 @@ impl Call {
         approval: &SandboxApproval,
         status: serde_json::Value,
     ) -> Result<Option<Arc<SandboxApproval>>> {
-        let (key, version) = (Key::of(&approval.metadata), approval.resource_version().unwrap_or_default());
+        let key = Key::of(&approval.metadata);
+        let version = approval.resource_version().unwrap_or_default();
         Ok(self.pipeline.catalog.approvals.patch_unchanged(&key, &version, json!({"status": status})).await?)
     }
 
@@ -188,33 +192,20 @@ impl Call {
         deadline: Instant,
         record: &Record,
     ) -> Result<()> {
-        let (pipeline, key, id) = (&self.pipeline, Key::of(&approval.metadata), approval.name_any());
-        let is_settled = || {
-            pipeline
-                .catalog
-                .approvals
-                .get(&key)
-                .is_none_or(|now| now.state(Timestamp::now()) != ApprovalState::Pending)
-                .then_some(())
-        };
-        let waited = pipeline
-            .draining
-            .run_until_cancelled(timeout_at(
-                deadline,
-                pipeline.catalog.cluster.changes_to(self.session.id()).until(is_settled),
-            ))
-            .await;
-        let has_expired = pipeline
-            .catalog
-            .approvals
-            .get(&key)
-            .is_some_and(|now| now.state(Timestamp::now()) == ApprovalState::Expired);
+        let pipeline = &self.pipeline;
+        let key = Key::of(&approval.metadata);
+        let id = approval.name_any();
+        let state = || pipeline.catalog.approvals.get(&key).map(|current| current.state(Timestamp::now()));
+        let is_settled = || (state() != Some(ApprovalState::Pending)).then_some(());
+        let settled = pipeline.catalog.cluster.changes_to(self.session.id()).until(is_settled);
+        let waited = pipeline.draining.run_until_cancelled(timeout_at(deadline, settled)).await;
+        let has_expired = state() == Some(ApprovalState::Expired);
         let record = Record { approval: id.clone(), ..record.clone() };
         if has_expired {
-            let status = Reason::ApprovalClosed
+            let refusal = Reason::ApprovalClosed
                 .because("Nobody decided in time. Repeat the call to ask again.")
                 .with("approval", &id);
-            return Err(self.refuse(record, status, false));
+            return Err(self.refuse(record, refusal, false));
         }
         if matches!(waited, Some(Ok(()))) {
             return Ok(());
@@ -225,14 +216,14 @@ impl Call {
             reasons.join(" ")
         );
         let spec = &approval.spec;
-        let status = Reason::ApprovalRequired
+        let refusal = Reason::ApprovalRequired
             .because(message)
             .with("approval", &id)
             .with("policy", &spec.policy)
             .with("rule", &spec.rule)
             .with("rules", record.asking_rules.join(","))
             .with("alternative", &spec.alternative);
-        Err(self.refuse(Record { message: decision.summary.clone(), ..record }, status, false))
+        Err(self.refuse(Record { message: decision.summary.clone(), ..record }, refusal, false))
     }
 
     async fn ask(&self, action: &Action<'_>, decision: &Decision, lookup: &Lookup) -> Result<()> {
@@ -250,7 +241,7 @@ impl Call {
             session_uid: self.session.id().to_owned(),
             fingerprint: fingerprint.clone(),
             sealed: pipeline.sealer.seal(fingerprint, exact.encode_to_vec()),
-            hidden_denials: few(decision.hidden_denials.iter()),
+            hidden_denials: clip_list(decision.hidden_denials.iter()),
             caller: self.member.name.clone(),
             holder: self.member.holder(),
             agent: self.member.agent().to_owned(),
@@ -260,13 +251,11 @@ impl Call {
         let mut approval = SandboxApproval::new(&format!("a-{}-{number}", &fingerprint[..16]), spec);
         approval.metadata.owner_references = thimble_runtime::cluster::owned_by(&*self.session);
         match pipeline.catalog.approvals.create(self.session.namespace_name(), &approval).await {
-            Ok(made) => pipeline.spool.note(self.sign(Record::approval(&made, "requested"))),
+            Ok(made) => pipeline.spool.note(self.attribute(Record::approval(&made, "requested"))),
             Err(error) if error.is_conflict() => {
-                let other = pipeline
-                    .catalog
-                    .approvals
-                    .refresh(&Key::new(self.session.namespace_name(), &approval.name_any()))
-                    .await?;
+                // Another replica may have asked the same a moment ago.
+                let key = Key::new(self.session.namespace_name(), &approval.name_any());
+                let other = pipeline.catalog.approvals.refresh(&key).await?;
                 if other.is_none_or(|other| other.spec.fingerprint != *fingerprint) {
                     return Err(error.into());
                 }
@@ -299,15 +288,15 @@ impl Call {
             stdin: String::from_utf8_lossy(&stdin).into_owned(),
             reason: decision.reason.clone(),
             rules: decision.asks.iter().map(rule).collect(),
-            files: few(files.into_iter()),
-            hosts: few(decision.hosts.iter()),
+            files: clip_list(files.into_iter()),
+            hosts: clip_list(decision.hosts.iter()),
             intent: self.options.intent.clone(),
             ..v1::Approval::default()
         })
     }
 }
 
-fn few<'a>(items: impl Iterator<Item = &'a String>) -> Vec<String> {
+fn clip_list<'a>(items: impl Iterator<Item = &'a String>) -> Vec<String> {
     items.take(100).map(|item| clip(item, 1024)).collect()
 }
 
@@ -317,12 +306,13 @@ fn rejection(approval: &SandboxApproval) -> Refusal {
     Reason::ApprovalRejected.because(message.trim()).with("approval", approval.name_any()).with("message", why)
 }
 
-fn sequence(approval: &SandboxApproval) -> u64 {
+fn sequence_number(approval: &SandboxApproval) -> u64 {
     approval.name_any().rsplit('-').next().and_then(|number| number.parse().ok()).unwrap_or(0)
 }
 
-fn credit(record: &mut Record, approval: &SandboxApproval) {
+fn record_approver(record: &mut Record, approval: &SandboxApproval) {
     let decision = approval.decision();
-    (record.approval, record.approver, record.on_behalf_of) =
-        (approval.name_any(), decision.decided_by, decision.on_behalf_of);
+    record.approval = approval.name_any();
+    record.approver = decision.decided_by;
+    record.on_behalf_of = decision.on_behalf_of;
 }

@@ -35,7 +35,7 @@ pub enum Mode {
 }
 
 /// A request whose fields have been checked.
-pub struct Order {
+pub struct CheckedCommand {
     request: ExecRequest,
     cwd: String,
     /// The session's variables and the request's, which the policy judges.
@@ -49,7 +49,7 @@ pub fn absolute(path: &str) -> String {
     thimble_policy::resolve_path(WORKSPACE, path)
 }
 
-impl Order {
+impl CheckedCommand {
     pub fn command(call: &Call, request: ExecRequest) -> Result<Self> {
         if request.command.trim().is_empty() == request.argv.is_empty() {
             return Err(invalid("command", "give either a command or argv"));
@@ -58,9 +58,8 @@ impl Order {
         at_most("argv", request.argv.iter().map(|word| word.len() + 1).sum(), MAX_COMMAND, "bytes")?;
         at_most("cwd", request.cwd.len(), 4096, "bytes")?;
         at_most("stdin", request.stdin.len(), MAX_STDIN, "bytes; stream it, or upload it as a file")?;
-        for (field, text) in
-            request.argv.iter().map(|word| ("argv", word)).chain([("command", &request.command), ("cwd", &request.cwd)])
-        {
+        let words = request.argv.iter().map(|word| ("argv", word));
+        for (field, text) in words.chain([("command", &request.command), ("cwd", &request.cwd)]) {
             if text.contains('\0') {
                 return Err(invalid(field, "must not hold a NUL"));
             }
@@ -138,10 +137,11 @@ impl Order {
     }
 
     fn timeout(&self, call: &Call, mode: Mode, of_tool: Option<Duration>) -> Result<Duration> {
-        let (asked, most) = (self.request.timeout_seconds, call.max_timeout());
-        match Duration::try_from_secs_f64(asked)
-            .map_err(|_| invalid("timeout_seconds", "must be a number that is not negative"))?
-        {
+        let asked = self.request.timeout_seconds;
+        let most = call.max_timeout();
+        let asked = Duration::try_from_secs_f64(asked)
+            .map_err(|_| invalid("timeout_seconds", "must be a number that is not negative"))?;
+        match asked {
             Duration::ZERO if mode == Mode::Detached || self.request.terminal.is_some() => Ok(most),
             Duration::ZERO => Ok(of_tool.unwrap_or(call.limits.timeout).min(most)),
             asked if asked <= most => Ok(asked),
@@ -150,7 +150,7 @@ impl Order {
     }
 
     /// The decision that `permit` would act on, and the approval that it rests on.
-    pub async fn foresee(&self, call: &Call) -> Result<(Decision, String)> {
+    pub async fn predict(&self, call: &Call) -> Result<(Decision, String)> {
         let request_id = self.request.request_id.clone();
         let action = Action {
             judge: &|policies, edit| self.judge(policies, edit),
@@ -161,15 +161,17 @@ impl Order {
             record: Record { call: process_of(call, &request_id), request_id, ..Record::new(Kind::Command, "") },
             tool: None,
         };
-        call.foresee(&action).await
+        call.predict(&action).await
     }
 
     /// Judges the command, and builds what the daemon is to run from the very decision that allowed it.
     pub async fn permit(self, call: Call, mode: Mode) -> Result<Permit<RunRequest>> {
         let tool =
             self.tool.as_ref().and_then(|(name, _)| call.policies.tools().into_iter().find(|tool| tool.name == *name));
-        let (request, tool_timeout) = (&self.request, tool.as_ref().and_then(|tool| tool.timeout).map(Span::get));
-        let (timeout, is_repeatable) = (self.timeout(&call, mode, tool_timeout)?, !request.request_id.is_empty());
+        let request = &self.request;
+        let tool_timeout = tool.as_ref().and_then(|tool| tool.timeout).map(Span::get);
+        let timeout = self.timeout(&call, mode, tool_timeout)?;
+        let is_repeatable = !request.request_id.is_empty();
         let process_id = if is_repeatable { process_of(&call, &request.request_id) } else { random_id() };
         let record = Record {
             call: process_id.clone(),
@@ -179,14 +181,7 @@ impl Order {
             env_names: self.env.keys().cloned().collect(),
             stdin_bytes: request.stdin.len() as u64,
             timeout_seconds: timeout.as_secs_f64(),
-            event: if request.terminal.is_some() {
-                "terminal"
-            } else if request.open_stdin {
-                "open stdin"
-            } else {
-                ""
-            }
-            .to_owned(),
+            event: input_kind(request).to_owned(),
             ..Record::new(if self.tool.is_some() { Kind::Tool } else { Kind::Command }, "")
         };
         let action = Action {
@@ -201,19 +196,15 @@ impl Order {
         let (receipt, decision) = call.decide(action).await?;
 
         let call = &receipt.call;
-        let (argv, script, needs_bash) =
-            match decision.run.ok_or_else(|| Reason::PolicyDenied.because(decision.reason))? {
-                Run::Argv(argv) => (argv, String::new(), false),
-                Run::Script { text, needs_bash } => (Vec::new(), text, needs_bash),
-            };
+        let allowed = decision.run.ok_or_else(|| Reason::PolicyDenied.because(decision.reason))?;
+        let (argv, script, needs_bash) = match allowed {
+            Run::Argv(argv) => (argv, String::new(), false),
+            Run::Script { text, needs_bash } => (Vec::new(), text, needs_bash),
+        };
         let grants = call.entitlements.as_ref().map_or(&[][..], |entitlements| &entitlements.grants);
         let mut env = proxy_variables(grants, call.pipeline.catalog.cluster.egress_address);
-        env.extend(
-            call.entitlements
-                .iter()
-                .flat_map(|entitlements| &entitlements.template.spec.env)
-                .map(|(name, value)| (name.to_string(), value.clone())),
-        );
+        let template_env = call.entitlements.iter().flat_map(|entitlements| &entitlements.template.spec.env);
+        env.extend(template_env.map(|(name, value)| (name.to_string(), value.clone())));
         env.extend(self.env.clone());
         let run = RunRequest {
             process_id,
@@ -243,10 +234,24 @@ impl Order {
     }
 }
 
-/// With the changes in it, a result must still fit a message of the default size.
+/// What the record says of input that comes after the verdict.
+fn input_kind(request: &ExecRequest) -> &'static str {
+    if request.terminal.is_some() {
+        "terminal"
+    } else if request.open_stdin {
+        "open stdin"
+    } else {
+        ""
+    }
+}
+
+/// How many bytes of output a result may hold.
 pub fn output_cap(call: &Call, asked: u32, has_changes: bool) -> u32 {
-    let most =
-        u32::try_from(call.limits.output_bytes).unwrap_or(u32::MAX).min(if has_changes { 1_000_000 } else { u32::MAX });
+    let mut most = u32::try_from(call.limits.output_bytes).unwrap_or(u32::MAX);
+    if has_changes {
+        // With the changes in it, a result must still fit a message of gRPC's default size.
+        most = most.min(1_000_000);
+    }
     if asked == 0 { most } else { asked.min(most) }
 }
 

@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use futures::{
-    Stream, StreamExt,
-    stream::{self, BoxStream},
-};
+use futures::{StreamExt, stream};
 use thimble_audit::{Kind, Record};
 use thimble_model::{
     names::{random_id, short_hash},
@@ -13,6 +10,7 @@ use thimble_model::{
 };
 use thimble_policy::{Decision, Operation, Policies};
 use thimble_proto::{Addressed, Result, v1::issue_token_request};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Streaming};
 
 use super::{Action, Call, Permit, links::Daemon};
@@ -26,8 +24,11 @@ pub const MAX_RECORDED_PATHS: usize = 200;
 /// An operation on an absolute path.
 pub type Touch = (Operation, String);
 
-/// A stream from a daemon, which only its call's [`Receipt`] can read.
+/// A stream from a daemon, which only its call's [`Receipt`](super::Receipt) can read.
 pub struct DaemonStream<T>(pub(super) Streaming<T>);
+
+/// The part that was judged, and those that follow it.
+pub type UploadParts<Q> = stream::Chain<tokio_stream::Once<Q>, ReceiverStream<Q>>;
 
 /// A file request. No other crate can implement this, as none can name a `Daemon`.
 pub trait FileAction: Addressed + prost::Message + Clone + Sync + 'static {
@@ -86,11 +87,12 @@ impl Call {
             .map(|(_, path)| clip(path, 512))
             .take(MAX_RECORDED_PATHS)
             .collect();
-        self.require(if changed.is_empty() {
+        let needed = if changed.is_empty() {
             issue_token_request::Operation::ReadFiles
         } else {
             issue_token_request::Operation::WriteFiles
-        })?;
+        };
+        self.require(needed)?;
         let name = [Q::NAME, request.detail()].concat();
         let action = Action {
             judge: &|policies, _| judge(policies, &name, &touches),
@@ -108,19 +110,19 @@ impl Call {
 }
 
 impl<Q: FileAction> Permit<Q> {
-    pub(crate) async fn send(self, patience: Duration) -> Result<Q::Reply>
+    pub(crate) async fn send(self, max_wait: Duration) -> Result<Q::Reply>
     where
         Q: FileAction<Sent = Q>,
     {
-        self.receipt.forward(patience, |daemon| Q::send(daemon, self.request.clone())).await
+        self.receipt.forward(max_wait, |daemon| Q::send(daemon, self.request.clone())).await
     }
 
     /// The daemon takes only the data of the parts after the first.
-    pub(crate) async fn upload(self, rest: impl Stream<Item = Q> + Send + 'static) -> Result<Q::Reply>
+    pub(crate) async fn upload(self, rest: ReceiverStream<Q>) -> Result<Q::Reply>
     where
-        Q: FileAction<Sent = BoxStream<'static, Q>>,
+        Q: FileAction<Sent = UploadParts<Q>>,
     {
-        let parts = stream::iter([self.request]).chain(rest).boxed();
+        let parts = tokio_stream::once(self.request).chain(rest);
         self.receipt.forward_once(|daemon| Q::send(daemon, parts)).await
     }
 }

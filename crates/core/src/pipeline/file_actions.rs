@@ -1,11 +1,10 @@
 //! What each file request would do, and how it is sent. A new file call needs one `impl` here.
 
-use futures::stream::BoxStream;
 use thimble_policy::Operation::{Delete, Read, Write};
 use thimble_proto::{Result, v1};
 use tonic::Response;
 
-use super::{DaemonStream, FileAction, absolute, file::Touch, links::Daemon};
+use super::{DaemonStream, FileAction, UploadParts, absolute, file::Touch, links::Daemon};
 use crate::fields::invalid;
 
 impl FileAction for v1::StatRequest {
@@ -198,7 +197,7 @@ impl FileAction for v1::WriteRequest {
 
 impl FileAction for v1::UploadRequest {
     const NAME: &str = "upload";
-    type Sent = BoxStream<'static, Self>;
+    type Sent = UploadParts<Self>;
     type Reply = v1::UploadResponse;
 
     fn paths(&mut self) -> Vec<&mut String> {
@@ -226,7 +225,7 @@ impl FileAction for v1::UploadRequest {
 impl FileAction for v1::UploadDirectoryRequest {
     const NAME: &str = "upload directory";
     const NAMES_ALL_CHANGES: bool = false;
-    type Sent = BoxStream<'static, Self>;
+    type Sent = UploadParts<Self>;
     type Reply = v1::UploadDirectoryResponse;
 
     fn paths(&mut self) -> Vec<&mut String> {

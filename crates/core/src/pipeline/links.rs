@@ -6,8 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::{Stream, TryStreamExt};
 use parking_lot::Mutex;
 use prost::Message;
+use thimble_model::text::{clip, visible};
 use thimble_policy::{Policies, Policy};
 use thimble_proto::{
     Reason, Result,
@@ -25,7 +27,6 @@ use thimble_runtime::{
 use tokio::sync::OnceCell;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{
-    Streaming,
     metadata::BinaryMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
     transport::Channel,
@@ -78,22 +79,32 @@ impl Daemon {
 #[derive(Clone)]
 pub struct ArchiveLink(pub(super) Daemon);
 
+/// Its errors are the daemon's words, made safe to show.
 impl ArchiveLink {
-    pub async fn is_restored(&self) -> tonic::Result<bool> {
-        Ok(self.0.clone().processes().status(Empty {}).await?.into_inner().restored)
+    pub async fn is_restored(&self) -> Result<bool, String> {
+        Ok(self.0.clone().processes().status(Empty {}).await.map_err(safe_text)?.into_inner().restored)
     }
 
-    pub async fn freeze(&self, request: FreezeRequest) -> tonic::Result<FreezeResponse> {
-        Ok(self.0.clone().processes().freeze(request).await?.into_inner())
+    pub async fn freeze(&self, request: FreezeRequest) -> Result<FreezeResponse, String> {
+        Ok(self.0.clone().processes().freeze(request).await.map_err(safe_text)?.into_inner())
     }
 
-    pub async fn archive(&self, request: ArchiveRequest) -> tonic::Result<Streaming<Chunk>> {
-        Ok(self.0.clone().processes().archive(request).await?.into_inner())
+    pub async fn archive(
+        &self,
+        request: ArchiveRequest,
+    ) -> Result<impl Stream<Item = Result<Chunk, String>> + use<>, String> {
+        let chunks = self.0.clone().processes().archive(request).await.map_err(safe_text)?;
+        Ok(chunks.into_inner().map_err(safe_text))
     }
 
-    pub async fn restore(self, pieces: ReceiverStream<RestoreRequest>) -> tonic::Result<()> {
-        self.0.processes().restore(pieces).await.map(drop)
+    pub async fn restore(self, pieces: ReceiverStream<RestoreRequest>) -> Result<(), String> {
+        self.0.processes().restore(pieces).await.map(drop).map_err(safe_text)
     }
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "it is given to map_err")]
+fn safe_text(status: tonic::Status) -> String {
+    visible(&clip(status.message(), 500))
 }
 
 impl Links {
@@ -101,8 +112,9 @@ impl Links {
         Self { dialer, archives, open: Mutex::default() }
     }
 
-    fn to(&self, pod: &SandboxPod) -> Option<Arc<Link>> {
-        let (daemon, mut open) = (pod.daemon()?, self.open.lock());
+    fn link_to(&self, pod: &SandboxPod) -> Option<Arc<Link>> {
+        let daemon = pod.daemon()?;
+        let mut open = self.open.lock();
         let used = pod.claim.is_some().then(Instant::now);
         match open.get_mut(&pod.uid) {
             Some((link, last)) if link.daemon.certificate == daemon.certificate => {
@@ -132,13 +144,13 @@ impl Links {
         match (old, new) {
             (Some(old), None) => drop(self.open.lock().remove(&old.uid)),
             (_, Some(pod)) if pod.claim.is_some() => {
-                self.open
-                    .lock()
-                    .entry(pod.uid.clone())
-                    .and_modify(|(_, used)| _ = used.get_or_insert_with(Instant::now));
+                // A warm pod's connection is kept for good. From its claim on, it may be closed as idle.
+                if let Some((_, last_used)) = self.open.lock().get_mut(&pod.uid) {
+                    last_used.get_or_insert_with(Instant::now);
+                }
             }
             (_, Some(pod)) if pod.is_usable() && !old.is_some_and(SandboxPod::is_usable) => {
-                if let Some(link) = self.to(pod) {
+                if let Some(link) = self.link_to(pod) {
                     tokio::spawn(async move { DaemonServiceClient::new(link.channel.clone()).hello(Empty {}).await });
                 }
             }
@@ -153,12 +165,12 @@ impl Links {
         }
     }
 
-    /// The pod's daemon, once it has the files that it is to start with. `context` need not say what the claim does.
+    /// The pod's daemon, once it has the files that it is to start with. What the pod's claim says is added to
+    /// `context`.
     pub(super) async fn daemon(&self, pod: &SandboxPod, context: Context) -> Result<Daemon> {
-        let (link, claim) = self
-            .to(pod)
-            .zip(pod.claim.as_ref())
-            .ok_or_else(|| Reason::SessionNotReady.because("The sandbox is restarting."))?;
+        let restarting = || Reason::SessionNotReady.because("The sandbox is restarting.");
+        let link = self.link_to(pod).ok_or_else(restarting)?;
+        let claim = pod.claim.as_ref().ok_or_else(restarting)?;
         let context = Context {
             session_uid: claim.session_uid.clone(),
             memory_bytes: claim.size.memory.whole(),

@@ -35,15 +35,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     auth::{Admission, Caller, Member},
-    brakes::{Brakes, Trouble, Used},
+    brakes::{Brakes, Incident, Used},
     buffers::Buffers,
     catalog::Catalog,
     sealing::Sealer,
 };
 
 pub use self::{
-    command::{Mode, Order},
-    file::{DaemonStream, FileAction},
+    command::{CheckedCommand, Mode},
+    file::{DaemonStream, FileAction, UploadParts},
     permit::Permit,
     receipt::Receipt,
 };
@@ -128,19 +128,15 @@ impl Pipeline {
         options: Option<CallOptions>,
         operation: Option<Operation>,
     ) -> Result<Call> {
-        let (session, options) = (self.catalog.find_live_session(&member, thread)?, options.unwrap_or_default());
+        let session = self.catalog.find_live_session(&member, thread)?;
+        let options = options.unwrap_or_default();
         if options.intent.len() > MAX_INTENT {
             return Err(Reason::TooLarge.because(format!("options.intent: must be at most {MAX_INTENT} bytes.")));
         }
-        let (entitlements, extra) = (
-            self.catalog.cluster.entitlements(&session).map(Arc::new),
-            member.scope().map_or(&[][..], |scope| &scope.restrict),
-        );
-        let policies = self.catalog.policies_of(
-            &session,
-            entitlements.as_deref().map_err(|problem| problem.message.as_str()),
-            extra,
-        );
+        let entitlements = self.catalog.cluster.entitlements(&session).map(Arc::new);
+        let entitlements_or_cause = entitlements.as_deref().map_err(|problem| problem.message.as_str());
+        let token_restrictions = member.scope().map_or(&[][..], |scope| &scope.restrict);
+        let policies = self.catalog.policies_of(&session, entitlements_or_cause, token_restrictions);
         let call = Call {
             pipeline: self.clone(),
             limits: policies.limits(),
@@ -150,7 +146,9 @@ impl Pipeline {
             policies,
             options,
         };
-        operation.map(|operation| call.require(operation)).transpose()?;
+        if let Some(operation) = operation {
+            call.require(operation)?;
+        }
         Ok(call)
     }
 }
@@ -173,9 +171,10 @@ impl Call {
     }
 
     /// Adds who is calling, on what and why, and the time: the call may have waited for an approval.
-    pub(crate) fn sign(&self, record: Record) -> Record {
-        let (spec, intent) = (&self.session.spec, self.options.intent.clone());
-        self.member.sign(Record {
+    pub(crate) fn attribute(&self, record: Record) -> Record {
+        let spec = &self.session.spec;
+        let intent = self.options.intent.clone();
+        self.member.attribute(Record {
             tenant: spec.tenant.to_string(),
             thread: spec.thread.to_string(),
             session: self.session.name_any(),
@@ -212,7 +211,7 @@ impl Call {
         let pipeline = self.pipeline.clone();
         pipeline.buffers.check_share(&self.member.tenant)?;
         let admitted = pipeline.brakes.admit(&self.member, &self.session, &self.limits.brakes, action.tool);
-        let slots = admitted.map_err(|status| self.hold_back(&action, status))?;
+        let slots = admitted.map_err(|refusal| self.refuse_by_brake(&action, refusal))?;
         let mut decision = (action.judge)(&self.policies, None)?;
         let mut call = self;
         if decision.verdict != Verdict::Deny && !pipeline.can_work_now(&call.session) {
@@ -222,24 +221,24 @@ impl Call {
             [metrics::tenant_label(&call.member.tenant), action.record.kind.as_str(), &decision.verdict.to_string()];
         metrics::DECISIONS.with_label_values(&labels).inc();
         let mut record =
-            Record { command: decision.normalized.clone(), ..call.judged(action.record.clone(), &decision) };
+            Record { command: decision.normalized.clone(), ..call.with_verdict(action.record.clone(), &decision) };
         if decision.verdict == Verdict::Ask {
             (call, decision) = Box::pin(call.obtain_approval(&action, decision, &mut record)).await?;
-            record = call.judged(record, &decision);
+            record = call.with_verdict(record, &decision);
         }
         if decision.verdict == Verdict::Deny {
             return Err(call.deny(record, &decision));
         }
         let pod = call.await_pod().await?;
-        // Using up an approval has checked it already, and must not have been in vain.
+        // Room was checked before an approval was used up. A refusal now would waste that approval.
         if record.approval.is_empty() || !record.grants.is_empty() {
             pipeline.spool.check_room()?;
         }
         if action.cost != Used::default() {
-            call.spend(action.cost).map_err(|status| call.refuse(record.clone(), status, false))?;
+            call.spend(action.cost).map_err(|refusal| call.refuse(record.clone(), refusal, false))?;
         }
         record.pod.clone_from(&pod.name);
-        let record = call.sign(record);
+        let record = call.attribute(record);
         pipeline.spool.record_checked(record.clone()).await?;
         Ok((Receipt::new(call, pod, record, slots).judged(&decision), decision))
     }
@@ -249,7 +248,7 @@ impl Call {
         let pod = self.await_pod().await?;
         match self.pipeline.links.for_archives(&pod).await {
             // Forwarding waits for a daemon that is restarting.
-            Err(status) if !receipt::is_not_ready(status.reason) => return Err(status),
+            Err(refusal) if !receipt::is_not_ready(refusal.reason) => return Err(refusal),
             _ => {}
         }
         let call = self.refreshed().await?;
@@ -262,7 +261,7 @@ impl Call {
         self.pipeline.buffers.check_share(&self.member.tenant)?;
         let slot = self.pipeline.brakes.occupy_tenant(&self.member)?;
         let pod = self.await_pod().await?;
-        let record = self.sign(Record { call: clip(process_id, 64), ..Record::default() });
+        let record = self.attribute(Record { call: clip(process_id, 64), ..Record::default() });
         Ok(Receipt::new(self, pod, record, vec![slot]))
     }
 
@@ -270,7 +269,7 @@ impl Call {
     async fn admit_unjudged(self, record: Option<Record>) -> Result<Receipt> {
         let pod = self.await_pod().await?;
         let is_recorded = record.is_some();
-        let record = self.sign(Record { pod: pod.name.clone(), ..record.unwrap_or_default() });
+        let record = self.attribute(Record { pod: pod.name.clone(), ..record.unwrap_or_default() });
         if is_recorded {
             self.pipeline.spool.record(record.clone()).await?;
         }
@@ -281,17 +280,20 @@ impl Call {
         self.pipeline.brakes.spend(&self.member, &self.session, &self.limits.brakes, amount)
     }
 
-    pub(crate) fn note_trouble(&self, trouble: Trouble) {
-        if self.pipeline.brakes.note_trouble(&self.member, &self.session, &self.limits.brakes, trouble) {
+    pub(crate) fn note_incident(&self, incident: Incident) {
+        if self.pipeline.brakes.note_incident(&self.member, &self.session, &self.limits.brakes, incident) {
             let message = format!("Paused for {:?} by the circuit breaker.", self.limits.brakes.cooldown);
-            self.pipeline.spool.note(self.sign(Record::lifecycle(&self.session, "paused", &message)));
+            self.pipeline.spool.note(self.attribute(Record::lifecycle(&self.session, "paused", &message)));
         }
     }
 
     /// The longest that a command may run.
     pub(crate) fn max_timeout(&self) -> Duration {
-        let own = self.member.scope().and_then(|scope| Duration::try_from_secs_f64(scope.limits.timeout_seconds).ok());
-        own.filter(|own| !own.is_zero()).unwrap_or(Duration::MAX).min(self.limits.max_timeout)
+        let token_seconds = self.member.scope().map_or(0.0, |scope| scope.limits.timeout_seconds);
+        match Duration::try_from_secs_f64(token_seconds) {
+            Ok(of_token) if !of_token.is_zero() => of_token.min(self.limits.max_timeout),
+            _ => self.limits.max_timeout,
+        }
     }
 
     /// Also checks that the files are those that the caller expects.
@@ -317,7 +319,7 @@ impl Call {
         self.pipeline.catalog.incarnation_of(&self.session)
     }
 
-    fn judged(&self, record: Record, decision: &Decision) -> Record {
+    fn with_verdict(&self, record: Record, decision: &Decision) -> Record {
         let name = |ask: &Ask| {
             AskingRule { policy: ask.policy.clone(), rule: ask.rule.clone().unwrap_or_default(), reason: String::new() }
                 .full_name()
@@ -334,32 +336,33 @@ impl Call {
 
     fn deny(&self, record: Record, decision: &Decision) -> Refusal {
         let alternative = decision.alternative.as_deref().unwrap_or_default();
-        let status = Reason::PolicyDenied
+        let refusal = Reason::PolicyDenied
             .because(&decision.reason)
             .with("policy", &decision.policy)
             .with("rule", &record.rule)
             .with("policy_version", &record.policy_version)
             .with("alternative", alternative);
-        self.refuse(Record { message: decision.summary.clone(), ..record }, status, true)
+        self.refuse(Record { message: decision.summary.clone(), ..record }, refusal, true)
     }
 
     /// A brake's refusal has no verdict. Only some are recorded, as a runaway agent makes thousands.
-    fn hold_back(&self, action: &Action<'_>, status: Refusal) -> Refusal {
+    fn refuse_by_brake(&self, action: &Action<'_>, refusal: Refusal) -> Refusal {
         if !self.pipeline.brakes.meter(&self.session).is_record_due() {
-            return status;
+            return refusal;
         }
         let command = (action.judge)(&self.policies, None).map(|decision| decision.normalized).unwrap_or_default();
-        self.refuse(Record { command, ..action.record.clone() }, status, false)
+        self.refuse(Record { command, ..action.record.clone() }, refusal, false)
     }
 
-    fn refuse(&self, record: Record, status: Refusal, is_denial: bool) -> Refusal {
-        let error = status.reason.as_str().to_owned();
+    /// Records the refusal. A denial also counts towards the circuit breaker.
+    fn refuse(&self, record: Record, refusal: Refusal, is_denial: bool) -> Refusal {
+        let error = refusal.reason.as_str().to_owned();
         // A policy's reason quotes the values of variables, so its record comes with a message of its own.
-        let message = if record.message.is_empty() { status.message().to_owned() } else { record.message.clone() };
-        self.pipeline.spool.note_if_room(self.sign(Record { error, message, ..record }));
+        let message = if record.message.is_empty() { refusal.message.clone() } else { record.message.clone() };
+        self.pipeline.spool.note_if_room(self.attribute(Record { error, message, ..record }));
         if is_denial {
-            self.note_trouble(Trouble::Denial);
+            self.note_incident(Incident::Denial);
         }
-        status
+        refusal
     }
 }

@@ -12,11 +12,11 @@ use super::{ArchiveLink, Call, Receipt};
 /// This is how a command is run:
 ///
 /// ```no_run
-/// # use thimble_core::pipeline::{Call, Mode, Order, Permit};
+/// # use thimble_core::pipeline::{Call, Mode, CheckedCommand, Permit};
 /// # use thimble_proto::{Result, internal::RunRequest, v1::{ExecRequest, StatRequest}};
 /// async fn run(call: Call, request: ExecRequest) -> Result<()> {
-///     let order = Order::command(&call, request)?;
-///     let permit: Permit<RunRequest> = order.permit(call, Mode::Attached).await?;
+///     let command = CheckedCommand::command(&call, request)?;
+///     let permit: Permit<RunRequest> = command.permit(call, Mode::Attached).await?;
 ///     permit.run().await.map(drop)
 /// }
 /// ```

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use futures::{Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use thimble_audit::{Kind, Record};
 use thimble_model::names::random_id;
 use thimble_proto::{
@@ -10,7 +10,7 @@ use thimble_proto::{
     v1::{ForwardRequest, ForwardResponse},
 };
 
-use super::{Action, Call, DaemonStream, Permit};
+use super::{Action, Call, DaemonStream, Permit, links::Daemon};
 use crate::{brakes::Used, spec::port_of};
 
 impl Call {
@@ -38,7 +38,9 @@ impl Permit<ForwardRequest> {
         rest: impl Stream<Item = ForwardRequest> + Send + 'static,
     ) -> Result<Replies<ForwardResponse>> {
         let outbound = stream::iter([self.request]).chain(rest).boxed();
-        let replies = self.receipt.forward_once(|daemon| async { daemon.processes().forward(outbound).await }).await?;
+        // Boxed, or the compiler cannot prove that the call is `Send`.
+        let send = |daemon: Daemon| async move { daemon.processes().forward(outbound).boxed().await };
+        let replies = self.receipt.forward_once(send).await?;
         Ok(self.receipt.relay(DaemonStream(replies)))
     }
 }

@@ -12,46 +12,46 @@ use thimble_proto::{
 use super::{Call, DaemonStream, Permit, Receipt, links::Daemon};
 
 /// For a call that the daemon answers at once.
-const QUICK: Duration = Duration::from_secs(30);
+const QUICK_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Beyond a command's timeout, for ending it and listing its changes.
-const SLACK: Duration = Duration::from_mins(2);
+const RESULT_GRACE: Duration = Duration::from_mins(2);
 
 impl Permit<RunRequest> {
     /// How long to wait for the command's result.
-    pub fn patience(&self) -> Duration {
-        Duration::from_secs_f64(self.request.timeout_seconds) + SLACK
+    pub fn max_wait(&self) -> Duration {
+        Duration::from_secs_f64(self.request.timeout_seconds) + RESULT_GRACE
     }
 
     /// Runs the command to its end.
     pub async fn run(self) -> Result<Report> {
         let send = async |daemon: Daemon| daemon.processes().run(self.request.clone()).await;
-        Ok(self.receipt.forward(self.patience(), send).await?.report.unwrap_or_default())
+        Ok(self.receipt.forward(self.max_wait(), send).await?.report.unwrap_or_default())
     }
 
     /// Starts the command, whose output and result then come as a stream.
     pub async fn stream(self) -> Result<DaemonStream<Report>> {
         let send = async |daemon: Daemon| daemon.processes().stream(self.request.clone()).await;
-        self.receipt.forward(self.patience(), send).await.map(DaemonStream)
+        self.receipt.forward(self.max_wait(), send).await.map(DaemonStream)
     }
 
     /// Starts the command in the background.
     pub async fn start(self) -> Result<Process> {
         let send = async |daemon: Daemon| daemon.processes().start(self.request.clone()).await;
-        self.receipt.forward(self.patience(), send).await
+        self.receipt.forward(self.max_wait(), send).await
     }
 }
 
 impl Permit<WaitProcessRequest> {
-    pub async fn wait(self, patience: Duration) -> Result<Report> {
+    pub async fn wait(self, max_wait: Duration) -> Result<Report> {
         let send = async |daemon: Daemon| daemon.processes().wait(self.request.clone()).await;
-        Ok(self.receipt.forward(patience, send).await?.report.unwrap_or_default())
+        Ok(self.receipt.forward(max_wait, send).await?.report.unwrap_or_default())
     }
 }
 
 impl Permit<AttachProcessRequest> {
     pub async fn attach(self) -> Result<DaemonStream<Report>> {
         let send = async |daemon: Daemon| daemon.processes().attach(self.request.clone()).await;
-        self.receipt.forward(QUICK, send).await.map(DaemonStream)
+        self.receipt.forward(QUICK_CALL_TIMEOUT, send).await.map(DaemonStream)
     }
 }
 
@@ -66,13 +66,13 @@ impl Call {
 
     pub(crate) async fn list_processes(self) -> Result<ListProcessesResponse> {
         let send = async |daemon: Daemon| daemon.processes().list(Empty {}).await;
-        self.admit_unjudged(None).await?.forward(QUICK, send).await
+        self.admit_unjudged(None).await?.forward(QUICK_CALL_TIMEOUT, send).await
     }
 
     /// Tells the daemon that the session is in use, resuming it if need be.
     pub(crate) async fn touch(self) -> Result<()> {
         let send = async |daemon: Daemon| daemon.processes().touch(Empty {}).await;
-        self.admit_unjudged(None).await?.forward(QUICK, send).await.map(drop)
+        self.admit_unjudged(None).await?.forward(QUICK_CALL_TIMEOUT, send).await.map(drop)
     }
 
     /// Sends input, a signal or a new size to a process that is running. `record` is written first.
@@ -83,9 +83,9 @@ impl Call {
             ..ControlProcessRequest::default()
         };
         // Input waits for the process to read it.
-        let patience = self.max_timeout() + QUICK;
+        let max_wait = self.max_timeout() + QUICK_CALL_TIMEOUT;
         let send = async |daemon: Daemon| daemon.processes().control(request.clone()).await;
-        self.admit_unjudged(record).await?.forward(patience, send).await.map(drop)
+        self.admit_unjudged(record).await?.forward(max_wait, send).await.map(drop)
     }
 }
 
@@ -94,13 +94,13 @@ impl Receipt {
     pub(crate) async fn abandon(&self, grace_seconds: u32) -> Result<()> {
         let request = AbandonRequest { process_id: self.record.call.clone(), grace_seconds };
         let send = async |daemon: Daemon| daemon.processes().abandon(request.clone()).await;
-        self.forward(QUICK, send).await.map(drop)
+        self.forward(QUICK_CALL_TIMEOUT, send).await.map(drop)
     }
 
     /// Waits for the result of this receipt's process, without its output.
-    pub(crate) async fn await_result(&self, patience: Duration) -> Result<Report> {
+    pub(crate) async fn await_result(&self, max_wait: Duration) -> Result<Report> {
         let request = WaitProcessRequest { process_id: self.record.call.clone(), ..WaitProcessRequest::default() };
         let send = async |daemon: Daemon| daemon.processes().wait(request.clone()).await;
-        Ok(self.forward(patience, send).await?.report.unwrap_or_default())
+        Ok(self.forward(max_wait, send).await?.report.unwrap_or_default())
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use thimble_audit::Record;
+use thimble_audit::{Kind, Record};
 use thimble_model::{
     resources::SandboxApproval,
     text::{visible, with_causes},
@@ -20,14 +20,14 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
 use super::{Call, DaemonStream, links::Daemon, standing::grants_for};
-use crate::brakes::{Slot, Trouble};
+use crate::brakes::{Incident, Slot};
 
 /// How long a call waits for a daemon that is restarting or being saved.
-const PATIENCE: Duration = Duration::from_mins(2);
+const MAX_WAIT: Duration = Duration::from_mins(2);
 /// A verdict that is older than this when its work is sent is confirmed first.
 const FRESH: Duration = Duration::from_millis(5);
 /// How long Kubernetes has to say why a daemon went silent.
-const DIAGNOSIS_PATIENCE: Duration = Duration::from_secs(4);
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// The reasons that a daemon may give. With any other it could pose as the gateway, as in asking for an approval.
 const DAEMON_REASONS: [Reason; 25] = [
@@ -125,7 +125,8 @@ impl Receipt {
     where
         F: Future<Output = tonic::Result<tonic::Response<T>>>,
     {
-        let (pipeline, began) = (&self.call.pipeline, Instant::now());
+        let pipeline = &self.call.pipeline;
+        let began = Instant::now();
         loop {
             let pod = self.pod();
             let cause = match pipeline.links.daemon(&pod, self.context.clone()).await {
@@ -149,7 +150,7 @@ impl Receipt {
                 Err(refusal) if is_not_ready(refusal.reason) => refusal.message,
                 Err(refusal) => return Err(refusal),
             };
-            if began.elapsed() > PATIENCE {
+            if began.elapsed() > MAX_WAIT {
                 tracing::warn!(pod = pod.name, error = cause, "a daemon cannot be reached");
                 return Err(
                     Reason::SessionNotReady.because("Nothing was done: the sandbox cannot be reached. Try again.")
@@ -167,7 +168,7 @@ impl Receipt {
 
     /// A daemon that has just been seen to take work.
     pub(super) async fn connect(&self) -> Result<Daemon> {
-        self.forward(PATIENCE, |daemon| async move {
+        self.forward(MAX_WAIT, |daemon| async move {
             daemon.clone().processes().touch(Empty {}).await.map(|_| tonic::Response::new(daemon))
         })
         .await
@@ -216,7 +217,8 @@ impl Receipt {
             return Reason::SandboxFault
                 .because(format!("The sandbox sent a reply that makes no sense ({:?}).", status.code()));
         }
-        let (cluster, pod) = (&self.call.pipeline.catalog.cluster, self.pod());
+        let cluster = &self.call.pipeline.catalog.cluster;
+        let pod = self.pod();
         let session = &self.call.session;
         let expired_at =
             cluster.session(session.id()).map(|now| cluster.expiry(&now)).filter(|&end| end <= Timestamp::now());
@@ -226,15 +228,19 @@ impl Receipt {
                  again for a fresh sandbox."
             ));
         }
-        let verdict = || match cluster.pods.get(&pod.key()).filter(|now| now.uid == pod.uid && !now.is_leaving()) {
-            None if cluster.session(session.id()).is_none() => Some("its session was closed".to_owned()),
-            None => Some("its pod was lost or deleted".to_owned()),
-            Some(now) => (now.restarts > pod.restarts || !now.running)
-                .then(|| format!("{}; files are intact, and all processes are gone", now.describe_restart())),
+        let find_cause = || {
+            let same_pod = cluster.pods.get(&pod.key()).filter(|now| now.uid == pod.uid && !now.is_leaving());
+            match same_pod {
+                None if cluster.session(session.id()).is_none() => Some("its session was closed".to_owned()),
+                None => Some("its pod was lost or deleted".to_owned()),
+                Some(now) if now.restarts > pod.restarts || !now.running => {
+                    Some(format!("{}; files are intact, and all processes are gone", now.describe_restart()))
+                }
+                Some(_) => None,
+            }
         };
-        let cause = timeout(DIAGNOSIS_PATIENCE, cluster.changes_to(session.id()).until(verdict))
-            .await
-            .unwrap_or_else(|_| "the connection to it broke".into());
+        let cause = timeout(DIAGNOSIS_TIMEOUT, cluster.changes_to(session.id()).until(find_cause)).await;
+        let cause = cause.unwrap_or_else(|_| "the connection to it broke".into());
         Reason::OutcomeUnknown.because(format!(
             "The sandbox went away during the call: {cause}. Check what was done before repeating it."
         ))
@@ -243,15 +249,15 @@ impl Receipt {
     /// The start of the record of how the call ended.
     pub(crate) fn result_record(&self) -> Record {
         let decision = &self.record;
+        let command = if decision.edited_command.is_empty() { &decision.command } else { &decision.edited_command };
         let record = Record {
             pod: self.pod().name.clone(),
             call: decision.call.clone(),
             request_id: decision.request_id.clone(),
-            command: if decision.edited_command.is_empty() { &decision.command } else { &decision.edited_command }
-                .clone(),
+            command: command.clone(),
             ..Record::new(Kind::Result, "")
         };
-        self.call.sign(record)
+        self.call.attribute(record)
     }
 
     pub(crate) fn record_failure(&self, refusal: &Refusal) {
@@ -263,7 +269,7 @@ impl Receipt {
         let record = Record { error: refusal.reason.as_str().into(), message: message.into(), ..self.result_record() };
         self.call.pipeline.spool.note(record);
         if is_denial {
-            self.call.note_trouble(Trouble::Denial);
+            self.call.note_incident(Incident::Denial);
         }
     }
 }

@@ -98,7 +98,7 @@ impl Approvals {
             let approval = self.find_approval(&member, &request.id).await?;
             self.check_decision(&member, &approval, &request)?;
             let asking: Vec<_> = approval.spec.asking_rules.iter().map(String::as_str).collect();
-            let seal_edit = || self.sealer.seal(&approval.spec.fingerprint, request.edited_command.clone());
+            let seal_edit = || self.sealer.seal(&approval.spec.fingerprint, request.edited_command.clone().into());
             let status = SandboxApprovalStatus {
                 state: if request.approve { ApprovalState::Approved } else { ApprovalState::Rejected },
                 decided_by: member.name.clone(),
@@ -161,7 +161,8 @@ impl Approvals {
         let member = self.admission.admit(caller, &request.tenant, &[Role::Approver])?;
         at_most("agent", request.agent.len(), 63, "bytes")?;
         let session = self.catalog.find_live_session(&member, &request.thread)?;
-        let record = member.sign(Record::lifecycle(&session, "unpaused", "An approver reset the circuit breaker."));
+        let record =
+            member.attribute(Record::lifecycle(&session, "unpaused", "An approver reset the circuit breaker."));
         self.spool.record(Record { agent: request.agent.clone(), approver: member.name.clone(), ..record }).await?;
         self.brakes.reset_breaker(&self.cluster, &session, &request.agent).await?;
         Ok(v1::ResetBreakerResponse {})
@@ -184,7 +185,11 @@ impl Watch {
     async fn next(&mut self) -> Result<Vec<Arc<SandboxApproval>>> {
         if self.given.is_some() {
             // An expiry comes with the clock, and no change announces it.
-            self.member = self.service.admission.pause(&self.member, Role::Approver, self.changes.changed()).await?;
+            self.member = self
+                .service
+                .admission
+                .wait_and_reauthorize(&self.member, Role::Approver, self.changes.changed())
+                .await?;
         }
         let before = self.given.take();
         let given = self.given.insert(HashMap::new());
@@ -199,7 +204,9 @@ impl Watch {
         }
         Ok(news)
     }
+}
 
+impl Approvals {
     /// Without the secrets that can be recognized.
     fn show(&self, approval: &SandboxApproval) -> v1::Approval {
         let in_object = disclosure::from_object(approval);
@@ -215,11 +222,8 @@ impl Watch {
     /// `None` if another call changed it first.
     async fn change(&self, approval: &SandboxApproval, status: Value) -> Result<Option<Arc<SandboxApproval>>> {
         let version = approval.resource_version().unwrap_or_default();
-        Ok(self
-            .catalog
-            .approvals
-            .patch_unchanged(&Key::of(&approval.metadata), &version, json!({"status": status}))
-            .await?)
+        let key = Key::of(&approval.metadata);
+        Ok(self.catalog.approvals.patch_unchanged(&key, &version, json!({"status": status})).await?)
     }
 
     /// Oldest first, each with the key that sorts it so.
@@ -246,14 +250,10 @@ impl Watch {
     /// Read afresh, as another replica may have made it a moment ago.
     async fn find_approval(&self, member: &Member, id: &str) -> Result<Arc<SandboxApproval>> {
         let missing = || Reason::ApprovalNotFound.because("This tenant has no approval with that id.");
-        let key =
-            Key::new(self.cluster.namespace_of(&member.account), &id.parse::<ObjectName>().map_err(|_| missing())?);
-        self.catalog
-            .approvals
-            .refresh(&key)
-            .await?
-            .filter(|approval| self.is_visible(member, approval))
-            .ok_or_else(missing)
+        let name: ObjectName = id.parse().map_err(|_| missing())?;
+        let key = Key::new(self.cluster.namespace_of(&member.account), &name);
+        let approval = self.catalog.approvals.refresh(&key).await?;
+        approval.filter(|approval| self.is_visible(member, approval)).ok_or_else(missing)
     }
 
     fn check_decision(
@@ -262,8 +262,9 @@ impl Watch {
         approval: &SandboxApproval,
         request: &v1::DecideApprovalRequest,
     ) -> Result<()> {
-        let (spec, state, is_edit) =
-            (&approval.spec, approval.state(Timestamp::now()), !request.edited_command.is_empty());
+        let spec = &approval.spec;
+        let state = approval.state(Timestamp::now());
+        let is_edit = !request.edited_command.is_empty();
         if state != ApprovalState::Pending {
             return Err(closed(approval, "is no longer pending"));
         }

@@ -8,7 +8,7 @@ use thimble_audit::Record;
 use thimble_model::resources::Role;
 use thimble_proto::{Reason, Refusal, Replies, Result, v1};
 use thimble_store::{
-    trail::{Entry, Query, Report, Trail},
+    trail::{Entry, Follower, Query, Report, Trail},
     unavailable,
 };
 
@@ -56,23 +56,14 @@ impl Audit {
         let buffers = member.caller.buffers.clone();
         let mut follower = self.trail.follow(query);
         follower.look().await.map_err(unavailable)?;
-        let segments = stream::try_unfold(
-            (self.clone(), member, follower, slot),
-            async |(service, mut member, mut follower, slot)| {
-                loop {
-                    if let Some(entries) = follower.read().await.map_err(unavailable)? {
-                        return Ok::<_, Refusal>(Some((entries, (service, member, follower, slot))));
-                    }
-                    member = service.admission.pause(&member, Role::Auditor, std::future::pending::<()>()).await?;
-                    follower.look().await.map_err(unavailable)?;
-                }
-            },
-        );
+        let call = Follow { service: self.clone(), member, follower, _slot: slot };
+        let segments = stream::try_unfold(call, async |mut call| Ok::<_, Refusal>(Some((call.next().await?, call))));
         let records = segments.map_ok(move |entries| {
             let records: Vec<_> = entries.into_iter().map(describe).collect();
             let held = buffers.hold(records.iter().map(prost::Message::encoded_len).sum());
             stream::iter(records).map(move |record| {
-                let _until_the_last = &held;
+                // The memory counts as held until the last record has been sent.
+                let _held = &held;
                 Ok(record)
             })
         });
@@ -93,7 +84,8 @@ impl Audit {
         let (member, _slot) = self.auditor(caller, &request.tenant).await?;
         let thread = parse_thread(&request.thread)?;
         let query = Query { tenant: member.tenant.to_string(), thread: Some(thread.to_string()), ..Query::default() };
-        let (mut report, mut is_empty) = (Report::new(&thread), true);
+        let mut report = Report::new(&thread);
+        let mut is_empty = true;
         let add = |record: &Record| {
             is_empty = false;
             report.add(record);
@@ -112,6 +104,28 @@ impl Audit {
         let slot = self.brakes.occupy_watch(&member)?;
         self.shipper.flush(Duration::from_secs(3)).await;
         Ok((member, slot))
+    }
+}
+
+/// One call of `FollowRecords`.
+struct Follow {
+    service: Audit,
+    member: Member,
+    follower: Follower,
+    _slot: Slot,
+}
+
+impl Follow {
+    /// Waits for the next records.
+    async fn next(&mut self) -> Result<Vec<Entry>> {
+        loop {
+            if let Some(entries) = self.follower.read().await.map_err(unavailable)? {
+                return Ok(entries);
+            }
+            let never = std::future::pending::<()>();
+            self.member = self.service.admission.wait_and_reauthorize(&self.member, Role::Auditor, never).await?;
+            self.follower.look().await.map_err(unavailable)?;
+        }
     }
 }
 

@@ -25,7 +25,7 @@ use crate::{
     brakes::Brakes,
     catalog::Catalog,
     fields::{at_most, invalid},
-    pipeline::{Call, Mode, Order, Pipeline, Receipt, output_cap, process_of},
+    pipeline::{Call, CheckedCommand, Mode, Pipeline, Receipt, output_cap, process_of},
     proxies::Proxies,
     spec::port_of,
 };
@@ -45,12 +45,12 @@ pub struct Commands {
 impl Commands {
     pub async fn exec(&self, caller: Caller, request: ExecRequest) -> Result<ExecResponse> {
         let call = self.pipeline.enter(caller, &request, EXEC)?;
-        self.run(Order::command(&call, request)?, call).await
+        self.run(CheckedCommand::command(&call, request)?, call).await
     }
 
     pub async fn call_tool(&self, caller: Caller, request: v1::CallToolRequest) -> Result<ExecResponse> {
         let call = self.pipeline.enter(caller, &request, Some(Operation::Tools))?;
-        self.run(Order::tool(&call, request)?, call).await
+        self.run(CheckedCommand::tool(&call, request)?, call).await
     }
 
     pub async fn exec_stream(&self, caller: Caller, request: ExecRequest) -> Result<Replies<ProcessEvent>> {
@@ -67,12 +67,12 @@ impl Commands {
             return Err(invalid("start", "must be the first message"));
         };
         let (receipt, events) = self.stream(caller, start).await?;
-        Ok(unless(events, feed(receipt, requests)))
+        Ok(until_failure(events, forward_input(receipt, requests)))
     }
 
     pub async fn check(&self, caller: Caller, request: ExecRequest) -> Result<v1::CheckResponse> {
         let call = self.pipeline.enter(caller, &request, EXEC)?;
-        let (decision, approval) = Order::command(&call, request)?.foresee(&call).await?;
+        let (decision, approval) = CheckedCommand::command(&call, request)?.predict(&call).await?;
         let part = |part: thimble_policy::Part| v1::check_response::Part {
             text: clip(&part.text, 1024),
             verdict: wire_verdict(part.verdict),
@@ -93,7 +93,7 @@ impl Commands {
 
     pub async fn start_process(&self, caller: Caller, request: ExecRequest) -> Result<v1::Process> {
         let call = self.pipeline.enter(caller, &request, EXEC)?;
-        let permit = Order::command(&call, request)?.permit(call, Mode::Detached).await?;
+        let permit = CheckedCommand::command(&call, request)?.permit(call, Mode::Detached).await?;
         let mut running = Running::started(self, &permit, Mode::Detached);
         running.check(permit.start().await)
     }
@@ -107,7 +107,8 @@ impl Commands {
         caller: Caller,
         request: ControlProcessRequest,
     ) -> Result<v1::ControlProcessResponse> {
-        let (call, control) = (self.pipeline.enter(caller, &request, EXEC)?, request.control.unwrap_or_default());
+        let call = self.pipeline.enter(caller, &request, EXEC)?;
+        let control = request.control.unwrap_or_default();
         at_most("process_id", request.process_id.len(), 64, "bytes")?;
         let id =
             if request.request_id.is_empty() { request.process_id } else { process_of(&call, &request.request_id) };
@@ -121,7 +122,7 @@ impl Commands {
         let permit = call.permit_wait(v1::WaitProcessRequest { max_output_bytes, ..request }).await?;
         let mut running = Running::watched(self, permit.receipt());
         let report = permit.wait(running.limit).await?;
-        running.settle(report).await
+        running.finish(report).await
     }
 
     pub async fn attach_process(
@@ -160,23 +161,23 @@ impl Commands {
         let permit = self.pipeline.enter(caller, &first, Some(Operation::Forward))?.permit_port(first).await?;
         let receipt = permit.receipt();
         let replies = permit.connect(requests.filter_map(|request| std::future::ready(request.ok()))).await?;
-        Ok(unless(replies, keep_allowed(receipt, port)))
+        Ok(until_failure(replies, keep_allowed(receipt, port)))
     }
 
     async fn stream(&self, caller: Caller, request: ExecRequest) -> Result<(Arc<Receipt>, Replies<ProcessEvent>)> {
         let call = self.pipeline.enter(caller, &request, EXEC)?;
-        let permit = Order::command(&call, request)?.permit(call, Mode::Attached).await?;
+        let permit = CheckedCommand::command(&call, request)?.permit(call, Mode::Attached).await?;
         let mut running = Running::started(self, &permit, Mode::Attached);
         let reports = running.check(permit.stream().await)?;
         Ok((running.receipt.clone(), running.relay(reports)))
     }
 
-    async fn run(&self, order: Order, call: Call) -> Result<ExecResponse> {
+    async fn run(&self, command: CheckedCommand, call: Call) -> Result<ExecResponse> {
         let began = Instant::now();
-        let permit = order.permit(call, Mode::Attached).await?;
+        let permit = command.permit(call, Mode::Attached).await?;
         let mut running = Running::started(self, &permit, Mode::Attached);
         let report = running.check(permit.run().await)?;
-        let result = running.settle(report).await?;
+        let result = running.finish(report).await?;
         if running.receipt.record.approval.is_empty() && !result.replayed {
             metrics::COMMAND_OVERHEAD.observe((began.elapsed().as_secs_f64() - result.duration_seconds).max(0.0));
         }
@@ -185,7 +186,7 @@ impl Commands {
 }
 
 /// Passes on an `Interact` call's input. Each message is authorized anew, so a session that is tightened stops taking it.
-async fn feed(receipt: Arc<Receipt>, mut requests: impl Requests<v1::InteractRequest>) -> Result<()> {
+async fn forward_input(receipt: Arc<Receipt>, mut requests: impl Requests<v1::InteractRequest>) -> Result<()> {
     loop {
         let (control, is_last) = match requests.try_next().await?.map(|request| request.message) {
             Some(Some(Message::Control(control))) => (control, false),
@@ -224,7 +225,7 @@ async fn send_control(call: Call, process_id: &str, control: Control, records_in
 }
 
 /// The replies, cut short by the error of `guard` if it fails first.
-fn unless<T: Send + 'static>(
+fn until_failure<T: Send + 'static>(
     replies: Replies<T>,
     guard: impl Future<Output = Result<()>> + Send + 'static,
 ) -> Replies<T> {

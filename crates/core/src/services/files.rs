@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{TryStreamExt, stream::BoxStream};
+use futures::TryStreamExt;
 use thimble_audit::Record;
 use thimble_model::resources::Role;
 use thimble_proto::{Reason, Refusal, Replies, Result, streams};
@@ -15,10 +15,10 @@ use crate::{
     auth::{Authenticator, Caller},
     brakes::Used,
     catalog::Catalog,
-    pipeline::{DaemonStream, FileAction, MAX_RECORDED_PATHS, Permit, Pipeline, Receipt},
+    pipeline::{DaemonStream, FileAction, MAX_RECORDED_PATHS, Permit, Pipeline, Receipt, UploadParts},
 };
 
-const PATIENCE: Duration = Duration::from_mins(10);
+const MAX_WAIT: Duration = Duration::from_mins(10);
 
 #[derive(Clone)]
 pub struct Files {
@@ -46,7 +46,7 @@ impl Files {
     /// A call whose request comes in parts. The first names the file.
     pub async fn upload<Q>(&self, caller: Caller, mut parts: impl Requests<Q>) -> FileOutcome<Q::Reply>
     where
-        Q: FileAction<Sent = BoxStream<'static, Q>>,
+        Q: FileAction<Sent = UploadParts<Q>>,
     {
         let first = match streams::first(&mut parts).await {
             Ok(first) => first,
@@ -70,7 +70,7 @@ impl Files {
                 }
             }
             drop(sender);
-            tokio::time::sleep(PATIENCE).await;
+            tokio::time::sleep(MAX_WAIT).await;
             Err(Reason::OutcomeUnknown.because("The sandbox did not answer in time."))
         };
         let result = tokio::select! {
@@ -106,7 +106,7 @@ impl Files {
             Err(refusal) => return FileOutcome::refused(refusal),
         };
         let receipt = permit.receipt();
-        let result = permit.send(PATIENCE).await.map(|reply| finish(receipt.clone(), reply));
+        let result = permit.send(MAX_WAIT).await.map(|reply| finish(receipt.clone(), reply));
         self.conclude::<Q, _>(&receipt, changed, bytes, result)
     }
 

@@ -49,13 +49,16 @@ fn page<T, M: prost::Message>(
 ) -> (Vec<M>, String) {
     let mut rest: Vec<_> = items.into_iter().filter(|(key, _)| **key > *token).collect();
     rest.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-    let (mut page, mut bytes, mut last) = (Vec::new(), 0, String::new());
+    let mut page = Vec::new();
+    let mut bytes = 0;
+    let mut last = String::new();
     for (key, item) in rest {
         if page.len() == size || bytes > 2 << 20 {
             return (page, last);
         }
         let message = message(item);
-        (bytes, last) = (bytes + message.encoded_len(), key);
+        bytes += message.encoded_len();
+        last = key;
         page.push(message);
     }
     (page, String::new())

@@ -28,10 +28,8 @@ impl Sessions {
         let sessions = &self.cluster.sessions;
         if member.scope().is_some() {
             let session = self.catalog.find_live_session(member, &request.thread)?;
-            self.check_agrees(
-                &session,
-                &spec_of(member, &OpenSessionRequest { thread: session.spec.thread.to_string(), ..request.clone() })?,
-            )?;
+            let with_thread = OpenSessionRequest { thread: session.spec.thread.to_string(), ..request.clone() };
+            self.check_agrees(&session, &spec_of(member, &with_thread)?)?;
             self.catalog.await_pod(session.id()).await?;
             return Ok((session, false));
         }
@@ -46,22 +44,22 @@ impl Sessions {
             };
             match self.catalog.await_pod(session.id()).await {
                 Ok(_) => return Ok((self.cluster.session(session.id()).unwrap_or(session), created)),
-                // Another call gave it up, or it ended as we came.
-                Err(status)
-                    if !created && matches!(status.reason, Reason::SessionNotFound | Reason::SessionExpired) => {}
-                Err(status) => {
+                // Another call deleted the session, or it has just expired. The next round makes a new one.
+                Err(refusal)
+                    if !created && matches!(refusal.reason, Reason::SessionNotFound | Reason::SessionExpired) => {}
+                Err(refusal) => {
                     // One that cannot start must not linger, and take a pod later when nobody wants it.
                     let is_ours = session.labels().contains_key(SandboxSession::OPENED_BY_API);
                     let never_started = self.cluster.session(session.id()).is_some_and(|now| {
                         now.state().incarnation.is_none()
                             && self.cluster.pod_of(&now).is_none_or(|pod| pod.inspection.is_none())
                     });
-                    if is_ours && never_started && status.reason != Reason::SessionNotReady {
+                    if is_ours && never_started && refusal.reason != Reason::SessionNotReady {
                         sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
                     }
-                    // A session that was applied meanwhile got the thread first.
-                    if !is_ours || status.reason != Reason::SessionConflict {
-                        return Err(status);
+                    // A conflict means that a session from kubectl got the thread first. The next round finds it.
+                    if !is_ours || refusal.reason != Reason::SessionConflict {
+                        return Err(refusal);
                     }
                 }
             }
@@ -81,16 +79,16 @@ impl Sessions {
         session.annotations_mut().extend(first_ttl);
         let check = || {
             let entitlements = cluster.entitlements(&session)?;
-            entitlements.refused.map_or(Ok(()), Err)?;
+            if let Some(problem) = entitlements.refused {
+                return Err(problem.into());
+            }
             self.catalog.check_policies_exist(&key.0, session.spec.restrict.iter().map(|name| &**name))?;
             Ok::<_, Refusal>(self.catalog.policies.get(&Key::new(&key.0, &entitlements.template.spec.policy)).is_some())
         };
         // Its template and policies may have been applied a moment ago, together with its tenant.
         let is_complete = || check().ok().filter(|&has_policy| has_policy);
-        if tokio::time::timeout(CATCH_UP, cluster.kubernetes.subscribe([Topic::Settings]).until(is_complete))
-            .await
-            .is_err()
-        {
+        let completed = cluster.kubernetes.subscribe([Topic::Settings]).until(is_complete);
+        if tokio::time::timeout(CATCH_UP, completed).await.is_err() {
             check()?;
         }
         self.catalog.check_room(&session)?;
@@ -102,7 +100,7 @@ impl Sessions {
         }
         match cluster.sessions.create(&key.0, &session).await {
             Ok(made) => {
-                self.spool.note(member.sign(Record::lifecycle(&made, "opened", "")));
+                self.spool.note(member.attribute(Record::lifecycle(&made, "opened", "")));
                 Ok(Some(made))
             }
             Err(error) if error.is_conflict() => {
@@ -119,18 +117,20 @@ impl Sessions {
         }
     }
 
+    /// Refuses to reopen a session with other settings than it has.
     fn check_agrees(&self, session: &SandboxSession, wanted: &SandboxSessionSpec) -> Result<()> {
-        let (cluster, has) = (&self.cluster, &session.spec);
+        let cluster = &self.cluster;
+        let has = &session.spec;
         let entitlements = cluster.entitlements(session).ok();
-        let asked = cluster
-            .entitlements(&SandboxSession {
-                spec: SandboxSessionSpec { template: has.template.clone(), ..wanted.clone() },
-                ..session.clone()
-            })
-            .ok();
-        let differs = |same: &dyn Fn(&Entitlements, &Entitlements) -> bool| {
-            !entitlements.as_ref().zip(asked.as_ref()).is_some_and(|(a, b)| same(a, b))
+        let asked_spec = SandboxSessionSpec { template: has.template.clone(), ..wanted.clone() };
+        let asked = cluster.entitlements(&SandboxSession { spec: asked_spec, ..session.clone() }).ok();
+        // Requests are compared by their effect, since one may spell out what the other leaves to the template.
+        let differs = |same: &dyn Fn(&Entitlements, &Entitlements) -> bool| match (&entitlements, &asked) {
+            (Some(current), Some(asked)) => !same(current, asked),
+            _ => true,
         };
+        let is_refused = asked.as_ref().is_some_and(|asked| asked.refused.is_some());
+        let egress_differs = wanted.egress != has.egress && (is_refused || differs(&|a, b| a.grants == b.grants));
         let template = entitlements
             .as_ref()
             .map(|entitlements| entitlements.template.name_any())
@@ -148,18 +148,13 @@ impl Sessions {
             ("idle_timeout", wanted.idle_timeout.is_some() && differs(&|a, b| a.idle_timeout == b.idle_timeout)),
             ("resources", wanted.resources != Resources::default() && differs(&|a, b| a.size == b.size)),
             ("env", !wanted.env.is_empty() && wanted.env != has.env),
-            (
-                "egress",
-                wanted.egress.is_some()
-                    && wanted.egress != has.egress
-                    && (asked.as_ref().is_some_and(|asked| asked.refused.is_some())
-                        || differs(&|a, b| a.grants == b.grants)),
-            ),
+            ("egress", wanted.egress.is_some() && egress_differs),
             ("restrict", wanted.restrict.iter().any(|name| !has.restrict.contains(name))),
             ("snapshot", wanted.snapshot.is_some() && wanted.snapshot != has.snapshot),
         ];
-        conflicts.iter().find(|(_, conflicts)| *conflicts).map_or(Ok(()), |(field, _)| {
-            Err(Reason::SessionConflict.because(format!("{field}: the thread's session has another. Leave it out, use UpdateSession, or close the session first.")))
-        })
+        let Some((field, _)) = conflicts.iter().find(|(_, conflicts)| *conflicts) else { return Ok(()) };
+        Err(Reason::SessionConflict.because(format!(
+            "{field}: the thread's session has another. Leave it out, use UpdateSession, or close the session first."
+        )))
     }
 }

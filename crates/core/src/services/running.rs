@@ -14,11 +14,12 @@ use thimble_runtime::{cluster::SandboxPod, metrics};
 
 use super::Commands;
 use crate::{
-    brakes::Trouble,
+    brakes::Incident,
     pipeline::{DaemonStream, Mode, Permit, Receipt, absolute},
 };
 
 const MAX_RECORDED_FILES: usize = 200;
+const MAX_CORES: f64 = 1024.0;
 /// How many seconds a retry has to come after the caller of a command with a request id has gone away.
 const RETRY_GRACE: u32 = 30;
 
@@ -48,7 +49,7 @@ impl Running {
             Mode::Attached if receipt.record.request_id.is_empty() => OnDrop::AbandonAfter(0),
             Mode::Attached => OnDrop::AbandonAfter(RETRY_GRACE),
         };
-        Self { commands: commands.clone(), receipt, limit: permit.patience(), on_drop: Some(on_drop) }
+        Self { commands: commands.clone(), receipt, limit: permit.max_wait(), on_drop: Some(on_drop) }
     }
 
     /// A process that another call started.
@@ -58,28 +59,31 @@ impl Running {
 
     /// Records a failure to start or to hear the result.
     pub fn check<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        if let Err(status) = &outcome
+        if let Err(refusal) = &outcome
             && self.on_drop.take().is_some()
         {
-            self.receipt.record_failure(status);
+            self.receipt.record_failure(refusal);
         }
         outcome
     }
 
-    pub async fn settle(&mut self, report: Report) -> Result<ExecResponse> {
+    pub async fn finish(&mut self, report: Report) -> Result<ExecResponse> {
         let Some(Event::Result(mut result)) = report.event.and_then(|event| event.event) else {
             return self.check(Err(Reason::SandboxFault.because("The sandbox sent no result.")));
         };
         self.on_drop = None;
-        let (receipt, pod) = (&self.receipt, self.receipt.pod());
-        let seconds =
-            |claimed: f64| Duration::try_from_secs_f64(claimed).unwrap_or_default().min(self.limit).as_secs_f64();
-        (result.duration_seconds, result.cpu_seconds) =
-            (seconds(result.duration_seconds), seconds(result.cpu_seconds / 1024.0) * 1024.0);
+        let receipt = &self.receipt;
+        let pod = self.receipt.pod();
+        // The daemon's figures are not trusted, and must not overflow a budget.
+        let bounded =
+            |seconds: f64| Duration::try_from_secs_f64(seconds).unwrap_or_default().min(self.limit).as_secs_f64();
+        result.duration_seconds = bounded(result.duration_seconds);
+        result.cpu_seconds = bounded(result.cpu_seconds / MAX_CORES) * MAX_CORES;
         result.process_id.clone_from(&receipt.record.call);
         result.edited_command.clone_from(&receipt.record.edited_command);
         if matches!(receipt.record.kind, Kind::Command | Kind::Tool) && !result.replayed {
-            (result.rule, result.policy_version) = (receipt.record.rule.clone(), receipt.record.policy_version.clone());
+            result.rule = receipt.record.rule.clone();
+            result.policy_version = receipt.record.policy_version.clone();
         }
         if let Some(claim) = &pod.claim {
             result.incarnation.clone_from(&claim.incarnation);
@@ -94,11 +98,9 @@ impl Running {
         result.blocked_hosts.clear();
         if result.exit_code != 0 {
             let within = Duration::from_secs_f64(result.duration_seconds) + Duration::from_millis(50);
-            result.blocked_hosts = self
-                .commands
-                .proxies
-                .blocked_hosts(receipt.call.session(), Some(within), Duration::from_millis(200))
-                .await;
+            let proxies = &self.commands.proxies;
+            let max_wait = Duration::from_millis(200);
+            result.blocked_hosts = proxies.blocked_hosts(receipt.call.session(), Some(within), max_wait).await;
         }
         Ok(result)
     }
@@ -146,9 +148,8 @@ impl Running {
     /// Tells the metrics and the brakes, and returns the measures in which the command stands out.
     fn count(&self, result: &ExecResponse, stopped_by: Option<&str>) -> Vec<String> {
         let call = &self.receipt.call;
-        metrics::COMMANDS
-            .with_label_values(&[stopped_by.unwrap_or(if result.exit_code == 0 { "ok" } else { "failed" })])
-            .inc();
+        let by_exit_code = if result.exit_code == 0 { "ok" } else { "failed" };
+        metrics::COMMANDS.with_label_values(&[stopped_by.unwrap_or(by_exit_code)]).inc();
         metrics::COMMAND_DURATION.observe(result.duration_seconds);
         self.commands.brakes.add_run_time(
             call.member(),
@@ -157,9 +158,9 @@ impl Running {
             Duration::from_secs_f64(result.duration_seconds),
         );
         if result.timed_out {
-            call.note_trouble(Trouble::Timeout);
+            call.note_incident(Incident::Timeout);
         } else if result.exit_code != 0 && !result.cancelled {
-            call.note_trouble(Trouble::Failure);
+            call.note_incident(Incident::Failure);
         }
         #[expect(clippy::cast_precision_loss, reason = "they are statistics")]
         let sample = [
@@ -169,11 +170,10 @@ impl Running {
             result.stdout_bytes.saturating_add(result.stderr_bytes) as f64,
         ];
         let flagged = self.commands.brakes.anomalies.observe(&call.member().tenant, &clip(&result.rule, 128), sample);
-        flagged
-            .into_iter()
-            .inspect(|measure| metrics::ANOMALIES.with_label_values(&[measure]).inc())
-            .map(str::to_owned)
-            .collect()
+        for measure in &flagged {
+            metrics::ANOMALIES.with_label_values(&[measure]).inc();
+        }
+        flagged.into_iter().map(str::to_owned).collect()
     }
 
     /// The daemon's events as the caller gets them. They end with the first result.
@@ -184,12 +184,13 @@ impl Running {
             let Some((mut running, mut reports)) = state else { return Ok(None) };
             let report = running.receipt.next_reply(&mut reports, running.limit).await;
             let report = running.check(report)?.unwrap_or_default();
-            if let Some(Event::Started(_) | Event::Stdout(_) | Event::Stderr(_)) =
-                report.event.as_ref().and_then(|event| event.event.as_ref())
-            {
-                return Ok(report.event.map(|event| (event, Some((running, reports)))));
+            let event = report.event.as_ref().and_then(|event| event.event.as_ref());
+            if matches!(event, Some(Event::Started(_) | Event::Stdout(_) | Event::Stderr(_))) {
+                let next_state = Some((running, reports));
+                return Ok(report.event.map(|event| (event, next_state)));
             }
-            Ok(Some((ProcessEvent { event: Some(Event::Result(running.settle(report).await?)) }, None)))
+            let result = running.finish(report).await?;
+            Ok(Some((ProcessEvent { event: Some(Event::Result(result)) }, None)))
         };
         stream::try_unfold(Some((self, reports)), next).boxed()
     }
@@ -202,7 +203,7 @@ impl Running {
             self.receipt.await_result(self.limit).await
         };
         match outcome.await {
-            Ok(report) => drop(self.settle(report).await),
+            Ok(report) => drop(self.finish(report).await),
             Err(refusal) => self.receipt.record_failure(&refusal),
         }
     }

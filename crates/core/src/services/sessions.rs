@@ -36,7 +36,7 @@ use crate::{
     spec::egress_of,
 };
 
-const SUSPEND_PATIENCE: Duration = Duration::from_mins(30);
+const SUSPEND_TIMEOUT: Duration = Duration::from_mins(30);
 
 #[derive(Clone)]
 pub struct Sessions {
@@ -91,39 +91,39 @@ impl Sessions {
         if !request.suspend {
             return Ok(self.describe(&session));
         }
+        let suspended = self.await_suspension(&session).await;
+        if suspended.is_err() {
+            // The request is taken back, or the session would be suspended by surprise whenever saving next works.
+            let patch = json!({"metadata": {"uid": session.id()}, "spec": {"suspended": null}});
+            let _ = self.cluster.sessions.patch(&Key::of(&session.metadata), &patch).await;
+        }
+        suspended
+    }
+
+    async fn await_suspension(&self, session: &SandboxSession) -> Result<v1::Session> {
         let outcome = || {
             let Some(now) = self.cluster.session(session.id()) else {
                 return Some(Err(Reason::SessionNotFound.because("The session was closed.")));
             };
-            let is_reported =
-                now.state().observed_generation >= session.metadata.generation && now.state().suspending.is_none();
-            let failure = now.save_problem().filter(|problem| is_reported && problem.cause == Cause::SaveFailed);
-            // A call may resume it at once.
-            let is_done = matches!(now.state().phase, Phase::Suspended | Phase::Expired) || !now.spec.suspended;
-            if is_done { Some(Ok(self.describe(&now))) } else { failure.map(|problem| Err(problem.into())) }
+            let status = now.state();
+            let was_resumed = !now.spec.suspended;
+            if was_resumed || matches!(status.phase, Phase::Suspended | Phase::Expired) {
+                return Some(Ok(self.describe(&now)));
+            }
+            let was_tried = status.observed_generation >= session.metadata.generation && status.suspending.is_none();
+            let failure = now.save_problem().filter(|problem| was_tried && problem.cause == Cause::SaveFailed);
+            failure.map(|problem| Err(problem.into()))
         };
-        let waited = timeout(SUSPEND_PATIENCE, self.cluster.changes_to(session.id()).until(outcome)).await;
-        let described = waited.unwrap_or_else(|_| {
-            Err(Reason::SessionNotReady.because("The session is not suspended yet. Is the operator running?"))
-        });
-        if described.is_err() {
-            // Or it would be suspended by surprise, whenever saving next works.
-            let _ = self
-                .cluster
-                .sessions
-                .patch(
-                    &Key::of(&session.metadata),
-                    &json!({"metadata": {"uid": session.id()}, "spec": {"suspended": null}}),
-                )
-                .await;
-        }
-        described
+        let waited = timeout(SUSPEND_TIMEOUT, self.cluster.changes_to(session.id()).until(outcome)).await;
+        waited.map_err(|_| {
+            Reason::SessionNotReady.because("The session is not suspended yet. Is the operator running?")
+        })?
     }
 
     pub async fn close_session(&self, caller: Caller, request: v1::SessionRef) -> Result<v1::CloseSessionResponse> {
         let member = self.admission.admit_backend(caller, &request.tenant)?;
         let session = self.catalog.find_session(&member, &request.thread)?;
-        self.spool.note(member.sign(Record::lifecycle(&session, "closing", "")));
+        self.spool.note(member.attribute(Record::lifecycle(&session, "closing", "")));
         self.cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
         Ok(v1::CloseSessionResponse {})
     }
@@ -155,19 +155,14 @@ impl Sessions {
         caller: Caller,
         request: v1::SetCredentialRequest,
     ) -> Result<v1::SetCredentialResponse> {
-        let (cluster, member) = (&self.cluster, self.admission.admit_backend(caller, &request.tenant)?);
-        let (session, slot, value) = (
-            self.catalog.find_live_session(&member, &request.thread)?,
-            parse::<Id>("slot", &request.slot)?,
-            request.value.trim(),
-        );
+        let cluster = &self.cluster;
+        let member = self.admission.admit_backend(caller, &request.tenant)?;
+        let session = self.catalog.find_live_session(&member, &request.thread)?;
+        let slot = parse::<Id>("slot", &request.slot)?;
+        let value = request.value.trim();
         let template = cluster.entitlements(&session)?.template;
-        let mut slots = template
-            .spec
-            .egress
-            .iter()
-            .chain(&template.spec.egress_on_request)
-            .filter_map(|rule| rule.credential.as_ref()?.slot.as_ref());
+        let rules = template.spec.egress.iter().chain(&template.spec.egress_on_request);
+        let mut slots = rules.filter_map(|rule| rule.credential.as_ref()?.slot.as_ref());
         if !slots.any(|known| *known == slot) {
             return Err(invalid(
                 "slot",
@@ -178,28 +173,17 @@ impl Sessions {
         if value.contains(char::is_control) {
             return Err(invalid("value", "must not hold control characters"));
         }
-        self.spool
-            .record(member.sign(Record::lifecycle(
-                &session,
-                "credential",
-                &format!("Slot {slot} was {}.", if value.is_empty() { "cleared" } else { "set" }),
-            )))
-            .await?;
-        // Each slot is applied by a manager of its own, so the others stay as they are without our reading them.
-        let data = (!value.is_empty()).then(|| json!({&*slot: k8s_openapi::ByteString(value.into())}));
-        let metadata = json!({"name": session.child_name(), "ownerReferences": owned_by(&*session)});
-        let secret = Patch::Apply(
-            json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data.unwrap_or(json!({}))}),
-        );
+        let message = format!("Slot {slot} was {}.", if value.is_empty() { "cleared" } else { "set" });
+        self.spool.record(member.attribute(Record::lifecycle(&session, "credential", &message))).await?;
+
+        let name = session.child_name();
+        let data = if value.is_empty() { json!({}) } else { json!({&*slot: k8s_openapi::ByteString(value.into())}) };
+        let metadata = json!({"name": name, "ownerReferences": owned_by(&*session)});
+        let secret = Patch::Apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}));
+        // Each slot is applied by a field manager of its own, so the others stay as they are without being read.
+        let manager = PatchParams::apply(&format!("thimble-{slot}")).force();
         let secrets = kube::Api::<Secret>::namespaced(cluster.kubernetes.client().clone(), session.namespace_name());
-        cluster
-            .kubernetes
-            .call(secrets.patch(
-                &session.child_name(),
-                &PatchParams::apply(&format!("thimble-{slot}")).force(),
-                &secret,
-            ))
-            .await?;
+        cluster.kubernetes.call(secrets.patch(&name, &manager, &secret)).await?;
         Ok(v1::SetCredentialResponse {})
     }
 
@@ -213,23 +197,23 @@ impl Sessions {
         Ok(v1::ListBlockedHostsResponse { hosts })
     }
 
-    async fn update(
-        &self,
-        member: &Member,
-        request: &v1::UpdateSessionRequest,
-    ) -> Result<std::sync::Arc<SandboxSession>> {
-        let (ttl, restrict) =
-            (parse_given::<Span>("ttl", &request.ttl)?, parse_all::<ObjectName>("restrict", &request.restrict)?);
-        let (cluster, egress) = (&self.cluster, request.egress.as_ref().map(egress_of).transpose()?);
+    async fn update(&self, member: &Member, request: &v1::UpdateSessionRequest) -> Result<Arc<SandboxSession>> {
+        let ttl = parse_given::<Span>("ttl", &request.ttl)?;
+        let restrict = parse_all::<ObjectName>("restrict", &request.restrict)?;
+        let cluster = &self.cluster;
+        let egress = request.egress.as_ref().map(egress_of).transpose()?;
         loop {
             let session = self.catalog.find_live_session(member, &request.thread)?;
             self.catalog.check_policies_exist(session.namespace_name(), restrict.iter().map(|name| &**name))?;
             // Only what changes is checked, so a session can be tightened whatever else is wrong with it.
             if ttl.is_some() || egress.as_ref().is_some_and(|rules| !rules.is_empty()) {
                 let mut probe = (*session).clone();
-                (probe.spec.ttl, probe.spec.egress, probe.spec.resources) =
-                    (ttl, egress.clone(), thimble_model::resources::Resources::default());
-                cluster.entitlements(&probe)?.refused.map_or(Ok(()), Err)?;
+                probe.spec.ttl = ttl;
+                probe.spec.egress.clone_from(&egress);
+                probe.spec.resources = thimble_model::resources::Resources::default();
+                if let Some(problem) = cluster.entitlements(&probe)?.refused {
+                    return Err(problem.into());
+                }
             }
             let mut spec = session.spec.clone();
             for name in &restrict {
@@ -237,12 +221,14 @@ impl Sessions {
                     spec.restrict.push(name.clone());
                 }
             }
-            (spec.ttl, spec.egress, spec.suspended) =
-                (ttl.or(spec.ttl), egress.clone().or(spec.egress), spec.suspended || request.suspend);
-            let (key, version) = (Key::of(&session.metadata), session.resource_version().unwrap_or_default());
+            spec.ttl = ttl.or(spec.ttl);
+            spec.egress = egress.clone().or(spec.egress);
+            spec.suspended = spec.suspended || request.suspend;
+            let key = Key::of(&session.metadata);
+            let version = session.resource_version().unwrap_or_default();
             if let Some(updated) = cluster.sessions.patch_unchanged(&key, &version, json!({"spec": spec})).await? {
                 let change = json!({"ttl": ttl, "restrict": restrict, "egress": egress, "suspend": request.suspend});
-                self.spool.note(member.sign(Record::lifecycle(&updated, "updated", &change.to_string())));
+                self.spool.note(member.attribute(Record::lifecycle(&updated, "updated", &change.to_string())));
                 return Ok(updated);
             }
         }
@@ -250,9 +236,11 @@ impl Sessions {
 
     /// The phase is worked out from the pod and the clock, since the operator writes the status a moment later.
     fn describe(&self, session: &SandboxSession) -> v1::Session {
-        let (cluster, status) = (&self.cluster, session.state());
-        let (entitlements, pod, expires_at) =
-            (cluster.entitlements(session).ok(), cluster.pod_of(session), cluster.expiry(session));
+        let cluster = &self.cluster;
+        let status = session.state();
+        let entitlements = cluster.entitlements(session).ok();
+        let pod = cluster.pod_of(session);
+        let expires_at = cluster.expiry(session);
         let restore_fails = session.problem().is_some_and(|problem| problem.cause == Cause::RestoreFailed);
         let works = cluster.working_pod(session).is_some_and(|pod| !restore_fails || self.links.has_files(&pod));
         let problem = if cluster.is_live(session) {
@@ -260,17 +248,18 @@ impl Sessions {
         } else {
             Some(SandboxSession::expired(expires_at))
         };
-        let phase =
-            problem.as_ref().map_or(if works { Phase::Ready } else { Phase::Pending }, |problem| problem.cause.phase());
+        let phase = match &problem {
+            Some(problem) => problem.cause.phase(),
+            None if works => Phase::Ready,
+            None => Phase::Pending,
+        };
+        let template = entitlements.as_ref().map(|entitlements| entitlements.template.name_any());
+        let loss = pod.and_then(|pod| pod.claim.as_ref()?.loss.clone());
         v1::Session {
             tenant: session.spec.tenant.to_string(),
             thread: session.spec.thread.to_string(),
             name: session.name_any(),
-            template: entitlements
-                .as_ref()
-                .map(|entitlements| entitlements.template.name_any())
-                .or_else(|| status.template.clone())
-                .unwrap_or_default(),
+            template: template.or_else(|| status.template.clone()).unwrap_or_default(),
             phase: format!("{phase:?}"),
             reason: problem.as_ref().map(|problem| format!("{:?}", problem.cause)).unwrap_or_default(),
             message: problem.map(|problem| problem.message).unwrap_or_default(),
@@ -281,10 +270,7 @@ impl Sessions {
             restrict: session.spec.restrict.iter().map(ToString::to_string).collect(),
             save_error: session.save_problem().map(|problem| problem.message).unwrap_or_default(),
             saved_at: status.saved.as_ref().filter(|saved| !saved.archive.is_empty()).map(|saved| wire_time(saved.at)),
-            loss: pod
-                .and_then(|pod| pod.claim.as_ref()?.loss.clone())
-                .or_else(|| status.loss.clone())
-                .unwrap_or_default(),
+            loss: loss.or_else(|| status.loss.clone()).unwrap_or_default(),
         }
     }
 }

@@ -29,11 +29,10 @@ pub struct Snapshots {
 impl Snapshots {
     pub async fn take_snapshot(&self, caller: Caller, request: v1::TakeSnapshotRequest) -> Result<v1::Snapshot> {
         at_most("description", request.description.len(), 1024, "bytes")?;
-        let (call, id) = (self.pipeline.enter_as_backend(caller, &request)?, archives::new_id());
-        let (record, path) = (
-            Record::lifecycle(call.session(), "snapshot", &id),
-            archives::snapshots(&call.member().tenant).join(id.as_str()),
-        );
+        let call = self.pipeline.enter_as_backend(caller, &request)?;
+        let id = archives::new_id();
+        let record = Record::lifecycle(call.session(), "snapshot", &id);
+        let path = archives::snapshots(&call.member().tenant).join(id.as_str());
         let permit = call.permit_archiving(record).await?;
         let receipt = permit.receipt();
         let daemon = permit.connect().await?;
@@ -48,15 +47,10 @@ impl Snapshots {
         caller: Caller,
         request: v1::ListSnapshotsRequest,
     ) -> Result<v1::ListSnapshotsResponse> {
-        let folder = archives::snapshots(&self.admission.admit_backend(caller, &request.tenant)?.tenant);
-        let ids = self
-            .archives
-            .store
-            .folders(&folder)
-            .await
-            .map_err(unavailable)?
-            .into_iter()
-            .filter(|id| *id > request.page_token);
+        let member = self.admission.admit_backend(caller, &request.tenant)?;
+        let folder = archives::snapshots(&member.tenant);
+        let mut ids = self.archives.store.folders(&folder).await.map_err(unavailable)?;
+        ids.retain(|id| *id > request.page_token);
         let read = async |id: String| {
             let found = self.archives.read_manifest(&folder.clone().join(id.as_str())).await?;
             // One that cannot be read is listed all the same, so that it can be deleted.
@@ -108,7 +102,7 @@ impl Snapshots {
             message: request.id,
             ..Record::new(Kind::Lifecycle, &member.tenant)
         };
-        self.spool.note(member.sign(record));
+        self.spool.note(member.attribute(record));
         janitor::delete_snapshot(&self.archives, &member.tenant, &path).await.map_err(unavailable)?;
         Ok(v1::DeleteSnapshotResponse {})
     }

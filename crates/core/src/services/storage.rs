@@ -3,10 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use thimble_audit::Record;
-use thimble_model::{
-    resources::SandboxSession,
-    text::{clip, visible},
-};
+use thimble_model::resources::SandboxSession;
 use thimble_proto::{
     Reason, Result,
     internal::{AdoptRequest, RecordRequest, SaveRequest, SaveResponse, SessionUid},
@@ -52,21 +49,17 @@ impl Storage {
 
     pub async fn save(&self, request: SaveRequest) -> Result<SaveResponse> {
         let (session, pod) = self.session_and_pod(&request.session_uid).await?;
-        let claim = pod
-            .claim
-            .as_ref()
-            .filter(|_| pod.uid == request.pod_uid)
-            .ok_or_else(|| invalid("pod_uid", "is not the session's pod"))?;
-        let (daemon, mut reply) =
-            (self.links.for_archives(&pod).await?, SaveResponse { saved: true, ..SaveResponse::default() });
+        let claim = pod.claim.as_ref().filter(|_| pod.uid == request.pod_uid);
+        let claim = claim.ok_or_else(|| invalid("pod_uid", "is not the session's pod"))?;
+        let daemon = self.links.for_archives(&pod).await?;
+        let mut reply = SaveResponse { saved: true, ..SaveResponse::default() };
         if let Some(freeze) = request.freeze {
             let frozen = timeout(Duration::from_mins(1), daemon.freeze(freeze)).await;
-            let frozen = frozen
-                .map_err(|_| "it does not answer".to_owned())
-                .and_then(|answer| answer.map_err(|status| visible(&clip(status.message(), 500))));
+            let frozen = frozen.unwrap_or_else(|_| Err("it does not answer".to_owned()));
             let frozen = frozen
                 .map_err(|why| Reason::Interrupted.because(format!("The sandbox could not be stopped: {why}")))?;
-            (reply.saved, reply.stopped_processes) = (frozen.frozen, frozen.stopped_processes);
+            reply.saved = frozen.frozen;
+            reply.stopped_processes = frozen.stopped_processes;
         }
         if reply.saved && !claim.durable {
             reply.archive = archives::new_id();
@@ -76,7 +69,7 @@ impl Storage {
             let manifest =
                 self.archives.save_archive(&daemon, claim, &path, (&session.spec.thread, ""), must_be_whole).await?;
             reply.left_out = manifest.left_out.join(", ");
-            // The session may have ended meanwhile, and its files with it, but for these.
+            // If the session ended during the save, its archives were deleted before this one was there.
             if self.cluster.session(session.id()).is_none_or(|now| !self.cluster.is_live(&now)) {
                 self.archives.store.delete_all(&path).await.map_err(unavailable)?;
             }
@@ -85,7 +78,8 @@ impl Storage {
     }
 
     pub async fn prepare(&self, request: SessionUid) -> Result<()> {
-        self.links.for_archives(&self.session_and_pod(&request.uid).await?.1).await?;
+        let (_, pod) = self.session_and_pod(&request.uid).await?;
+        self.links.for_archives(&pod).await?;
         Ok(())
     }
 
@@ -93,9 +87,9 @@ impl Storage {
     async fn session_and_pod(&self, uid: &str) -> Result<(Arc<SandboxSession>, Arc<SandboxPod>)> {
         let cluster = &self.cluster;
         let find = || {
-            cluster.session(uid).and_then(|session| {
-                Some((session.clone(), cluster.pod_of(&session).filter(|pod| pod.daemon().is_some())?))
-            })
+            let session = cluster.session(uid)?;
+            let pod = cluster.pod_of(&session).filter(|pod| pod.daemon().is_some())?;
+            Some((session, pod))
         };
         timeout(Duration::from_secs(3), cluster.changes_to(uid).until(find))
             .await

@@ -26,8 +26,8 @@ const MAX_TTL: Duration = Duration::from_hours(24);
 impl Sessions {
     pub(super) async fn issue(&self, member: &Member, request: IssueTokenRequest) -> Result<IssueTokenResponse> {
         let call = self.pipeline.enter_as(member.clone(), &request.thread, None, None)?;
-        let (agent, ttl) =
-            (parse::<Id>("agent", &request.agent)?, parse_given("ttl", &request.ttl)?.map_or(DEFAULT_TTL, Span::get));
+        let agent = parse::<Id>("agent", &request.agent)?;
+        let ttl = parse_given("ttl", &request.ttl)?.map_or(DEFAULT_TTL, Span::get);
         if ttl > MAX_TTL {
             return Err(invalid("ttl", "must be at most 1d"));
         }
@@ -40,11 +40,8 @@ impl Sessions {
         if let Some(unknown) = request.tools.iter().find(|name| !known.iter().any(|tool| tool.name == **name)) {
             return Err(invalid("tools", format!("the session's policy has no tool {unknown:?}")));
         }
-        if request
-            .operations
-            .iter()
-            .any(|&operation| Operation::try_from(operation).unwrap_or_default() == Operation::Unspecified)
-        {
+        let is_unknown = |&number: &i32| Operation::try_from(number).unwrap_or_default() == Operation::Unspecified;
+        if request.operations.iter().any(is_unknown) {
             return Err(invalid("operations", "holds one that is not known"));
         }
         let limits = request.limits.unwrap_or_default();
@@ -78,7 +75,7 @@ impl Sessions {
             scope.expires_at,
             scope.restrict.join(", ")
         );
-        self.spool.record(call.sign(Record::lifecycle(call.session(), "token", &message))).await?;
+        self.spool.record(call.attribute(Record::lifecycle(call.session(), "token", &message))).await?;
         Ok(IssueTokenResponse {
             token: self.authenticator.sign_scope(&scope),
             expires_at: Some(wire_time(scope.expires_at)),
@@ -102,7 +99,11 @@ impl Sessions {
             let version = session.resource_version().unwrap_or_default();
             if self.cluster.sessions.patch_unchanged(&Key::of(&session.metadata), &version, patch).await?.is_some() {
                 let whose = agent.map_or("every sub-agent".to_owned(), |agent| format!("sub-agent {agent}"));
-                self.spool.note(member.sign(Record::lifecycle(&session, "tokens revoked", &format!("For {whose}."))));
+                self.spool.note(member.attribute(Record::lifecycle(
+                    &session,
+                    "tokens revoked",
+                    &format!("For {whose}."),
+                )));
                 return Ok(());
             }
         }

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Longer than a pod's grace period.
-const POD_PATIENCE: Duration = Duration::from_secs(150);
+const POD_TIMEOUT: Duration = Duration::from_secs(150);
 /// How long after a session's end a record of it can still be made. The purge lasts as long, so that it drops no record
 /// of work that comes after it.
 const LAST_RECORDS: Duration = Duration::from_secs(2);
@@ -42,8 +42,9 @@ impl Tenants {
         caller: Caller,
         request: v1::PurgeTenantRequest,
     ) -> Result<v1::PurgeTenantResponse> {
-        let (cluster, member) = (&self.cluster, self.admission.admit(caller, &request.tenant, &[Role::Admin])?);
-        self.spool.note(member.sign(Record {
+        let cluster = &self.cluster;
+        let member = self.admission.admit(caller, &request.tenant, &[Role::Admin])?;
+        self.spool.note(member.attribute(Record {
             event: "purge".into(),
             message: member.tenant.to_string(),
             ..Record::new(Kind::Lifecycle, NO_TENANT)
@@ -55,10 +56,9 @@ impl Tenants {
             // What other parts and replicas have to record of those endings is dropped rather than waited for.
             self.trail.refuse_until(tenant, Timestamp::now() + LAST_RECORDS).await.map_err(unavailable)?;
             sleep(LAST_RECORDS).await;
-            if cluster.sessions.count(&SandboxSession::of_tenant(tenant))
-                + cluster.pods.count(&SandboxPod::of_tenant(tenant))
-                == 0
-            {
+            let sessions_left = cluster.sessions.count(&SandboxSession::of_tenant(tenant));
+            let pods_left = cluster.pods.count(&SandboxPod::of_tenant(tenant));
+            if sessions_left == 0 && pods_left == 0 {
                 break;
             }
             if round == MAX_ROUNDS {
@@ -83,7 +83,7 @@ impl Tenants {
         }
         let pods = || cluster.pods.count(&SandboxPod::of_tenant(tenant));
         let all_gone = cluster.pods.changes().until(|| (pods() == 0).then_some(()));
-        timeout(POD_PATIENCE, all_gone).await.map_err(|_| {
+        timeout(POD_TIMEOUT, all_gone).await.map_err(|_| {
             Reason::Interrupted.because(format!(
                 "The purge is not done: {} of the tenant's pods still run, and nothing stored was removed. Check the \
                  operator and their nodes, stop the tenant's calls, and purge again.",

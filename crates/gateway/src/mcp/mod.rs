@@ -119,7 +119,7 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let target = Target::of(&context)?;
-        let call = Box::pin(self.call(&target, &request.name, request.arguments.unwrap_or_default()));
+        let call = Box::pin(self.call(target.clone(), &request.name, request.arguments.unwrap_or_default()));
         let outcome = tokio::select! {
             outcome = call => outcome,
             () = context.ct.cancelled() => Err(Reason::Interrupted.because("The call was cancelled.")),

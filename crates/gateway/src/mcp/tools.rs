@@ -101,184 +101,129 @@ fn describe<T: JsonSchema>(name: &'static str) -> Tool {
 }
 
 impl Server {
-    pub(super) async fn call(&self, target: &Target, name: &str, arguments: JsonObject) -> Result<String> {
-        let Target { caller, tenant, thread } = target.clone();
-        Ok(match name {
-            "run_command" => {
-                let RunCommand { command, cwd, timeout_seconds, intent } = read(arguments)?;
-                let options = intent.map(|intent| v1::CallOptions { intent, ..Default::default() });
-                let (cwd, timeout_seconds) = (cwd.unwrap_or_default(), timeout_seconds.unwrap_or_default());
-                show_result(
-                    &self
-                        .commands
-                        .exec(
-                            caller,
-                            v1::ExecRequest {
-                                tenant,
-                                thread,
-                                command,
-                                cwd,
-                                timeout_seconds,
-                                options,
-                                max_output_bytes: MAX_OUTPUT,
-                                ..Default::default()
-                            },
-                        )
-                        .await?,
-                )
-            }
-            "read_file" => {
-                let ReadFile { path, offset, limit } = read(arguments)?;
-                let (line_offset, line_limit) = (offset.unwrap_or(0), limit.unwrap_or(2000).max(1));
-                show_file(
-                    &self
-                        .files
-                        .call(
-                            caller,
-                            v1::ReadRequest {
-                                tenant,
-                                thread,
-                                path,
-                                line_offset,
-                                line_limit,
-                                max_bytes: u64::from(MAX_OUTPUT) * 2,
-                                ..Default::default()
-                            },
-                        )
-                        .await
-                        .result?,
-                    line_offset,
-                )
-            }
-            "write_file" => {
-                let WriteFile { path, content } = read(arguments)?;
-                format!(
-                    "Wrote {} bytes.",
-                    self.files
-                        .call(
-                            caller,
-                            v1::WriteRequest { tenant, thread, path, content: content.into(), ..Default::default() }
-                        )
-                        .await
-                        .result?
-                        .size
-                )
-            }
-            "edit_file" => {
-                let EditFile { path, old_text, new_text, replace_all } = read(arguments)?;
-                let edit = self
-                    .files
-                    .call(
-                        caller,
-                        v1::EditRequest {
-                            tenant,
-                            thread,
-                            path,
-                            old_text: old_text.into(),
-                            new_text: new_text.into(),
-                            replace_all: replace_all == Some(true),
-                            ..Default::default()
-                        },
-                    )
-                    .await
-                    .result?;
-                format!("Replaced {} occurrence(s).", edit.replacements)
-            }
-            "list_files" => {
-                let ListFiles { path, glob } = read(arguments)?;
-                let (path, show) = (path.unwrap_or_default(), |file: &v1::FileInfo| {
-                    format!("{}{}", file.path, if file.kind() == v1::FileKind::Directory { "/" } else { "" })
-                });
-                if let Some(pattern) = glob {
-                    let found = self
-                        .files
-                        .call(
-                            caller,
-                            v1::GlobRequest {
-                                tenant,
-                                thread,
-                                path,
-                                pattern,
-                                any_depth: true,
-                                skip_ignored: true,
-                                max_matches: MAX_ENTRIES,
-                                ..Default::default()
-                            },
-                        )
-                        .await
-                        .result?;
-                    show_list(found.matches.iter().map(show), found.truncated)
-                } else {
-                    let found = self
-                        .files
-                        .call(
-                            caller,
-                            v1::ListRequest { tenant, thread, path, max_entries: MAX_ENTRIES, ..Default::default() },
-                        )
-                        .await
-                        .result?;
-                    show_list(found.entries.iter().map(show), found.truncated)
-                }
-            }
-            "search_files" => {
-                let SearchFiles { pattern, path, glob, regex, ignore_case } = read(arguments)?;
-                let (path, glob, regex, ignore_case) = (
-                    path.unwrap_or_default(),
-                    glob.unwrap_or_default(),
-                    regex == Some(true),
-                    ignore_case == Some(true),
-                );
-                let found = self
-                    .files
-                    .call(
-                        caller,
-                        v1::GrepRequest {
-                            tenant,
-                            thread,
-                            pattern,
-                            path,
-                            glob,
-                            regex,
-                            ignore_case,
-                            skip_ignored: true,
-                            max_matches: MAX_ENTRIES,
-                            ..Default::default()
-                        },
-                    )
-                    .await
-                    .result?;
-                let show = |found: &v1::GrepMatch| {
-                    found
-                        .line
-                        .as_ref()
-                        .map(|line| format!("{}:{}:{}", found.path, line.number, String::from_utf8_lossy(&line.text)))
-                };
-                show_list(found.matches.iter().filter_map(show), found.truncated)
-            }
-            _ => {
-                let (name, arguments_json) = (name.to_owned(), serde_json::Value::Object(arguments).to_string());
-                show_result(
-                    &self
-                        .commands
-                        .call_tool(
-                            caller,
-                            v1::CallToolRequest {
-                                tenant,
-                                thread,
-                                name,
-                                arguments_json,
-                                max_output_bytes: MAX_OUTPUT,
-                                ..Default::default()
-                            },
-                        )
-                        .await?,
-                )
-            }
-        })
+    /// Any name but those of `BUILT_IN` is a tool of the session's policy.
+    pub(super) async fn call(&self, target: Target, name: &str, arguments: JsonObject) -> Result<String> {
+        match name {
+            "run_command" => self.run_command(target, parse(arguments)?).await,
+            "read_file" => self.read_file(target, parse(arguments)?).await,
+            "write_file" => self.write_file(target, parse(arguments)?).await,
+            "edit_file" => self.edit_file(target, parse(arguments)?).await,
+            "list_files" => self.list_files(target, parse(arguments)?).await,
+            "search_files" => self.search_files(target, parse(arguments)?).await,
+            _ => self.call_policy_tool(target, name, arguments).await,
+        }
+    }
+
+    async fn run_command(&self, target: Target, arguments: RunCommand) -> Result<String> {
+        let request = v1::ExecRequest {
+            tenant: target.tenant,
+            thread: target.thread,
+            command: arguments.command,
+            cwd: arguments.cwd.unwrap_or_default(),
+            timeout_seconds: arguments.timeout_seconds.unwrap_or_default(),
+            options: arguments.intent.map(|intent| v1::CallOptions { intent, ..Default::default() }),
+            max_output_bytes: MAX_OUTPUT,
+            ..Default::default()
+        };
+        let result = self.commands.exec(target.caller, request).await?;
+        Ok(show_result(&result))
+    }
+
+    async fn read_file(&self, target: Target, arguments: ReadFile) -> Result<String> {
+        let line_offset = arguments.offset.unwrap_or(0);
+        let request = v1::ReadRequest {
+            tenant: target.tenant,
+            thread: target.thread,
+            path: arguments.path,
+            line_offset,
+            line_limit: arguments.limit.unwrap_or(2000).max(1),
+            max_bytes: u64::from(MAX_OUTPUT) * 2,
+            ..Default::default()
+        };
+        let file = self.files.call(target.caller, request).await.result?;
+        Ok(show_file(&file, line_offset))
+    }
+
+    async fn write_file(&self, target: Target, arguments: WriteFile) -> Result<String> {
+        let request = v1::WriteRequest {
+            tenant: target.tenant,
+            thread: target.thread,
+            path: arguments.path,
+            content: arguments.content.into(),
+            ..Default::default()
+        };
+        let written = self.files.call(target.caller, request).await.result?;
+        Ok(format!("Wrote {} bytes.", written.size))
+    }
+
+    async fn edit_file(&self, target: Target, arguments: EditFile) -> Result<String> {
+        let request = v1::EditRequest {
+            tenant: target.tenant,
+            thread: target.thread,
+            path: arguments.path,
+            old_text: arguments.old_text.into(),
+            new_text: arguments.new_text.into(),
+            replace_all: arguments.replace_all.unwrap_or(false),
+            ..Default::default()
+        };
+        let edit = self.files.call(target.caller, request).await.result?;
+        Ok(format!("Replaced {} occurrence(s).", edit.replacements))
+    }
+
+    async fn list_files(&self, target: Target, arguments: ListFiles) -> Result<String> {
+        let Target { caller, tenant, thread } = target;
+        let path = arguments.path.unwrap_or_default();
+        let Some(pattern) = arguments.glob else {
+            let request = v1::ListRequest { tenant, thread, path, max_entries: MAX_ENTRIES, ..Default::default() };
+            let found = self.files.call(caller, request).await.result?;
+            return Ok(show_list(found.entries.iter().map(show_entry), found.truncated));
+        };
+        let request = v1::GlobRequest {
+            tenant,
+            thread,
+            path,
+            pattern,
+            any_depth: true,
+            skip_ignored: true,
+            max_matches: MAX_ENTRIES,
+            ..Default::default()
+        };
+        let found = self.files.call(caller, request).await.result?;
+        Ok(show_list(found.matches.iter().map(show_entry), found.truncated))
+    }
+
+    async fn search_files(&self, target: Target, arguments: SearchFiles) -> Result<String> {
+        let request = v1::GrepRequest {
+            tenant: target.tenant,
+            thread: target.thread,
+            pattern: arguments.pattern,
+            path: arguments.path.unwrap_or_default(),
+            glob: arguments.glob.unwrap_or_default(),
+            regex: arguments.regex.unwrap_or(false),
+            ignore_case: arguments.ignore_case.unwrap_or(false),
+            skip_ignored: true,
+            max_matches: MAX_ENTRIES,
+            ..Default::default()
+        };
+        let found = self.files.call(target.caller, request).await.result?;
+        Ok(show_list(found.matches.iter().filter_map(show_match), found.truncated))
+    }
+
+    async fn call_policy_tool(&self, target: Target, name: &str, arguments: JsonObject) -> Result<String> {
+        let request = v1::CallToolRequest {
+            tenant: target.tenant,
+            thread: target.thread,
+            name: name.to_owned(),
+            arguments_json: serde_json::Value::Object(arguments).to_string(),
+            max_output_bytes: MAX_OUTPUT,
+            ..Default::default()
+        };
+        let result = self.commands.call_tool(target.caller, request).await?;
+        Ok(show_result(&result))
     }
 }
 
-fn read<T: DeserializeOwned>(arguments: JsonObject) -> Result<T> {
+fn parse<T: DeserializeOwned>(arguments: JsonObject) -> Result<T> {
     serde_json::from_value(arguments.into())
         .map_err(|error| Reason::InvalidArgument.because(format!("The arguments do not fit: {error}.")))
 }
@@ -303,6 +248,16 @@ fn show_file(file: &v1::ReadResponse, skipped: u64) -> String {
         return text.into_owned();
     }
     format!("{text}\n[there is more: read on with offset {}]", skipped + text.lines().count() as u64)
+}
+
+fn show_entry(file: &v1::FileInfo) -> String {
+    let suffix = if file.kind() == v1::FileKind::Directory { "/" } else { "" };
+    format!("{}{suffix}", file.path)
+}
+
+fn show_match(found: &v1::GrepMatch) -> Option<String> {
+    let line = found.line.as_ref()?;
+    Some(format!("{}:{}:{}", found.path, line.number, String::from_utf8_lossy(&line.text)))
 }
 
 fn show_list(lines: impl Iterator<Item = String>, truncated: bool) -> String {

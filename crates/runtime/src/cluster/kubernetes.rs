@@ -90,7 +90,11 @@ impl Kubernetes {
         });
         let config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;
         let client = ClientBuilder::try_from(config)?.with_layer(&count_writes).build();
-        Ok(Self { client, subscribers: Arc::default(), deadline: None })
+        Ok(Self::new(client))
+    }
+
+    pub fn new(client: Client) -> Self {
+        Self { client, subscribers: Arc::default(), deadline: None }
     }
 
     #[must_use]
