@@ -6,7 +6,6 @@
 //! `checks` makes the decisions. `dns`, `http` and `tunnel` serve the sandboxes, and `flow` and `upstream` connect to
 //! the outside.
 
-mod cache;
 mod checks;
 mod credentials;
 mod dns;

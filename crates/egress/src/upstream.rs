@@ -4,11 +4,13 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::Context;
 use bytes::Bytes;
+use hickory_proto::rr::Name;
+use hickory_resolver::{TokioResolver, config::LookupIpStrategy};
 use http::{HeaderValue, header};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
@@ -21,10 +23,14 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{cache::HostCache, credentials::basic};
+use super::credentials::basic;
 
+/// Answers are kept this long whatever their TTL, so that a burst of connections costs one lookup.
 const DNS_CACHE_TTL: Duration = Duration::from_secs(5);
-const DNS_CACHE_CAPACITY: usize = 10_000;
+/// For a name that has no address of a family.
+const DNS_NEGATIVE_CACHE_TTL: Duration = Duration::from_secs(1);
+const DNS_CACHE_CAPACITY: u64 = 20_000;
+/// Of each family.
 const MAX_ADDRESSES_TRIED: usize = 4;
 /// For each of a name's addresses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -55,7 +61,7 @@ pub struct Upstream {
     parent: Option<ParentProxy>,
     bypass: Vec<Host>,
     tls: TlsConnector,
-    resolved: HostCache<Vec<IpAddr>>,
+    resolver: TokioResolver,
 }
 
 impl Upstream {
@@ -70,7 +76,7 @@ impl Upstream {
             parent,
             bypass: settings.upstream_bypass,
             tls: TlsConnector::from(Arc::new(config)),
-            resolved: HostCache::new(DNS_CACHE_TTL, DNS_CACHE_CAPACITY),
+            resolver: resolver().context("cannot read /etc/resolv.conf")?,
         })
     }
 
@@ -81,17 +87,11 @@ impl Upstream {
         if is_bypassed { None } else { Some(parent) }
     }
 
-    /// Asks the system's resolver. Failures are not cached.
     pub async fn resolve(&self, host: &Host) -> io::Result<Vec<IpAddr>> {
-        if let Some(addresses) = self.resolved.get(host, Instant::now()) {
-            return Ok(addresses);
-        }
         // The final dot keeps the resolver from trying the cluster's search domains.
-        let absolute_name = format!("{host}.");
-        let found = tokio::net::lookup_host((absolute_name, 0)).await?;
-        let addresses: Vec<_> = found.map(|address| address.ip()).collect();
-        self.resolved.insert(host.clone(), addresses.clone(), Instant::now());
-        Ok(addresses)
+        let absolute_name = Name::from_ascii(format!("{host}.")).map_err(io::Error::other)?;
+        let found = self.resolver.lookup_ip(absolute_name).await.map_err(io::Error::other)?;
+        Ok(found.iter().collect())
     }
 
     /// Starts TLS on the stream, and verifies the server as the sandbox would have.
@@ -105,10 +105,24 @@ impl Upstream {
     }
 }
 
-/// Tries the addresses in turn. If none answers, the error is that of the last.
+/// Asks the name servers that the kubelet gave the pod.
+fn resolver() -> anyhow::Result<TokioResolver> {
+    let mut builder = TokioResolver::builder_tokio()?;
+    let options = builder.options_mut();
+    options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
+    options.cache_size = DNS_CACHE_CAPACITY;
+    options.positive_min_ttl = Some(DNS_CACHE_TTL);
+    options.positive_max_ttl = Some(DNS_CACHE_TTL);
+    options.negative_min_ttl = Some(DNS_NEGATIVE_CACHE_TTL);
+    options.negative_max_ttl = Some(DNS_NEGATIVE_CACHE_TTL);
+    Ok(builder.build()?)
+}
+
+/// Tries the addresses in turn, IPv4 first. If none answers, the error is that of the last.
 pub async fn dial(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+    let (ipv4, ipv6): (Vec<IpAddr>, Vec<IpAddr>) = addresses.iter().partition(|address| address.is_ipv4());
     let mut failure = io::Error::other("it has no address");
-    for &address in addresses.iter().take(MAX_ADDRESSES_TRIED) {
+    for &address in ipv4.iter().take(MAX_ADDRESSES_TRIED).chain(ipv6.iter().take(MAX_ADDRESSES_TRIED)) {
         match connect(SocketAddr::new(address, port)).await {
             Ok(tcp) => return Ok(tcp),
             Err(error) => failure = error,
