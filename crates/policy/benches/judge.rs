@@ -24,7 +24,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         json!({"name": format!("rule-{number}"), "verdict": verdict, "match": [format!("{program} task{number} ...")]})
     };
     let spec = json!({"extends": "coding", "rules": (0..RULES).map(rule).collect::<Vec<_>>()});
-    let policies = Policies::new(Arc::new(Policy::compile("bench", &serde_json::from_value(spec)?)?), Vec::new());
+    let policy = Policy::compile("bench", &serde_json::from_value(spec)?)?;
+    let policies = Policies::new(Arc::new(policy), Vec::new());
 
     let commands = routine::commands();
     let mut times = Vec::with_capacity(ROUNDS * commands.len());

@@ -1,4 +1,7 @@
 //! What is known about a word before the command runs.
+//!
+//! A word is either literal, or known text around one unknown part, its *gap*. `"src/$name.rs"` has the text `src/`, a
+//! gap that could hold anything, and the suffix `.rs`. Several unknown parts become one gap from the first to the last.
 
 use std::fmt;
 
@@ -17,22 +20,24 @@ pub struct Arg {
     pub origin: Option<WordId>,
 }
 
+/// The unknown part of a word, and the known text after it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gap {
-    pub fill: Fill,
+    pub kind: GapKind,
     pub suffix: String,
     /// Whether this stands for any number of words, or none.
     pub many: bool,
 }
 
+/// What a gap can hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fill {
+pub enum GapKind {
     /// A number, or nothing.
     Digits,
     /// What a glob matched, which never climbs out of a directory.
-    Names,
+    Glob,
     /// Nothing, or a path under the one before the gap: what `find` found.
-    Tree,
+    Subtree,
     /// The pipe of a process substitution.
     Pipe,
     /// The parenthesized elements of an array.
@@ -45,16 +50,16 @@ impl Arg {
         Self { text: text.into(), gap: None, origin: None }
     }
 
-    pub fn with_gap(text: &str, fill: Fill, suffix: &str) -> Self {
-        Self { text: text.to_owned(), gap: Some(Gap { fill, suffix: suffix.to_owned(), many: false }), origin: None }
+    pub fn with_gap(text: &str, kind: GapKind, suffix: &str) -> Self {
+        Self { text: text.to_owned(), gap: Some(Gap { kind, suffix: suffix.to_owned(), many: false }), origin: None }
     }
 
     pub fn unknown() -> Self {
-        Self::with_gap("", Fill::Anything, "")
+        Self::with_gap("", GapKind::Anything, "")
     }
 
     pub fn number() -> Self {
-        Self::with_gap("", Fill::Digits, "")
+        Self::with_gap("", GapKind::Digits, "")
     }
 
     pub fn with_many(mut self, many: bool) -> Self {
@@ -76,8 +81,8 @@ impl Arg {
         self.literal() == Some(text)
     }
 
-    pub fn fill(&self) -> Option<Fill> {
-        self.gap.as_ref().map(|gap| gap.fill)
+    pub fn gap_kind(&self) -> Option<GapKind> {
+        self.gap.as_ref().map(|gap| gap.kind)
     }
 
     pub fn is_many(&self) -> bool {
@@ -98,43 +103,51 @@ impl Arg {
         let digits = |text: &str| text.is_empty() || is_digits(text);
         let start = self.text.trim_matches(' ');
         digits(start.strip_prefix('-').unwrap_or(start))
-            && self.gap.as_ref().is_none_or(|gap| gap.fill == Fill::Digits && digits(&gap.suffix))
+            && self.gap.as_ref().is_none_or(|gap| gap.kind == GapKind::Digits && digits(&gap.suffix))
     }
 
     /// The word with a number in place of a numeric gap, for languages in which no number is special.
-    pub fn sample(&self) -> Option<String> {
+    pub fn sample_text(&self) -> Option<String> {
         match &self.gap {
             None => Some(self.text.clone()),
-            Some(Gap { fill: Fill::Digits, suffix, many: false }) => Some(format!("{}1{suffix}", self.text)),
+            Some(Gap { kind: GapKind::Digits, suffix, many: false }) => Some(format!("{}1{suffix}", self.text)),
             Some(_) => None,
         }
     }
 
     pub fn may_be_flag(&self) -> bool {
+        if !self.text.is_empty() {
+            return self.text.starts_with('-');
+        }
         match &self.gap {
-            _ if !self.text.is_empty() => self.text.starts_with('-'),
             None => false,
-            Some(Gap { fill: Fill::Digits, suffix, .. }) => suffix.starts_with('-'),
-            Some(Gap { fill, .. }) => *fill != Fill::Pipe,
+            Some(Gap { kind: GapKind::Digits, suffix, .. }) => suffix.starts_with('-'),
+            Some(Gap { kind, .. }) => *kind != GapKind::Pipe,
         }
     }
 
+    /// Whether this could turn out to be exactly `word`.
     pub fn could_be(&self, word: &str) -> bool {
         let Some(gap) = &self.gap else { return self.text == word };
         let middle = word.strip_prefix(&self.text).and_then(|rest| rest.strip_suffix(&gap.suffix));
-        middle.is_some_and(|middle| match gap.fill {
-            Fill::Digits => Self::known(middle).is_number(),
-            Fill::Names => !(self.text.is_empty() && word.starts_with('/')),
-            Fill::Pipe => word.starts_with("/dev/fd/"),
-            Fill::Tree | Fill::Elements | Fill::Anything => true,
+        middle.is_some_and(|middle| match gap.kind {
+            GapKind::Digits => Self::known(middle).is_number(),
+            GapKind::Glob => !(self.text.is_empty() && word.starts_with('/')),
+            GapKind::Pipe => word.starts_with("/dev/fd/"),
+            GapKind::Subtree | GapKind::Elements | GapKind::Anything => true,
         })
     }
 
     /// Whether the word could start with `head` and end with `tail`.
     pub fn could_have(&self, head: &str, tail: &str) -> bool {
         let suffix = self.suffix();
-        (self.text.starts_with(head) || (self.gap.is_some() && head.starts_with(&self.text)))
-            && (suffix.ends_with(tail) || (self.gap.is_some() && tail.ends_with(suffix)))
+        if self.gap.is_none() {
+            return self.text.starts_with(head) && suffix.ends_with(tail);
+        }
+        // The gap can supply whatever the known text lacks.
+        let head_fits = self.text.starts_with(head) || head.starts_with(&self.text);
+        let tail_fits = suffix.ends_with(tail) || tail.ends_with(suffix);
+        head_fits && tail_fits
     }
 
     /// The word less its first `bytes`, which are known.
@@ -142,15 +155,18 @@ impl Arg {
         Self { text: self.text[bytes..].to_owned(), gap: self.gap.clone(), origin: None }
     }
 
+    /// Joins `next` to the end of this word. The gap widens to `GapKind::Anything` if its kind no longer describes it.
     pub fn append(&mut self, next: &Self) {
         self.origin = None;
         let Some(gap) = &mut self.gap else {
-            let is_whole = self.text.is_empty();
+            let has_prefix = !self.text.is_empty();
             self.text.push_str(&next.text);
             self.gap.clone_from(&next.gap);
-            if let Some(gap) = self.gap.as_mut().filter(|gap| !is_whole && matches!(gap.fill, Fill::Pipe | Fill::Tree))
+            if has_prefix
+                && let Some(gap) = &mut self.gap
+                && matches!(gap.kind, GapKind::Pipe | GapKind::Subtree)
             {
-                gap.fill = Fill::Anything;
+                gap.kind = GapKind::Anything;
             }
             return;
         };
@@ -158,14 +174,24 @@ impl Arg {
             return;
         }
         gap.suffix.push_str(&next.text);
-        let stays = match (gap.fill, next.fill()) {
-            (Fill::Digits, None) => true,
-            (Fill::Names, None) => !gap.suffix.contains(".."),
-            (Fill::Names, Some(Fill::Names | Fill::Digits)) => !gap.suffix.contains("..") && !gap.suffix.ends_with('.'),
-            (Fill::Digits | Fill::Names | Fill::Tree | Fill::Pipe | Fill::Elements | Fill::Anything, _) => false,
+        let keeps_kind = match (gap.kind, next.gap_kind()) {
+            (GapKind::Digits, None) => true,
+            (GapKind::Glob, None) => !gap.suffix.contains(".."),
+            (GapKind::Glob, Some(GapKind::Glob | GapKind::Digits)) => {
+                !gap.suffix.contains("..") && !gap.suffix.ends_with('.')
+            }
+            (
+                GapKind::Digits
+                | GapKind::Glob
+                | GapKind::Subtree
+                | GapKind::Pipe
+                | GapKind::Elements
+                | GapKind::Anything,
+                _,
+            ) => false,
         };
-        if !stays {
-            gap.fill = Fill::Anything;
+        if !keeps_kind {
+            gap.kind = GapKind::Anything;
         }
         if let Some(next) = &next.gap {
             gap.suffix.clone_from(&next.suffix);
@@ -173,47 +199,50 @@ impl Arg {
         }
     }
 
-    /// A shape that covers both words.
-    pub fn either(&self, other: &Self) -> Self {
-        match (self, other) {
-            _ if self == other => self.clone(),
-            _ if self.is_number() && other.is_number() => Self::number(),
-            _ => Self::unknown(),
+    /// A word that could be either of the two.
+    pub fn merge(&self, other: &Self) -> Self {
+        if self == other {
+            self.clone()
+        } else if self.is_number() && other.is_number() {
+            Self::number()
+        } else {
+            Self::unknown()
         }
     }
 
     /// Everywhere that the word can point as a path, if that can be told.
     pub fn places(&self, cwd: &Directories) -> Option<Vec<Place>> {
         let Some(gap) = &self.gap else { return cwd.resolve(&self.text) };
-        let (directory, name) = self.text.split_at(self.text.rfind('/').map_or(0, |slash| slash + 1));
+        let name_start = self.text.rfind('/').map_or(0, |slash| slash + 1);
+        let (directory, name) = self.text.split_at(name_start);
         let stays_below = || {
             let without_gap = format!("{name}{}", gap.suffix);
-            !paths::climbs(&without_gap) && (!self.text.is_empty() || !without_gap.starts_with('/'))
+            !paths::contains_dot_dot(&without_gap) && (!self.text.is_empty() || !without_gap.starts_with('/'))
         };
-        let top = match gap.fill {
-            Fill::Names => directory,
-            Fill::Digits if stays_below() => directory,
-            Fill::Tree => &self.text,
-            Fill::Digits | Fill::Pipe | Fill::Elements | Fill::Anything => return None,
+        let top = match gap.kind {
+            GapKind::Glob => directory,
+            GapKind::Digits if stays_below() => directory,
+            GapKind::Subtree => &self.text,
+            GapKind::Digits | GapKind::Pipe | GapKind::Elements | GapKind::Anything => return None,
         };
         Some(cwd.resolve(top)?.into_iter().map(|place| Place { or_below: true, ..place }).collect())
     }
 
     /// Whether this names no file of its own: `/dev/null`, or a process substitution.
     pub fn is_no_file(&self) -> bool {
-        self.is("/dev/null") || self.fill() == Some(Fill::Pipe)
+        self.is("/dev/null") || self.gap_kind() == Some(GapKind::Pipe)
     }
 }
 
 impl fmt::Display for Arg {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(gap) = &self.gap else { return f.write_str(&quote(&self.text)) };
-        let middle = match gap.fill {
-            Fill::Digits => "<number>",
-            Fill::Names => "*",
-            Fill::Tree => "/**",
-            Fill::Pipe => "<pipe>",
-            Fill::Elements | Fill::Anything => "<unknown>",
+        let middle = match gap.kind {
+            GapKind::Digits => "<number>",
+            GapKind::Glob => "*",
+            GapKind::Subtree => "/**",
+            GapKind::Pipe => "<pipe>",
+            GapKind::Elements | GapKind::Anything => "<unknown>",
         };
         let side = |text| if str::is_empty(text) { "".into() } else { quote(text) };
         write!(f, "{}{middle}{}", side(&self.text), side(&gap.suffix))

@@ -94,7 +94,8 @@ pub struct Brakes {
 
 impl Brakes {
     pub(crate) fn of(limits: &LimitsSpec) -> Self {
-        let (budget, breaker) = (limits.budget.unwrap_or_default(), limits.breaker.unwrap_or_default());
+        let budget = limits.budget.unwrap_or_default();
+        let breaker = limits.breaker.unwrap_or_default();
         Self {
             rate: limits.rate.unwrap_or(DEFAULT_RATE),
             concurrency: limits.concurrency.map_or(64, NonZeroU32::get),

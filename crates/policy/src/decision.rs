@@ -101,7 +101,7 @@ pub struct Decision {
     pub run: Option<Run>,
 }
 
-/// One rule, default or doubt that makes a request need approval.
+/// One reason why a request needs approval: a rule, the policy's default, or something undecidable.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Ask {
     pub policy: String,

@@ -36,6 +36,7 @@ fn parse_policy(object: &Value) -> Result<(String, PolicySpec), PolicyError> {
     Ok((name.to_owned(), parsed))
 }
 
+/// The error of the first named rule that does not deserialize, which says more than an error about the whole spec.
 fn broken_rule(spec: &Value) -> Option<PolicyError> {
     spec["rules"].as_array()?.iter().find_map(|rule| {
         let problem = crate::RuleSpec::deserialize(rule).err()?.to_string();
@@ -45,5 +46,6 @@ fn broken_rule(spec: &Value) -> Option<PolicyError> {
 
 pub(crate) fn preset_spec(name: &str) -> Option<PolicySpec> {
     let (_, text) = PRESETS.iter().find(|(preset, _)| *preset == name)?;
-    Some(parse_documents(text).ok()?.pop()?.1)
+    let (_, spec) = parse_documents(text).ok()?.pop()?;
+    Some(spec)
 }

@@ -7,19 +7,22 @@ use std::{
 
 use crate::{
     Ask, Decision, Part, Verdict,
-    ruling::{Basis, Hidden, Ruling},
+    ruling::{Basis, HiddenDenials, Ruling},
 };
 
 /// The most parts that a decision lists. Those that are not allowed come first when some must go.
 const MAX_PARTS: usize = 256;
 /// The most asking rules that a decision lists. One with more cannot be approved for a session.
 pub const MAX_ASKS: usize = 64;
-/// How much of a command a reason repeats, and a part.
+/// How much of a command is quoted in a reason, and in a part's text.
 const MAX_QUOTED_CHARS: usize = 120;
 const MAX_PART_CHARS: usize = 2000;
 
 fn shortened(text: &str, most: usize) -> String {
-    text.char_indices().nth(most).map_or_else(|| text.to_owned(), |(end, _)| format!("{}...", &text[..end]))
+    match text.char_indices().nth(most) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
 }
 
 impl Basis<'_> {
@@ -49,8 +52,9 @@ impl Ruling<'_> {
         matches!(self.basis, Basis::Undecidable(_) | Basis::Variable)
     }
 
-    /// Among equal verdicts, a denial is best explained by a rule, and a question by what no rule covers.
-    fn weight(&self) -> (Verdict, bool) {
+    /// The ruling with the highest priority decides. Among equal verdicts, a denial is best explained by a rule, and a
+    /// need for approval by what no rule covers.
+    fn priority(&self) -> (Verdict, bool) {
         let explains = match self.verdict {
             Verdict::Allow => matches!(self.basis, Basis::Rule(_) | Basis::Setting { .. }),
             Verdict::Ask => self.rule().is_none(),
@@ -98,37 +102,15 @@ impl Ruling<'_> {
             Verdict::Ask => "needs approval under",
             Verdict::Deny => "is denied by",
         };
-        let (source, advice) = match basis {
-            Basis::Rule(rule) => (
-                format!("the rule \"{}\" of ", rule.name),
-                [&rule.reason, &rule.alternative].into_iter().flatten().cloned().collect::<Vec<_>>().join(" "),
-            ),
-            Basis::FileRule(rule) => {
-                (format!("the file rule \"{}\" of ", rule.name), rule.reason.clone().unwrap_or_default())
-            }
-            Basis::Setting { name, advice } => (format!("\"{name}\" in "), (*advice).to_owned()),
-            Basis::Default { advice } => {
-                let advice = advice.as_deref().unwrap_or("Use a command that the policy allows.");
-                ("the default of ".to_owned(), format!("No rule matches it. {advice}"))
-            }
-            Basis::NoFileRule(operation) => (
-                "the file rules of ".to_owned(),
-                match self.policy.files.allowed(*operation) {
-                    paths if paths.is_empty() => format!("They let you {operation} nothing."),
-                    paths => format!("You may {operation} {}.", shortened(&paths.join(", "), MAX_PART_CHARS)),
-                },
-            ),
-            Basis::Variable => (
-                "the default of ".to_owned(),
-                "The variable can change which code runs, and permit.variables does not list it. Leave it as it is."
-                    .to_owned(),
-            ),
-            Basis::Undecidable(why) => (
-                "the default of ".to_owned(),
-                format!("It cannot be decided from its text: {why}. Write it out with literal words and plain syntax."),
-            ),
+        let source = match basis {
+            Basis::Rule(rule) => format!("the rule \"{}\" of ", rule.name),
+            Basis::FileRule(rule) => format!("the file rule \"{}\" of ", rule.name),
+            Basis::Setting { name, .. } => format!("\"{name}\" in "),
+            Basis::NoFileRule(_) => "the file rules of ".to_owned(),
+            Basis::Default { .. } | Basis::Variable | Basis::Undecidable(_) => "the default of ".to_owned(),
             Basis::Refused(why) => return format!("Denied by the policy \"{policy}\": {why}."),
         };
+        let advice = self.advice(basis);
         let mut reason = format!("{subject} {outcome} {source}the policy \"{policy}\".");
         match self.verdict {
             Verdict::Allow => {}
@@ -138,6 +120,38 @@ impl Ruling<'_> {
         }
         reason
     }
+
+    /// What the agent should know or do instead. Empty if there is nothing to add.
+    fn advice(&self, basis: &Basis<'_>) -> String {
+        match basis {
+            Basis::Rule(rule) => {
+                let sentences: Vec<_> = rule.reason.iter().chain(&rule.alternative).cloned().collect();
+                sentences.join(" ")
+            }
+            Basis::FileRule(rule) => rule.reason.clone().unwrap_or_default(),
+            Basis::Setting { advice, .. } => (*advice).to_owned(),
+            Basis::Default { advice } => {
+                let advice = advice.as_deref().unwrap_or("Use a command that the policy allows.");
+                format!("No rule matches it. {advice}")
+            }
+            Basis::NoFileRule(operation) => {
+                let paths = self.policy.files.allowed(*operation);
+                if paths.is_empty() {
+                    format!("They let you {operation} nothing.")
+                } else {
+                    format!("You may {operation} {}.", shortened(&paths.join(", "), MAX_PART_CHARS))
+                }
+            }
+            Basis::Variable => {
+                "The variable can change which code runs, and permit.variables does not list it. Leave it as it is."
+                    .to_owned()
+            }
+            Basis::Undecidable(why) => {
+                format!("It cannot be decided from its text: {why}. Write it out with literal words and plain syntax.")
+            }
+            Basis::Refused(_) => String::new(),
+        }
+    }
 }
 
 /// One thing that a request does, and what each policy says of it.
@@ -146,16 +160,17 @@ pub struct Judged<'a> {
     pub rulings: Vec<Ruling<'a>>,
 }
 
-/// The first of the heaviest.
-fn heaviest<T>(items: impl Iterator<Item = T>, ruling: impl Fn(&T) -> &Ruling<'_>) -> Option<T> {
-    items.min_by_key(|item| std::cmp::Reverse(ruling(item).weight()))
+/// The item whose ruling has the highest priority. Of several, the first: `max_by_key` would give the last.
+fn highest_priority<T>(items: impl Iterator<Item = T>, ruling: impl Fn(&T) -> &Ruling<'_>) -> Option<T> {
+    items.min_by_key(|item| std::cmp::Reverse(ruling(item).priority()))
 }
 
 fn hidden_denials<'a>(rulings: impl Iterator<Item = &'a Ruling<'a>>) -> Vec<String> {
+    // "All rules" is expanded to names once for each policy, however many rulings say it.
     let mut expanded = HashSet::new();
     let adds_names = |ruling: &&'a Ruling<'a>| match &ruling.hidden {
-        Hidden::Named(_) => true,
-        all @ (Hidden::AllRules | Hidden::AllFileRules) => {
+        HiddenDenials::Named(_) => true,
+        all @ (HiddenDenials::AllRules | HiddenDenials::AllFileRules) => {
             expanded.insert((ptr::from_ref(ruling.policy), mem::discriminant(all)))
         }
     };
@@ -163,7 +178,7 @@ fn hidden_denials<'a>(rulings: impl Iterator<Item = &'a Ruling<'a>>) -> Vec<Stri
     names.into_iter().map(str::to_owned).collect()
 }
 
-/// Each rule, default or doubt that asks, once, with the first part that it asks about.
+/// Each reason to ask for approval, once, with the first part that it asks about.
 fn asks(deciding: (&str, &Ruling<'_>), judged: &[Judged<'_>]) -> Vec<Ask> {
     let all = judged.iter().flat_map(|part| part.rulings.iter().map(|ruling| (part.text.as_str(), ruling)));
     let mut seen = HashSet::new();
@@ -185,41 +200,55 @@ fn asks(deciding: (&str, &Ruling<'_>), judged: &[Judged<'_>]) -> Vec<Ask> {
 
 /// A decision with nothing to run yet. `base` is named if no policy had anything to say.
 pub fn decide(base: &str, judged: &[Judged<'_>], normalized: String) -> Decision {
+    // Each part with its deciding ruling, without repeats.
     let mut seen = BTreeSet::new();
-    let mut parts: Vec<_> = judged
-        .iter()
-        .filter_map(|part| Some((part.text.as_str(), heaviest(part.rulings.iter(), |ruling| ruling)?)))
-        .filter(|(text, ruling)| seen.insert((*text, ruling.weight())))
-        .collect();
-    let deciding = heaviest(parts.iter().copied(), |(_, ruling)| ruling);
+    let mut parts = Vec::new();
+    for part in judged {
+        let Some(ruling) = highest_priority(part.rulings.iter(), |ruling| ruling) else { continue };
+        if seen.insert((part.text.as_str(), ruling.priority())) {
+            parts.push((part.text.as_str(), ruling));
+        }
+    }
+    let deciding = highest_priority(parts.iter().copied(), |(_, ruling)| ruling);
     if parts.len() > MAX_PARTS {
         parts.sort_by_key(|(_, ruling)| std::cmp::Reverse(ruling.verdict));
         parts.truncate(MAX_PARTS);
     }
-    let verdict = deciding.map_or(Verdict::Allow, |(_, ruling)| ruling.verdict);
-    let stopping = || judged.iter().flat_map(|part| &part.rulings).filter(|ruling| ruling.verdict != Verdict::Allow);
+    let not_allowed = || judged.iter().flat_map(|part| &part.rulings).filter(|ruling| ruling.verdict != Verdict::Allow);
     let part = |(text, ruling): &(&str, &Ruling<'_>)| Part {
         text: shortened(text, MAX_PART_CHARS),
         verdict: ruling.verdict,
         rule: ruling.rule().map(str::to_owned),
         reason: ruling.reason(text),
     };
-    Decision {
-        verdict,
-        policy: deciding.map_or(base, |(_, ruling)| ruling.policy.name()).to_owned(),
-        rule: deciding.and_then(|(_, ruling)| ruling.rule()).map(str::to_owned),
-        reason: deciding.map_or_else(|| "It runs no program.".to_owned(), |(text, ruling)| ruling.reason(text)),
-        summary: deciding.map(|(_, ruling)| ruling.summary()).unwrap_or_default(),
-        asks: deciding.filter(|_| verdict == Verdict::Ask).map(|first| asks(first, judged)).unwrap_or_default(),
-        alternative: deciding
-            .and_then(|(_, ruling)| if let Basis::Rule(rule) = ruling.basis { rule.alternative.clone() } else { None }),
-        undecidable: stopping().any(Ruling::is_undecidable),
-        hidden_denials: hidden_denials(stopping()),
+    let mut decision = Decision {
+        verdict: Verdict::Allow,
+        policy: base.to_owned(),
+        rule: None,
+        reason: "It runs no program.".to_owned(),
+        summary: String::new(),
+        asks: Vec::new(),
+        alternative: None,
+        undecidable: not_allowed().any(Ruling::is_undecidable),
+        hidden_denials: hidden_denials(not_allowed()),
         parts: parts.iter().map(part).collect(),
         files: Vec::new(),
         paths: Vec::new(),
         hosts: Vec::new(),
         normalized,
         run: None,
+    };
+    let Some((text, ruling)) = deciding else { return decision };
+    decision.verdict = ruling.verdict;
+    ruling.policy.name().clone_into(&mut decision.policy);
+    decision.rule = ruling.rule().map(str::to_owned);
+    decision.reason = ruling.reason(text);
+    decision.summary = ruling.summary();
+    if ruling.verdict == Verdict::Ask {
+        decision.asks = asks((text, ruling), judged);
     }
+    if let Basis::Rule(rule) = ruling.basis {
+        decision.alternative.clone_from(&rule.alternative);
+    }
+    decision
 }

@@ -55,12 +55,13 @@ impl FileRules {
 
     /// The strictest verdict of all the policies. A path that is relative or contains `..` is denied.
     pub fn verdict(&self, operation: Operation, path: &Path) -> Verdict {
-        let Some(names) = names(path.as_os_str().as_encoded_bytes()) else { return Verdict::Deny };
-        let verdict = |policy: &FilePolicy| policy.strictest(operation, &names).map_or(Verdict::Deny, |r| r.verdict);
+        let Some(names) = path_components(path.as_os_str().as_encoded_bytes()) else { return Verdict::Deny };
+        let verdict =
+            |policy: &FilePolicy| policy.strictest(operation, &names).map_or(Verdict::Deny, |rule| rule.verdict);
         self.policies.iter().map(verdict).max().unwrap_or(Verdict::Deny)
     }
 
-    /// The rules that ask about a path, each named by its place, since a name need not be unique.
+    /// The rules that ask about a path, each as `policy index/rule index`, since a name need not be unique.
     pub fn asking(&self, operation: Operation, path: &Path) -> Vec<String> {
         let mut places = Vec::new();
         for (policy_index, policy) in self.policies.iter().enumerate() {
@@ -81,9 +82,13 @@ impl FileRules {
     }
 }
 
-fn names(path: &[u8]) -> Option<Vec<&[u8]>> {
+/// The names between the slashes. `None` for a path that is relative, or contains a NUL or `..`.
+fn path_components(path: &[u8]) -> Option<Vec<&[u8]>> {
+    if !path.starts_with(b"/") || path.contains(&0) {
+        return None;
+    }
     let names: Vec<_> = path.split(|byte| *byte == b'/').filter(|name| !matches!(name, [] | [b'.'])).collect();
-    (path.starts_with(b"/") && !path.contains(&0) && !names.contains(&&b".."[..])).then_some(names)
+    if names.contains(&b"..".as_slice()) { None } else { Some(names) }
 }
 
 /// The file rules of one policy.
@@ -164,12 +169,13 @@ impl FilePolicy {
 
     /// The rule that decides for `path`, if any matches.
     pub fn rule_for(&self, operation: Operation, path: &str) -> Option<&FileRule> {
-        self.strictest(operation, &names(path.as_bytes())?)
+        self.strictest(operation, &path_components(path.as_bytes())?)
     }
 
-    /// The rule that decides for every path under `directory`, if they are all alike.
+    /// The rule that decides for every path under `directory`: one that covers them all, if no stricter one may match
+    /// any of them.
     pub fn rule_under(&self, operation: Operation, directory: &str) -> Option<&FileRule> {
-        let names = names(directory.as_bytes())?;
+        let names = path_components(directory.as_bytes())?;
         let covering = self.strictest_of(operation, |pattern| pattern.is_subtree() && pattern.matches(&names))?;
         let touching = self.strictest_of(operation, |pattern| pattern.may_match_under(&names))?;
         (touching.verdict <= covering.verdict).then_some(covering)
@@ -182,7 +188,7 @@ impl FilePolicy {
         path: &[u8],
         or_below: bool,
     ) -> impl Iterator<Item = (usize, &'a FileRule)> {
-        let names = names(path).unwrap_or_default();
+        let names = path_components(path).unwrap_or_default();
         let applies = move |pattern: &PathPattern| {
             if or_below { pattern.may_match_under(&names) } else { pattern.matches(&names) }
         };
@@ -192,10 +198,8 @@ impl FilePolicy {
     }
 
     pub fn may_allow_under(&self, operation: Operation, directory: &str) -> bool {
-        let grants = |names: Vec<_>| {
-            self.patterns(operation).any(|(rule, path)| rule.verdict != Verdict::Deny && path.may_match_under(&names))
-        };
-        names(directory.as_bytes()).is_some_and(grants)
+        let Some(names) = path_components(directory.as_bytes()) else { return false };
+        self.patterns(operation).any(|(rule, path)| rule.verdict != Verdict::Deny && path.may_match_under(&names))
     }
 
     pub fn rules(&self) -> &[FileRule] {
@@ -211,7 +215,9 @@ impl FilePolicy {
     fn write_scope(&self) -> WriteScope {
         let (denied, granted): (Vec<_>, Vec<_>) =
             self.patterns(Operation::Write).partition(|(rule, _)| rule.verdict == Verdict::Deny);
-        let mut except = outermost(denied.iter().filter(|(_, p)| p.is_literal()).map(|(_, p)| p.literal_start()));
+        // A scope holds only literal paths, so a denial with a wildcard is left out of it.
+        let literal_denials = denied.iter().filter(|(_, pattern)| pattern.is_literal());
+        let mut except = outermost(literal_denials.map(|(_, pattern)| pattern.literal_start()));
         let mut allow = outermost(granted.iter().map(|(_, pattern)| pattern.literal_start()));
         allow.retain(|path| !except.iter().any(|denied| path.starts_with(denied)));
         except.retain(|path| allow.iter().any(|granted| path.starts_with(granted)));
@@ -219,6 +225,7 @@ impl FilePolicy {
     }
 }
 
+/// The paths that lie under none of the others.
 fn outermost(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut paths: Vec<_> = paths.collect();
     paths.sort();
@@ -249,10 +256,12 @@ impl PathPattern {
         wildcard::matches_by(&self.0, names, |wanted| wanted == "**", |wanted, name| wildcard::matches(wanted, name))
     }
 
+    /// Whether the pattern could match the directory with these names, or anything under it.
     fn may_match_under(&self, names: &[&[u8]]) -> bool {
-        let mut fixed = self.0.iter().take_while(|wanted| *wanted != "**").zip(names);
-        fixed.all(|(wanted, name)| wildcard::matches(wanted, name))
-            && (self.0.len() >= names.len() || self.0.iter().any(|wanted| wanted == "**"))
+        let fixed = self.0.iter().take_while(|wanted| *wanted != "**");
+        let starts_alike = fixed.zip(names).all(|(wanted, name)| wildcard::matches(wanted, name));
+        let is_deep_enough = self.0.len() >= names.len() || self.0.iter().any(|wanted| wanted == "**");
+        starts_alike && is_deep_enough
     }
 
     fn is_subtree(&self) -> bool {

@@ -1,4 +1,13 @@
 //! Decides whether a command, a file operation or a tool call may go ahead. Nothing here does any I/O.
+//!
+//! A command passes through these modules in turn:
+//!
+//! 1. `syntax` parses it, and later prints the text that will run.
+//! 2. `analysis` lists all that it could do as facts, using the tables in `programs`. No policy is involved yet.
+//! 3. `ruling` gives each policy's verdict on each fact, using `rules` for commands and `files` for paths.
+//! 4. `explain` combines those rulings into one [`Decision`].
+//!
+//! [`Policies`] is the entry point.
 
 mod analysis;
 mod arg;

@@ -57,7 +57,8 @@ pub struct Limits {
 }
 
 impl LimitsSpec {
-    pub(crate) fn over(&self, preset: &Self) -> Self {
+    /// These limits, with the preset's for any that are not set.
+    pub(crate) fn with_defaults_from(&self, preset: &Self) -> Self {
         Self {
             timeout: self.timeout.or(preset.timeout),
             max_timeout: self.max_timeout.or(preset.max_timeout),

@@ -27,7 +27,7 @@ pub fn is_within(path: &str, directory: &str) -> bool {
     directory == "/" || path.strip_prefix(directory).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-pub fn climbs(path: &str) -> bool {
+pub fn contains_dot_dot(path: &str) -> bool {
     path.split('/').any(|name| name == "..")
 }
 
@@ -39,8 +39,10 @@ pub fn expand_home(path: &str) -> Option<String> {
 
 /// Resolves a path written in a policy, where `~` is the home directory.
 pub fn from_policy(path: &str) -> Result<String, String> {
+    if contains_dot_dot(path) {
+        return Err(format!("the path {path:?} must not contain `..`"));
+    }
     match expand_home(path) {
-        _ if climbs(path) => Err(format!("the path {path:?} must not contain `..`")),
         Some(in_home) => Ok(resolve("/", &in_home)),
         None if path.starts_with('/') || path.starts_with("**") => Ok(resolve("/", path)),
         None => Err(format!("the path {path:?} must start with `/` or `~/`")),
@@ -65,29 +67,31 @@ pub struct Directories(Option<Rc<[Place]>>);
 impl Directories {
     pub const UNKNOWN: Self = Self(None);
 
+    /// Too many places, or one that is too long, count as unknown.
     pub fn of(places: Option<Vec<Place>>) -> Self {
-        let places = places.map(|mut places| {
-            places.sort();
-            places.dedup();
-            places
-        });
-        let is_small = |places: &Vec<Place>| {
-            places.len() <= MAX_DIRECTORIES && places.iter().all(|place| place.path.len() <= MAX_PATH_BYTES)
-        };
-        Self(places.filter(is_small).map(Rc::from))
+        let Some(mut places) = places else { return Self::UNKNOWN };
+        places.sort();
+        places.dedup();
+        if places.len() > MAX_DIRECTORIES || places.iter().any(|place| place.path.len() > MAX_PATH_BYTES) {
+            return Self::UNKNOWN;
+        }
+        Self(Some(Rc::from(places)))
     }
 
     pub fn exactly(path: &str) -> Self {
         Self::of(Self::UNKNOWN.resolve(path))
     }
 
-    pub fn either(&self, other: &Self) -> Self {
+    pub fn merge(&self, other: &Self) -> Self {
         if self == other {
             return self.clone();
         }
-        Self::of(self.0.as_deref().zip(other.0.as_deref()).map(|(left, right)| [left, right].concat()))
+        let Some(left) = self.0.as_deref() else { return Self::UNKNOWN };
+        let Some(right) = other.0.as_deref() else { return Self::UNKNOWN };
+        Self::of(Some([left, right].concat()))
     }
 
+    /// The directory, if it is known exactly.
     pub fn only(&self) -> Option<&str> {
         if let [Place { path, or_below: false }] = self.0.as_deref()? { Some(path) } else { None }
     }
@@ -97,12 +101,13 @@ impl Directories {
         self.0.iter().flat_map(|places| places.iter()).map(|place| place.path.len()).sum()
     }
 
+    /// Everywhere that `path` can lead from these directories. `None` if it could be anywhere.
     pub fn resolve(&self, path: &str) -> Option<Vec<Place>> {
         if path.starts_with('/') {
             return Some(vec![Place { path: resolve("/", path), or_below: false }]);
         }
         let from = |start: &Place| match start {
-            Place { or_below: true, .. } => (!climbs(path)).then(|| start.clone()),
+            Place { or_below: true, .. } => (!contains_dot_dot(path)).then(|| start.clone()),
             Place { or_below: false, path: start } => Some(Place { path: resolve(start, path), or_below: false }),
         };
         self.0.as_deref()?.iter().map(from).collect()

@@ -1,4 +1,5 @@
-//! Permission for what can carry commands that no rule sees.
+//! A policy's `permit` section: terminals, streamed stdin, ports and variables. Each can carry commands that no rule
+//! sees, so each needs a permission of its own.
 
 use std::borrow::Cow;
 
@@ -30,7 +31,7 @@ pub struct PermitSpec {
 }
 
 impl PermitSpec {
-    pub(crate) fn over(&self, preset: &Self) -> Self {
+    pub(crate) fn with_defaults_from(&self, preset: &Self) -> Self {
         Self {
             terminal: self.terminal.or(preset.terminal),
             streamed_stdin: self.streamed_stdin.or(preset.streamed_stdin),

@@ -75,7 +75,8 @@ impl Policies {
     }
 
     fn decide_one<'a>(&'a self, text: String, rule: impl Fn(&'a Policy) -> Ruling<'a>) -> Decision {
-        decide(self.base.name(), &[Judged { text: text.clone(), rulings: self.all().map(rule).collect() }], text)
+        let judged = Judged { text: text.clone(), rulings: self.all().map(rule).collect() };
+        decide(self.base.name(), &[judged], text)
     }
 
     pub fn file_rules(&self) -> FileRules {
@@ -87,8 +88,8 @@ impl Policies {
         let narrowed = |tool: &Tool| {
             let mut info = tool.info.clone();
             for restriction in &self.restrictions {
-                if let Some(namesake) = restriction.tool(&info.name) {
-                    info.narrow(&namesake.info);
+                if let Some(listed_tool) = restriction.tool(&info.name) {
+                    info.narrow(&listed_tool.info);
                 } else {
                     let sample = judge(&[restriction], &Request::new(Command::Argv(&tool.sample_argv())));
                     info.verdict = info.verdict.max(sample.verdict);
@@ -120,22 +121,28 @@ impl Policies {
         let variables: Vec<_> = guarded.map(|(name, _)| Fact::Variable { name: name.clone() }).collect();
         let analysis = analysis::analyze(&Request { env, ..Request::new(Command::Argv(&argv)) });
 
+        // A policy that lists the tool gives the tool's verdict. Any other judges its argv as a command.
         let (listing, others): (Vec<_>, Vec<_>) = self.all().partition(|policy| policy.tool(name).is_some());
         let mut rulings = Vec::new();
-        for (policy, namesake) in listing.iter().filter_map(|policy| Some((*policy, policy.tool(name)?))) {
-            namesake.argv(arguments)?;
-            rulings.push(setting(policy, namesake.info.verdict));
+        for policy in listing.iter().copied() {
+            let Some(listed_tool) = policy.tool(name) else { continue };
+            // The arguments must also fit this policy's schema for the tool.
+            listed_tool.argv(arguments)?;
+            rulings.push(setting(policy, listed_tool.info.verdict));
         }
         let mut judged = vec![Judged { text: text.clone(), rulings }];
         judged.extend(rule_on_facts(&listing, &variables));
         judged.extend(rule_on(&others, &analysis, &text));
-        let (facts, normalized, run) = match analysis {
-            // A verdict on a command holds for it as printed, where a shell has lost its `-l`.
-            Ok(Analysis { facts, normalized, run, .. }) if !others.is_empty() => (facts, normalized, run),
-            Ok(Analysis { facts, .. }) => (facts, text, Run::Argv(argv)),
-            Err(_) => (Vec::new(), text, Run::Argv(argv)),
-        };
-        Ok(finish(decide(self.base.name(), &judged, normalized), &facts, run))
+        let decide_on = |normalized| decide(self.base.name(), &judged, normalized);
+        Ok(match analysis {
+            // A policy that judged the argv as a command judged it as printed (a shell loses its `-l`, for one), so
+            // that form is what must run.
+            Ok(Analysis { facts, normalized, run, .. }) if !others.is_empty() => {
+                finish(decide_on(normalized), &facts, run)
+            }
+            Ok(Analysis { facts, .. }) => finish(decide_on(text), &facts, Run::Argv(argv)),
+            Err(_) => finish(decide_on(text), &[], Run::Argv(argv)),
+        })
     }
 
     /// The smallest of each limit.
@@ -183,11 +190,13 @@ pub(crate) fn judge(policies: &[&Policy], request: &Request<'_>) -> Decision {
     }
 }
 
+/// Adds the files and hosts that the command touches and, unless it is denied, what to run.
 fn finish(mut decision: Decision, facts: &[Fact], run: Run) -> Decision {
     touched::fill_in(&mut decision, facts);
     Decision { run: (decision.verdict != Verdict::Deny).then_some(run), ..decision }
 }
 
+/// The policies' rulings on each fact or, if any policy refuses the command outright, just those refusals.
 fn rule_on<'a>(policies: &[&'a Policy], analysis: &Result<Analysis, String>, text: &str) -> Vec<Judged<'a>> {
     let refusal = |policy: &&'a Policy| {
         let why = match analysis {
@@ -207,10 +216,14 @@ fn rule_on<'a>(policies: &[&'a Policy], analysis: &Result<Analysis, String>, tex
 }
 
 fn rule_on_facts<'a>(policies: &[&'a Policy], facts: &[Fact]) -> Vec<Judged<'a>> {
-    let mut columns: Vec<_> = policies.iter().map(|policy| policy.rule_on(facts).into_iter()).collect();
-    let judged = facts.iter().filter_map(|fact| {
-        let rulings: Vec<_> = columns.iter_mut().filter_map(|column| column.next().flatten()).collect();
-        (!rulings.is_empty()).then(|| Judged { text: fact.text(), rulings })
-    });
-    judged.collect()
+    // Each policy gives one entry for each fact, so the iterators advance in step.
+    let mut by_policy: Vec<_> = policies.iter().map(|policy| policy.rule_on(facts).into_iter()).collect();
+    let mut judged = Vec::new();
+    for fact in facts {
+        let rulings: Vec<_> = by_policy.iter_mut().filter_map(|entries| entries.next().flatten()).collect();
+        if !rulings.is_empty() {
+            judged.push(Judged { text: fact.text(), rulings });
+        }
+    }
+    judged
 }

@@ -58,29 +58,34 @@ impl Policy {
         let whole = extended(spec)?;
         whole.limits.check().map_err(|problem| PolicyError::Field { field: "limits", problem })?;
         let default = whole.default.unwrap_or(Verdict::Deny);
-        let policy = Self {
+        let rules = compile_named(
+            &whole.rules,
+            |rule| &rule.name,
+            Rule::compile,
+            |rule, problem| PolicyError::Rule { rule, problem },
+        )?;
+        let files = FilePolicy::compile(whole.files.as_deref().unwrap_or(&[FileRuleSpec::implied()]))?;
+        let tools = compile_named(
+            &whole.tools,
+            |tool| &tool.name,
+            |tool| Tool::compile(tool, default),
+            |tool, problem| PolicyError::Tool { tool, problem },
+        )?;
+        let mut policy = Self {
             refusal: None,
             default,
             shell: whole.shell.unwrap_or_default(),
-            rules: Rules::new(compile_named(
-                &whole.rules,
-                |rule| &rule.name,
-                Rule::compile,
-                |rule, problem| PolicyError::Rule { rule, problem },
-            )?),
-            files: FilePolicy::compile(whole.files.as_deref().unwrap_or(&[FileRuleSpec::implied()]))?,
-            tools: compile_named(
-                &whole.tools,
-                |tool| &tool.name,
-                |tool| Tool::compile(tool, default),
-                |tool, problem| PolicyError::Tool { tool, problem },
-            )?,
+            rules: Rules::new(rules),
+            files,
+            tools,
             permit: whole.permit.normalized(),
             limits: whole.limits.resolve(),
             requires_confinement: whole.require_confinement,
             ..Self::refusing(name, "")
         };
-        let policy = Self { undecidable: default.max(policy.strictest_rule().min(Verdict::Ask)), ..policy };
+        // An undecidable command could be one that a rule stops. So if any rule asks or denies, it needs at least
+        // approval.
+        policy.undecidable = default.max(policy.strictest_rule().min(Verdict::Ask));
         spec.check_bounds().map_err(|problem| PolicyError::Field { field: "spec", problem })?;
         let example_count = policy.check_examples(spec)?;
         Ok(Self { example_count, ..policy }.versioned())
@@ -219,23 +224,30 @@ fn extended(spec: &PolicySpec) -> Result<PolicySpec, PolicyError> {
     for (name, verdict) in &spec.overrides {
         let rules = preset.rules.iter_mut().filter(|rule| rule.name == *name).map(|rule| &mut rule.verdict);
         let files = preset.files.iter_mut().flatten().filter(|rule| rule.name.as_ref() == Some(name));
-        if rules.chain(files.map(|rule| &mut rule.verdict)).map(|old| *old = *verdict).count() == 0 {
+        let mut is_found = false;
+        for old in rules.chain(files.map(|rule| &mut rule.verdict)) {
+            *old = *verdict;
+            is_found = true;
+        }
+        if !is_found {
             let names: Vec<_> = preset.rules.iter().map(|rule| rule.name.as_str()).collect();
             let problem = format!("{name:?} is not a rule of the preset in extends, which has: [{}]", names.join(", "));
             return Err(PolicyError::Field { field: "overrides", problem });
         }
     }
+    let files = match (preset.files, spec.files.clone()) {
+        (Some(of_preset), Some(own)) => Some([of_preset, own].concat()),
+        (Some(only), None) | (None, Some(only)) => Some(only),
+        (None, None) => None,
+    };
     Ok(PolicySpec {
         default: spec.default.or(preset.default),
         shell: spec.shell.or(preset.shell),
         rules: [preset.rules, spec.rules.clone()].concat(),
-        files: [preset.files, spec.files.clone()]
-            .into_iter()
-            .flatten()
-            .reduce(|first, second| [first, second].concat()),
+        files,
         tools: [preset.tools, spec.tools.clone()].concat(),
-        permit: spec.permit.over(&preset.permit),
-        limits: spec.limits.over(&preset.limits),
+        permit: spec.permit.with_defaults_from(&preset.permit),
+        limits: spec.limits.with_defaults_from(&preset.limits),
         require_confinement: spec.require_confinement || preset.require_confinement,
         ..PolicySpec::default()
     })

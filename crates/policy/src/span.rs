@@ -44,10 +44,13 @@ impl Span {
 fn parse_millis(mut text: &str) -> Option<u64> {
     let mut total = 0_u64;
     while !text.is_empty() {
-        let (number, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
-        let (unit, rest) = rest.split_at(rest.find(|c: char| c.is_ascii_digit()).unwrap_or(rest.len()));
+        let number_end = text.find(|c: char| !c.is_ascii_digit())?;
+        let (number, rest) = text.split_at(number_end);
+        let unit_end = rest.find(|c: char| c.is_ascii_digit()).unwrap_or(rest.len());
+        let (unit, rest) = rest.split_at(unit_end);
         let (_, size) = UNITS.iter().find(|(name, _)| *name == unit)?;
-        total = total.checked_add(number.parse::<u64>().ok()?.checked_mul(*size)?)?;
+        let count: u64 = number.parse().ok()?;
+        total = total.checked_add(count.checked_mul(*size)?)?;
         text = rest;
     }
     Some(total)
@@ -57,10 +60,10 @@ impl FromStr for Span {
     type Err = SpanError;
 
     fn from_str(text: &str) -> Result<Self, SpanError> {
-        parse_millis(text)
-            .filter(|millis| text.len() <= MAX_LENGTH && (1..=MAX_MILLIS).contains(millis))
-            .map(|millis| Self { millis })
-            .ok_or_else(|| SpanError(text.to_owned()))
+        match parse_millis(text) {
+            Some(millis) if text.len() <= MAX_LENGTH && (1..=MAX_MILLIS).contains(&millis) => Ok(Self { millis }),
+            Some(_) | None => Err(SpanError(text.to_owned())),
+        }
     }
 }
 

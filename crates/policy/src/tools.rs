@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Rate, Span, Verdict, WORKSPACE, analysis,
-    arg::{Arg, Fill},
+    arg::{Arg, GapKind},
     paths,
 };
 
@@ -136,9 +136,9 @@ impl Tool {
     pub fn argv(&self, arguments: &Value) -> Result<Vec<String>, ToolError> {
         let none = json!({});
         let arguments = if arguments.is_null() { &none } else { arguments };
-        self.check(arguments)
-            .and_then(|()| self.argv.iter().map(|word| fill(word, arguments)).collect())
-            .map_err(|problem| ToolError::Invalid { name: self.info.name.clone(), problem })
+        let invalid = |problem| ToolError::Invalid { name: self.info.name.clone(), problem };
+        self.check(arguments).map_err(invalid)?;
+        self.argv.iter().map(|word| fill(word, arguments).map_err(invalid)).collect()
     }
 
     /// The argv with a likely value for each parameter.
@@ -168,8 +168,10 @@ impl Tool {
 
     /// Whether free text would end up in a script, or name the program that a wrapper runs.
     fn pastes_into_code(&self) -> bool {
-        let unknown = self.shapes(|_| Arg::with_gap("a", Fill::Anything, ".b"));
-        analysis::count_doubts(unknown) > analysis::count_doubts(self.shapes(|_| Arg::known("1")))
+        // If unknown values make more code unknown than fixed values do, a parameter is part of that code.
+        let with_unknown_values = self.shapes(|_| Arg::with_gap("a", GapKind::Anything, ".b"));
+        let with_fixed_values = self.shapes(|_| Arg::known("1"));
+        analysis::count_unknown_code(with_unknown_values) > analysis::count_unknown_code(with_fixed_values)
     }
 
     fn check(&self, arguments: &Value) -> Result<(), String> {
@@ -188,11 +190,12 @@ impl Tool {
 fn is_workspace_path(path: &str) -> bool {
     !path.is_empty()
         && !path.starts_with('~')
-        && !paths::climbs(path)
+        && !paths::contains_dot_dot(path)
         && paths::is_within(&paths::resolve(WORKSPACE, path), WORKSPACE)
 }
 
-/// Braces around anything but a name are plain text, as in `find -exec {}`. So is `{{name}}`, less one pair.
+/// Splits a word at each `{name}`. Other braces are plain text, as in `find -exec {}`, and `{{name}}` is the text
+/// `{name}`.
 fn segments(word: &str) -> Vec<Segment> {
     let is_name = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
@@ -279,9 +282,10 @@ fn scalar(value: &Value) -> Result<String, String> {
         Value::String(text) if text.contains('\0') => Err("contains a NUL".to_owned()),
         Value::String(text) => Ok(text.clone()),
         // Protobuf carries every number as a float, and `3.0` is not what `--jobs` expects.
-        Value::Number(number) => {
-            Ok(number.as_f64().filter(|_| number.is_f64()).map_or_else(|| number.to_string(), |n| n.to_string()))
-        }
+        Value::Number(number) => match number.as_f64() {
+            Some(float) if number.is_f64() => Ok(float.to_string()),
+            Some(_) | None => Ok(number.to_string()),
+        },
         Value::Bool(flag) => Ok(flag.to_string()),
         Value::Null | Value::Array(_) | Value::Object(_) => Err("must be a string, a number or a boolean".to_owned()),
     }

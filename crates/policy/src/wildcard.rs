@@ -12,24 +12,30 @@ pub fn matches_by<P, T>(
     is_wildcard: impl Fn(&P) -> bool,
     fits: impl Fn(&P, &T) -> bool,
 ) -> bool {
-    let (mut wanted, mut at) = (0, 0);
+    let mut pattern_index = 0;
+    let mut item_index = 0;
+    // Where to resume after a mismatch, with the latest wildcard taking one more item.
     let mut retry = None;
-    while let Some(item) = items.get(at) {
-        match (pattern.get(wanted), retry) {
+    while let Some(item) = items.get(item_index) {
+        match (pattern.get(pattern_index), retry) {
             (Some(next), _) if is_wildcard(next) => {
-                wanted += 1;
-                if wanted == pattern.len() {
+                pattern_index += 1;
+                if pattern_index == pattern.len() {
                     return true;
                 }
-                retry = Some((wanted, at + 1));
+                retry = Some((pattern_index, item_index + 1));
             }
-            (Some(next), _) if fits(next, item) => (wanted, at) = (wanted + 1, at + 1),
-            (_, Some(resume)) => {
-                (wanted, at) = resume;
-                retry = Some((wanted, at + 1));
+            (Some(next), _) if fits(next, item) => {
+                pattern_index += 1;
+                item_index += 1;
+            }
+            (_, Some((after_wildcard, next_item))) => {
+                pattern_index = after_wildcard;
+                item_index = next_item;
+                retry = Some((pattern_index, item_index + 1));
             }
             (_, None) => return false,
         }
     }
-    pattern[wanted..].iter().all(is_wildcard)
+    pattern[pattern_index..].iter().all(is_wildcard)
 }

@@ -2,13 +2,13 @@
 
 use super::{
     state::{Content, POSITIONAL, State},
-    walker::{Input, Walk, Walker},
+    walker::{Input, WalkResult, Walker},
 };
 use crate::{
-    arg::{Arg, Fill},
-    programs::{interpreters, listed, variables},
+    arg::{Arg, GapKind},
+    programs::{interpreters, list_contains, variables},
     syntax::{
-        Command, Expansion, Groups, Kind, Operator, Parameter, Piece, Script, Subscript, Target, Word, is_digits,
+        Command, Expansion, ExtglobGroups, Kind, Operator, Parameter, Piece, Script, Subscript, Target, Word, is_digits,
     },
 };
 
@@ -18,8 +18,9 @@ struct Fields {
     done: Vec<Arg>,
     /// The current field, up to its last gap.
     current: Option<Arg>,
-    /// Its text after that, and the first and last place in there where a glob character is live.
+    /// Its text after the last gap.
     text: String,
+    /// The first and last positions in `text` of an unquoted glob character.
     glob: Option<(usize, usize)>,
     /// Whether a part of it may split into further words.
     splits: bool,
@@ -29,9 +30,16 @@ impl Fields {
     fn push_text(&mut self, text: &str, globs: bool) {
         self.current.get_or_insert_default();
         let is_glob = |c| matches!(c, '*' | '?' | '[' | ']');
-        if let Some((first, last)) = text.find(is_glob).zip(text.rfind(is_glob)).filter(|_| globs) {
+        if globs
+            && let Some(first) = text.find(is_glob)
+            && let Some(last) = text.rfind(is_glob)
+        {
             let start = self.text.len();
-            self.glob = Some((self.glob.map_or(start + first, |(first, _)| first), start + last));
+            let first = match self.glob {
+                Some((existing_first, _)) => existing_first,
+                None => start + first,
+            };
+            self.glob = Some((first, start + last));
         }
         self.text.push_str(text);
     }
@@ -48,11 +56,12 @@ impl Fields {
     fn push_unquoted(&mut self, value: &Arg) {
         let Some(text) = value.literal() else {
             // A lone number may be empty, and then it leaves no word.
-            return if value.is_number() && !value.text.contains(' ') {
+            if value.is_number() && !value.text.contains(' ') {
                 self.push(&value.clone().with_many(true));
             } else {
                 self.push_words();
-            };
+            }
+            return;
         };
         // In an expanded value, a backslash can quote a glob character.
         if text.contains('\\') {
@@ -68,11 +77,14 @@ impl Fields {
         }
     }
 
+    /// Makes the current field stand for any number of unknown words.
     fn push_words(&mut self) {
         self.current.get_or_insert_default();
         self.splits = true;
     }
 
+    /// Moves `text` into the current field, as a glob if it is one. Next to a gap a lone bracket counts, since the gap
+    /// may hold the other.
     fn flush(&mut self, next_to_gap: bool) {
         let text = std::mem::take(&mut self.text);
         let Some(current) = &mut self.current else { return };
@@ -83,30 +95,41 @@ impl Fields {
                 || span.contains(['*', '?'])
                 || (span.contains('[') && span.contains(']'))
         };
-        let part = self.glob.take().filter(is_pattern).map_or_else(|| Arg::known(&text), |span| glob(&text, span));
+        let part = match self.glob.take().filter(is_pattern) {
+            Some(span) => glob(&text, span),
+            None => Arg::known(&text),
+        };
         current.append(&part);
     }
 
     fn end_field(&mut self) {
         self.flush(false);
         let splits = std::mem::take(&mut self.splits);
-        self.done.extend(self.current.take().map(|field| match field.fill() {
-            _ if splits => Arg::unknown().with_many(true),
+        let Some(field) = self.current.take() else { return };
+        let field = if splits {
+            Arg::unknown().with_many(true)
+        } else if field.gap_kind() == Some(GapKind::Digits) && field.size() > 0 {
             // With text beside it, an empty number still leaves a word.
-            Some(Fill::Digits) if field.size() > 0 => field.with_many(false),
-            Some(_) | None => field,
-        }));
+            field.with_many(false)
+        } else {
+            field
+        };
+        self.done.push(field);
     }
 }
 
+/// What a pattern can match, given the positions of its first and last glob characters.
 fn glob(pattern: &str, (first, last): (usize, usize)) -> Arg {
-    let names = &pattern[pattern[..first].rfind('/').map_or(0, |slash| slash + 1)..];
-    let may_climb = |name: &str| name.strip_prefix('.').is_some_and(|rest| rest.starts_with(['.', '*', '?', '[']));
-    let fill = if names.split('/').any(may_climb) { Fill::Anything } else { Fill::Names };
+    let names_start = pattern[..first].rfind('/').map_or(0, |slash| slash + 1);
+    let names = &pattern[names_start..];
+    // A name such as `.*` can match `..`.
+    let may_match_dot_dot =
+        |name: &str| name.strip_prefix('.').is_some_and(|rest| rest.starts_with(['.', '*', '?', '[']));
+    let kind = if names.split('/').any(may_match_dot_dot) { GapKind::Anything } else { GapKind::Glob };
     // `**/x` also matches `x`.
     let suffix = &pattern[last + 1..];
     let suffix = if pattern[..=last].ends_with("**") { suffix.trim_start_matches('/') } else { suffix };
-    Arg::with_gap(&pattern[..first], fill, suffix).with_many(true)
+    Arg::with_gap(&pattern[..first], kind, suffix).with_many(true)
 }
 
 /// What an expansion gives.
@@ -119,11 +142,11 @@ enum Value {
 }
 
 impl Walker {
-    pub fn words(&mut self, words: &[Word], state: &mut State) -> Walk<Vec<Arg>> {
+    pub fn words(&mut self, words: &[Word], state: &mut State) -> WalkResult<Vec<Arg>> {
         let mut args = Vec::with_capacity(words.len());
         for word in words {
             if let Some(text) = word.literal() {
-                self.spend(1, text.len())?;
+                self.charge_work(1, text.len())?;
                 args.push(Arg { origin: Some(word.id), ..Arg::known(text) });
             } else {
                 args.append(&mut self.fields(word, state)?);
@@ -133,7 +156,7 @@ impl Walker {
     }
 
     /// A word where the shell does not split, or where only the commands in it matter.
-    pub fn one_word(&mut self, word: &Word, state: &mut State) -> Walk<Arg> {
+    pub fn one_word(&mut self, word: &Word, state: &mut State) -> WalkResult<Arg> {
         let mut whole = Arg::default();
         for piece in &word.pieces {
             let part = match self.piece(piece, state)? {
@@ -145,7 +168,7 @@ impl Walker {
         Ok(whole)
     }
 
-    fn fields(&mut self, word: &Word, state: &mut State) -> Walk<Vec<Arg>> {
+    fn fields(&mut self, word: &Word, state: &mut State) -> WalkResult<Vec<Arg>> {
         let mut fields = Fields::default();
         for piece in &word.pieces {
             let splits = matches!(piece, Piece::Expansion { quoted: false, .. });
@@ -172,18 +195,18 @@ impl Walker {
             }
         }
         fields.end_field();
-        self.spend(fields.done.len(), 0)?;
+        self.charge_work(fields.done.len(), 0)?;
         Ok(fields.done)
     }
 
-    fn piece(&mut self, piece: &Piece, state: &mut State) -> Walk<Value> {
+    fn piece(&mut self, piece: &Piece, state: &mut State) -> WalkResult<Value> {
         let value = match piece {
             Piece::Bare(text) | Piece::Quoted(text) => Value::One(Arg::known(text)),
             Piece::Bytes(_) | Piece::UserHome(_) => Value::One(Arg::unknown()),
             Piece::Expansion { expansion, quoted: _ } => match &**expansion {
                 Expansion::Parameter(parameter) => self.nested(|walker| walker.parameter(parameter, state))?,
                 Expansion::Command(script) => {
-                    self.apart(|walker| walker.script(script, state.clone()))?;
+                    self.in_child_process(|walker| walker.script(script, state.clone()))?;
                     output(script, state)
                 }
                 Expansion::Arithmetic(expression) => {
@@ -192,28 +215,32 @@ impl Walker {
                 }
             },
             Piece::Process { writes, script } => {
-                self.apart(|walker| {
+                self.in_child_process(|walker| {
                     if *writes {
                         walker.input = Input::Unknown;
                     }
                     walker.script(script, state.clone())
                 })?;
-                Value::One(Arg::with_gap("", Fill::Pipe, ""))
+                Value::One(Arg::with_gap("", GapKind::Pipe, ""))
             }
             Piece::Array(elements) => {
                 self.words(elements, state)?;
-                Value::One(Arg::with_gap("", Fill::Elements, ""))
+                Value::One(Arg::with_gap("", GapKind::Elements, ""))
             }
         };
         match &value {
-            Value::One(value) => self.spend(1, value.size())?,
-            Value::List(values) => self.spend(values.len(), values.iter().map(Arg::size).sum())?,
+            Value::One(value) => self.charge_work(1, value.size())?,
+            Value::List(values) => self.charge_work(values.len(), values.iter().map(Arg::size).sum())?,
             Value::Numbers => {}
         }
         Ok(value)
     }
 
-    fn parameter(&mut self, Parameter { name, subscript, operator }: &Parameter, state: &mut State) -> Walk<Value> {
+    fn parameter(
+        &mut self,
+        Parameter { name, subscript, operator }: &Parameter,
+        state: &mut State,
+    ) -> WalkResult<Value> {
         if let Some(Subscript::Index(index)) = subscript {
             self.arithmetic(index, state)?;
         }
@@ -280,14 +307,24 @@ fn gives_one_word(piece: &Piece) -> bool {
     }
 }
 
+/// What is known of `$name`, which may be a positional parameter such as `$1`.
 pub fn scalar(name: &str, state: &State) -> Arg {
+    // Once set or unset, the shell's numeric variables are ordinary ones in some shells.
+    if list_contains(variables::NUMERIC, name) && !state.variables.contains_key(name) {
+        return Arg::number();
+    }
+    if variables::is_managed_by_shell(name) {
+        return Arg::unknown();
+    }
+    if name == "PWD" {
+        return match state.cwd.only() {
+            Some(cwd) if !state.variables.contains_key(name) => Arg::known(cwd),
+            Some(_) | None => Arg::unknown(),
+        };
+    }
     let position = name.parse::<usize>().ok().and_then(|number| number.checked_sub(1));
-    match (position, state.content(if position.is_some() { POSITIONAL } else { name })) {
-        // Once set or unset, these are ordinary variables in some shells.
-        _ if listed(variables::NUMERIC, name) && !state.variables.contains_key(name) => Arg::number(),
-        _ if variables::is_managed_by_shell(name) => Arg::unknown(),
-        _ if name == "PWD" && state.variables.contains_key(name) => Arg::unknown(),
-        _ if name == "PWD" => state.cwd.only().map_or_else(Arg::unknown, Arg::known),
+    let variable = if position.is_some() { POSITIONAL } else { name };
+    match (position, state.content(variable)) {
         (Some(position), Content::List(values)) if !values.iter().take(position + 1).any(Arg::is_many) => {
             values.get(position).cloned().unwrap_or_default()
         }
@@ -300,11 +337,14 @@ pub fn scalar(name: &str, state: &State) -> Arg {
 fn without_extension(value: &Value, sign: &str, pattern: &Word) -> Option<Arg> {
     let Value::One(value) = value else { return None };
     let extension = pattern.literal().filter(|text| sign.starts_with('%') && text.starts_with('.'))?;
-    if pattern.groups() != Groups::None {
+    if pattern.extglob_groups() != ExtglobGroups::None {
         return None;
     }
     let stem = value.suffix().strip_suffix(&*extension)?;
-    Some(value.fill().map_or_else(|| Arg::known(stem), |fill| Arg::with_gap(&value.text, fill, stem)))
+    match value.gap_kind() {
+        Some(kind) => Some(Arg::with_gap(&value.text, kind, stem)),
+        None => Some(Arg::known(stem)),
+    }
 }
 
 /// What a command substitution prints, for the few commands of which that is known.
@@ -319,9 +359,11 @@ fn output(script: &Script, state: &State) -> Value {
         // Error messages must not be mixed in.
         let is_undisturbed = redirects.iter().all(|redirect| match &redirect.target {
             Target::File(_, word) if redirect.descriptor == 2 => word.literal().is_some_and(|path| path == "/dev/null"),
-            Target::File(..) | Target::Duplicate(_) | Target::Close | Target::Document(_) | Target::Line(_) => {
-                redirect.descriptor == 0
-            }
+            Target::File(..)
+            | Target::Duplicate(_)
+            | Target::Close
+            | Target::HereDocument(_)
+            | Target::HereString(_) => redirect.descriptor == 0,
         });
         if !assignments.is_empty() || !is_undisturbed || state.functions.contains_key(*program) {
             return None;

@@ -4,7 +4,7 @@ use crate::{
     Operation,
     arg::{self, Arg},
     paths::{Directories, Place},
-    programs::{self, reading::Reading},
+    programs::{self, parsed_args::ParsedArgs},
 };
 
 #[derive(Debug)]
@@ -28,27 +28,37 @@ pub enum Fact {
     },
 }
 
+/// One command that the request could run.
 #[derive(Debug)]
 pub struct Invocation {
     /// The program, which is literal, and its arguments.
     pub args: Vec<Arg>,
-    pub reading: Reading,
+    pub parsed_args: ParsedArgs,
     pub cwd: Directories,
-    pub need: Need,
+    pub role: Role,
     pub inline: Inline,
-    /// It opens files that no argument names, so no `within` can vouch for it.
+    /// It opens files that no argument names, so a rule's `within` cannot be checked.
     pub opens_unnamed_files: bool,
-    /// For a wrapper: the index of the program that it runs, and how many of the facts that follow come of that.
-    pub runs: Option<(usize, usize)>,
+    /// For a wrapper such as `env` or `xargs`, the command that it runs.
+    pub wrapped: Option<WrappedCommand>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct WrappedCommand {
+    /// The index of its program among the wrapper's arguments.
+    pub first_arg: usize,
+    /// How many of the facts after the wrapper's own belong to it.
+    pub fact_count: usize,
+}
+
+/// The part that a command plays in the request, which decides whether it needs an allow rule of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
-    /// It must be allowed.
-    Rule,
+pub enum Role {
+    /// It does the work itself, so it must be allowed.
+    Direct,
     /// It only arranges for other commands to run, and those are judged.
     Wrapper,
-    /// Another way to read a command that is judged too. Only ask and deny rules look at it.
+    /// A guess at what runs, or another spelling of a command that is judged too. Only ask and deny rules look at it.
     Alias,
 }
 
@@ -66,13 +76,13 @@ pub enum Inline {
 impl Invocation {
     pub fn new(args: &[Arg], cwd: &Directories) -> Self {
         Self {
-            reading: Reading::of(args, programs::family(&args[0].text)),
+            parsed_args: ParsedArgs::of(args, programs::canonical_name(&args[0].text)),
             args: args.to_vec(),
             cwd: cwd.clone(),
-            need: Need::Rule,
+            role: Role::Direct,
             inline: Inline::No,
             opens_unnamed_files: false,
-            runs: None,
+            wrapped: None,
         }
     }
 
@@ -80,18 +90,22 @@ impl Invocation {
         &self.args[0].text
     }
 
-    pub fn family(&self) -> &str {
-        programs::family(self.program())
+    pub fn canonical_name(&self) -> &str {
+        programs::canonical_name(self.program())
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &Arg> {
-        self.reading.operands.iter().map(|operand| &self.args[operand.index])
+        self.parsed_args.operands.iter().map(|operand| &self.args[operand.index])
     }
 
-    /// Every argument that could name a file. With no path for certain, a program works where it is.
+    /// Every argument that could name a file. If none certainly does, the working directory is added.
     pub fn paths_or_cwd(&self) -> Vec<Arg> {
-        let names_path = self.reading.operands.iter().any(|operand| operand.is_path && !operand.may_be_value);
-        self.reading.paths(&self.args).chain((!names_path).then(|| Arg::known("."))).collect()
+        let names_path = self.parsed_args.operands.iter().any(|operand| operand.is_path && !operand.may_be_value);
+        let mut paths: Vec<_> = self.parsed_args.paths(&self.args).collect();
+        if !names_path {
+            paths.push(Arg::known("."));
+        }
+        paths
     }
 }
 

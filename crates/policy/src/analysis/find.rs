@@ -4,20 +4,20 @@ use super::{
     Inline, Invocation,
     commands::Lookup,
     state::{Flow, State},
-    walker::{Walk, Walker},
+    walker::{WalkResult, Walker},
 };
 use crate::{
-    arg::{Arg, Fill},
+    arg::{Arg, GapKind},
     paths::Directories,
     programs::{
         grammars::FIND_COMMANDS,
-        listed,
-        reading::{Reading, command_end},
+        list_contains,
+        parsed_args::{ParsedArgs, command_end},
     },
 };
 
 impl Walker {
-    pub fn xargs(&mut self, options: &Reading, command: &[Arg], state: State) -> Walk<Flow> {
+    pub fn xargs(&mut self, options: &ParsedArgs, command: &[Arg], state: State) -> WalkResult<Flow> {
         let mut command = if command.is_empty() { vec![Arg::known("echo")] } else { command.to_vec() };
         let replacing = options.named("-I -i --replace").last();
         let placeholder = replacing.map(|flag| flag.value.clone().unwrap_or_else(|| Arg::known("{}")));
@@ -35,22 +35,23 @@ impl Walker {
         }
     }
 
-    fn run_replacing(&mut self, command: &[Arg], placeholder: &str, value: &Arg, state: State) -> Walk<Flow> {
+    /// Walks `command` with `value` in place of the placeholder, such as `{}`.
+    fn run_replacing(&mut self, command: &[Arg], placeholder: &str, value: &Arg, state: State) -> WalkResult<Flow> {
+        let may_hold_placeholder = |word: &Arg| match word.sample_text() {
+            Some(text) => text.contains(placeholder) || placeholder.contains(|c: char| c.is_ascii_digit()),
+            None => true,
+        };
         let replace = |word: &Arg| match word.text.split_once(placeholder) {
             _ if word.is(placeholder) => value.clone(),
             Some((before, _)) if word.gap.is_none() => {
                 let mut replaced = Arg::known(before);
-                replaced.append(&Arg::with_gap(&value.text, Fill::Anything, ""));
+                replaced.append(&Arg::with_gap(&value.text, GapKind::Anything, ""));
                 replaced
             }
             // What fills a gap may hold the placeholder too.
-            _ if word.gap.is_some()
-                && word.sample().is_none_or(|text| {
-                    text.contains(placeholder) || placeholder.contains(|c: char| c.is_ascii_digit())
-                }) =>
-            {
+            _ if word.gap.is_some() && may_hold_placeholder(word) => {
                 let kept = word.text.find(|c| placeholder.starts_with(c)).unwrap_or(word.text.len());
-                Arg::with_gap(&word.text[..kept], Fill::Anything, "").with_many(word.is_many())
+                Arg::with_gap(&word.text[..kept], GapKind::Anything, "").with_many(word.is_many())
             }
             Some(_) | None => word.clone(),
         };
@@ -61,20 +62,20 @@ impl Walker {
         Ok(flow)
     }
 
-    pub fn find(&mut self, mut invocation: Invocation, state: &State) -> Walk<()> {
+    pub fn find(&mut self, mut invocation: Invocation, state: &State) -> WalkResult<()> {
         let args = invocation.args.clone();
         let may_be = |arg: &Arg, words: &str| arg.gap.is_some() && words.split(' ').any(|word| arg.could_be(word));
         let actions: Vec<_> = invocation
-            .reading
+            .parsed_args
             .flags
             .iter()
-            .filter(|flag| listed(FIND_COMMANDS, &flag.name))
+            .filter(|flag| list_contains(FIND_COMMANDS, &flag.name))
             .map(|flag| flag.index)
             .collect();
         let commands: Vec<_> = actions.iter().map(|action| action + 1..command_end(&args, *action)).collect();
         // An unknown word could start a command, if a later one can end it; or end one early.
         let last_end = args.iter().rposition(|arg| arg.could_be(";") || arg.could_be("+"));
-        let may_start = invocation.reading.operands.iter().any(|operand| {
+        let may_start = invocation.parsed_args.operands.iter().any(|operand| {
             may_be(&args[operand.index], FIND_COMMANDS)
                 && last_end.is_some_and(|end| operand.index < end || args[end].is_many())
         });
@@ -87,17 +88,17 @@ impl Walker {
         if may_start || may_end {
             invocation.inline = Inline::Maybe;
         }
-        let found = found(&invocation);
-        // A rule can vouch for one command, by spelling it out, but not for several.
+        let found = found_paths(&invocation);
+        // An allow rule for `find` can cover one `-exec` command, by naming its program, but not several.
         let start = if let [only] = &commands[..] { only.start } else { args.len() };
-        self.invoke_around(invocation, start, |walker| {
+        self.record_wrapper(invocation, start, |walker| {
             for (command, found) in commands.iter().flat_map(|command| found.iter().map(move |found| (command, found)))
             {
                 let mut state = state.clone();
                 let mut found = found.clone().with_many(args.get(command.end).is_some_and(|end| end.is("+")));
                 if args[command.start - 1].text.ends_with("dir") {
                     // The command runs in the directory that holds each file, a starting point included.
-                    let mut parent = Arg::with_gap(&found.text, Fill::Tree, "");
+                    let mut parent = Arg::with_gap(&found.text, GapKind::Subtree, "");
                     parent.text.push_str(if found.text == "." { "" } else { "/.." });
                     state.move_to(Directories::of(found.places(&state.cwd).and(parent.places(&state.cwd))));
                     found.text.replace_range(.., ".");
@@ -110,22 +111,27 @@ impl Walker {
 }
 
 /// The shapes of what `find` puts in place of `{}`.
-fn found(invocation: &Invocation) -> Vec<Arg> {
-    let Invocation { reading, args, .. } = invocation;
-    let expression =
-        reading.flags.iter().find(|flag| !listed("-H -L -P --", &flag.name)).map_or(args.len(), |flag| flag.index);
-    let under = |start: &Arg| match start.fill() {
-        None => Arg::with_gap(&start.text, Fill::Tree, ""),
-        Some(Fill::Names) => Arg::with_gap(&start.text, Fill::Names, ""),
-        Some(Fill::Digits | Fill::Tree | Fill::Pipe | Fill::Elements | Fill::Anything) => {
-            Arg::with_gap(&start.text, Fill::Anything, "")
+fn found_paths(invocation: &Invocation) -> Vec<Arg> {
+    let Invocation { parsed_args, args, .. } = invocation;
+    let expression = parsed_args
+        .flags
+        .iter()
+        .find(|flag| !list_contains("-H -L -P --", &flag.name))
+        .map_or(args.len(), |flag| flag.index);
+    let under = |start: &Arg| match start.gap_kind() {
+        None => Arg::with_gap(&start.text, GapKind::Subtree, ""),
+        Some(GapKind::Glob) => Arg::with_gap(&start.text, GapKind::Glob, ""),
+        Some(GapKind::Digits | GapKind::Subtree | GapKind::Pipe | GapKind::Elements | GapKind::Anything) => {
+            Arg::with_gap(&start.text, GapKind::Anything, "")
         }
     };
-    let starts = reading.operands.iter().filter(|operand| operand.index < expression);
+    let starts = parsed_args.operands.iter().filter(|operand| operand.index < expression);
     let found: Vec<_> = starts.map(|operand| under(&args[operand.index])).collect();
-    match found.len() {
-        _ if invocation.opens_unnamed_files || reading.has("-D -O1 -O2 -O3") => vec![Arg::unknown()],
-        0 => vec![under(&Arg::known("."))],
-        _ => found,
+    if invocation.opens_unnamed_files || parsed_args.has("-D -O1 -O2 -O3") {
+        vec![Arg::unknown()]
+    } else if found.is_empty() {
+        vec![under(&Arg::known("."))]
+    } else {
+        found
     }
 }

@@ -1,7 +1,8 @@
 //! Finds everything that a request could do, whatever the policy: the commands it runs, the files it redirects to,
 //! the variables it sets, and whatever cannot be told from its text.
 //!
-//! The walk follows the script as a shell would, but with what is known in place of values, and down every branch.
+//! The walk follows the script as a shell would, but down every branch, and with partly unknown words (`Arg`) in place
+//! of values. `Walker` does the walking and collects `Fact`s; `State` is what it knows of the shell at one point.
 
 mod arithmetic;
 mod builtins;
@@ -19,7 +20,7 @@ mod walker;
 mod wrappers;
 
 use commands::Lookup;
-pub use facts::{Fact, Inline, Invocation, Need};
+pub use facts::{Fact, Inline, Invocation, Role};
 use state::State;
 use walker::Walker;
 
@@ -35,6 +36,7 @@ pub struct Analysis {
     pub facts: Vec<Fact>,
     /// Whether this is one command of literal words, and nothing else.
     pub is_plain: bool,
+    /// The command as printed from its syntax tree.
     pub normalized: String,
     pub run: Run,
 }
@@ -46,7 +48,7 @@ pub fn analyze(request: &Request<'_>) -> Result<Analysis, String> {
 
 fn try_analyze(request: &Request<'_>) -> Result<Analysis, Problem> {
     let mut walker = Walker::new(request.stdin);
-    let Parsed { script, problem, decorated } = match request.command {
+    let Parsed { script, problem, has_dropped_syntax } = match request.command {
         Command::Text(text) => syntax::parse(text, 0, &mut walker.last_id),
         Command::Argv(argv) => parse_argv(argv, &mut walker.last_id)?,
     };
@@ -68,7 +70,10 @@ fn try_analyze(request: &Request<'_>) -> Result<Analysis, Problem> {
     let printed = Printer::new(&walker.rewrites).whole(&script);
     let plain = script.as_plain();
     let argv = plain.map(|words| {
-        let text = |word: &Word| walker.rewrites.get(&word.id).cloned().unwrap_or_else(|| Some(word.text()?.into()));
+        let text = |word: &Word| match walker.rewrites.get(&word.id) {
+            Some(rewritten) => rewritten.clone(),
+            None => word.text().map(String::from),
+        };
         words.iter().filter_map(text).collect::<Vec<String>>()
     });
     let run = match argv.filter(|argv| runs_without_shell(argv)) {
@@ -76,11 +81,11 @@ fn try_analyze(request: &Request<'_>) -> Result<Analysis, Problem> {
         None => Run::Script { text: printed.text.clone(), needs_bash: printed.needs_bash || walker.needs_bash },
     };
     let normalized = printed.text;
-    Ok(Analysis { facts: walker.facts, is_plain: plain.is_some() && !decorated, normalized, run })
+    Ok(Analysis { facts: walker.facts, is_plain: plain.is_some() && !has_dropped_syntax, normalized, run })
 }
 
 /// How many times the command runs code that is not written out in it.
-pub fn count_doubts(mut args: Vec<Arg>) -> usize {
+pub fn count_unknown_code(mut args: Vec<Arg>) -> usize {
     let mut walker = Walker::new(Stdin::None);
     for arg in &mut args {
         walker.last_id.0 += 1;
@@ -89,12 +94,12 @@ pub fn count_doubts(mut args: Vec<Arg>) -> usize {
     if walker.run(&args, Lookup::Programs, State::new(Directories::exactly(WORKSPACE))).is_err() {
         return usize::MAX;
     }
-    let is_doubtful = |fact: &&Fact| match fact {
-        Fact::Command(invocation) => invocation.need == Need::Rule && code::has_unknown_code(invocation),
+    let runs_unknown_code = |fact: &&Fact| match fact {
+        Fact::Command(invocation) => invocation.role == Role::Direct && code::has_unknown_code(invocation),
         Fact::Undecidable { .. } => true,
         Fact::File { .. } | Fact::Variable { .. } | Fact::Terminal | Fact::StreamedStdin => false,
     };
-    walker.facts.iter().filter(is_doubtful).count()
+    walker.facts.iter().filter(runs_unknown_code).count()
 }
 
 fn parse_argv(argv: &[String], last_id: &mut WordId) -> Result<Parsed, Problem> {
@@ -111,9 +116,10 @@ fn parse_argv(argv: &[String], last_id: &mut WordId) -> Result<Parsed, Problem> 
     let word = |(text, id): (&String, _)| Word { id: WordId(id), pieces: vec![Piece::Quoted(text.clone())] };
     let words: Vec<_> = argv.iter().zip(1..).map(word).collect();
     let script = if words.is_empty() { Script::default() } else { Script::of_words(words) };
-    Ok(Parsed { script, problem: None, decorated: false })
+    Ok(Parsed { script, problem: None, has_dropped_syntax: false })
 }
 
+/// Whether executing the argv directly does what a shell would do with it.
 fn runs_without_shell(argv: &[String]) -> bool {
     let [program, arguments @ ..] = argv else { return false };
     builtin_table::find(program).is_none_or(|builtin| {

@@ -3,23 +3,23 @@
 use super::{
     Fact,
     state::State,
-    walker::{Input, Walk, Walker},
+    walker::{Input, WalkResult, Walker},
 };
 use crate::{
     Operation,
     arg::Arg,
     paths::{Place, is_within},
-    programs::listed,
+    programs::list_contains,
     syntax::{Access, Redirect, Target, Word},
 };
 
 /// Bash opens a socket for these, whatever the file system holds.
 const SOCKETS: [&str; 2] = ["/dev/tcp", "/dev/udp"];
 /// Names here lead to whatever the process has open, or to its directory.
-const ALIASES: [&str; 5] = ["/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr", "/proc"];
+const INDIRECT_PATHS: [&str; 5] = ["/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr", "/proc"];
 
 impl Walker {
-    pub fn redirects(&mut self, redirects: &[Redirect], state: &mut State) -> Walk<()> {
+    pub fn redirects(&mut self, redirects: &[Redirect], state: &mut State) -> WalkResult<()> {
         for Redirect { descriptor, target } in redirects {
             let is_stdin = *descriptor == 0;
             let input = match target {
@@ -32,8 +32,11 @@ impl Walker {
                     Input::Unknown
                 }
                 Target::Close => Input::Nothing,
-                Target::Document(body) => body.get().map_or(Ok(Input::Nothing), |body| self.text_input(body, state))?,
-                Target::Line(word) => self.text_input(word, state)?,
+                Target::HereDocument(body) => match body.get() {
+                    Some(body) => self.text_input(body, state)?,
+                    None => Input::Nothing,
+                },
+                Target::HereString(word) => self.text_input(word, state)?,
             };
             if is_stdin {
                 self.input = input;
@@ -42,14 +45,17 @@ impl Walker {
         Ok(())
     }
 
-    fn text_input(&mut self, word: &Word, state: &mut State) -> Walk<Input> {
+    fn text_input(&mut self, word: &Word, state: &mut State) -> WalkResult<Input> {
         Ok(Input::Text(self.one_word(word, state)?.text.into()))
     }
 
-    fn file(&mut self, access: Access, word: &Word, state: &mut State) -> Walk<Input> {
+    fn file(&mut self, access: Access, word: &Word, state: &mut State) -> WalkResult<Input> {
         let mut targets = self.words(std::slice::from_ref(word), state)?;
         // Bash refuses any other number of words; a POSIX shell takes them as one.
-        let target = targets.pop().filter(|_| targets.is_empty()).unwrap_or_else(Arg::unknown);
+        let target = match targets.pop() {
+            Some(only) if targets.is_empty() => only,
+            Some(_) | None => Arg::unknown(),
+        };
         let may_be_socket = |socket: &&str| {
             target.could_have(&format!("{socket}/"), "")
                 && (target.text.starts_with('/') || target.places(&state.cwd).is_none())
@@ -68,13 +74,14 @@ impl Walker {
         Ok(if target.is("/dev/null") { Input::Nothing } else { Input::Unknown })
     }
 
-    pub fn open(&mut self, operation: Operation, target: &Arg, state: &State) -> Walk<()> {
+    /// Records a file operation for each place that `target` can name.
+    pub fn open(&mut self, operation: Operation, target: &Arg, state: &State) -> WalkResult<()> {
         let streams = if operation == Operation::Read {
             "/dev/stdin /dev/fd/0"
         } else {
             "/dev/stdout /dev/stderr /dev/fd/1 /dev/fd/2"
         };
-        if target.literal().is_some_and(|path| listed(streams, path)) {
+        if target.literal().is_some_and(|path| list_contains(streams, path)) {
             self.descriptors.reopened = true;
             return Ok(());
         }
@@ -86,15 +93,17 @@ impl Walker {
             return Ok(());
         };
         for place in places {
-            self.spend(1, place.path.len() + target.size())?;
-            let place = Some(place).filter(|place| !leads_elsewhere(place));
+            self.charge_work(1, place.path.len() + target.size())?;
+            let place = if leads_elsewhere(&place) { None } else { Some(place) };
             self.record(Fact::File { operation, target: target.clone(), place });
         }
         Ok(())
     }
 }
 
+/// Whether opening the path could open some other file, as `/proc/self/cwd/x` does.
 fn leads_elsewhere(Place { path, .. }: &Place) -> bool {
-    let is_plain_process_file = is_within(path, "/proc") && !path.split('/').any(|name| listed("fd root cwd", name));
-    ALIASES.iter().any(|alias| is_within(path, alias)) && !is_plain_process_file
+    let is_plain_process_file =
+        is_within(path, "/proc") && !path.split('/').any(|name| list_contains("fd root cwd", name));
+    INDIRECT_PATHS.iter().any(|indirect| is_within(path, indirect)) && !is_plain_process_file
 }

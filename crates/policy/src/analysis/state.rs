@@ -11,7 +11,7 @@ pub const POSITIONAL: &str = "@";
 pub struct State {
     pub cwd: Directories,
     /// Every directory that was left: where `cd -` and `popd` can lead.
-    pub earlier: Directories,
+    pub previous_dirs: Directories,
     /// A variable that is not here has whatever value the image gave it.
     pub variables: Rc<BTreeMap<String, Variable>>,
     /// `None` for a name that may or may not be a function.
@@ -19,7 +19,7 @@ pub struct State {
     /// Whether `exec` may have given the shell another stdin.
     pub stdin_replaced: bool,
     pub has_trap: bool,
-    /// False after `exit`. What follows is still judged, but does not blur what is known elsewhere.
+    /// False after `exit`. What follows is still judged, but its state is ignored when branches are merged.
     pub reachable: bool,
 }
 
@@ -58,19 +58,19 @@ impl Content {
         Self::List(args.iter().map(Arg::without_origin).collect())
     }
 
-    pub fn either(&self, other: &Self) -> Self {
+    pub fn merge(&self, other: &Self) -> Self {
         match (self, other) {
             _ if self == other => self.clone(),
-            (Self::Word(left), Self::Word(right)) => Self::Word(Rc::new(left.either(right))),
+            (Self::Word(left), Self::Word(right)) => Self::Word(Rc::new(left.merge(right))),
             (Self::Unknown | Self::Word(_) | Self::List(_), _) => Self::Unknown,
         }
     }
 }
 
 impl Variable {
-    fn either(&self, other: &Self) -> Self {
+    fn merge(&self, other: &Self) -> Self {
         Self {
-            content: self.content.either(&other.content),
+            content: self.content.merge(&other.content),
             exported: self.exported && other.exported,
             may_be_readonly: self.may_be_readonly || other.may_be_readonly,
             may_be_array: self.may_be_array || other.may_be_array,
@@ -78,24 +78,25 @@ impl Variable {
     }
 }
 
-fn merge<T: Clone + Default>(
+/// Merges two maps entry by entry. A name that one of them lacks counts there as the default value.
+fn merge_maps<T: Clone + Default>(
     left: &Rc<BTreeMap<String, T>>,
     right: &Rc<BTreeMap<String, T>>,
-    either: impl Fn(&T, &T) -> T,
+    merge: impl Fn(&T, &T) -> T,
 ) -> Rc<BTreeMap<String, T>> {
     if Rc::ptr_eq(left, right) {
         return left.clone();
     }
     let absent = T::default();
     let names = left.keys().chain(right.keys().filter(|name| !left.contains_key(*name)));
-    let value = |name| either(left.get(name).unwrap_or(&absent), right.get(name).unwrap_or(&absent));
+    let value = |name| merge(left.get(name).unwrap_or(&absent), right.get(name).unwrap_or(&absent));
     Rc::new(names.map(|name| (name.clone(), value(name))).collect())
 }
 
 impl State {
     pub fn new(cwd: Directories) -> Self {
         Self {
-            earlier: cwd.clone(),
+            previous_dirs: cwd.clone(),
             cwd,
             variables: Rc::default(),
             functions: Rc::default(),
@@ -106,24 +107,33 @@ impl State {
     }
 
     /// What holds whichever of the two ways was taken.
-    pub fn either(&self, other: &Self) -> Self {
+    pub fn merge(&self, other: &Self) -> Self {
         if self.reachable != other.reachable {
             return if self.reachable { self.clone() } else { other.clone() };
         }
         Self {
-            cwd: self.cwd.either(&other.cwd),
-            earlier: self.earlier.either(&other.earlier),
-            variables: merge(&self.variables, &other.variables, Variable::either),
-            functions: merge(&self.functions, &other.functions, |a, b| a.clone().filter(|_| a == b)),
+            cwd: self.cwd.merge(&other.cwd),
+            previous_dirs: self.previous_dirs.merge(&other.previous_dirs),
+            variables: merge_maps(&self.variables, &other.variables, Variable::merge),
+            functions: merge_maps(
+                &self.functions,
+                &other.functions,
+                |left, right| if left == right { left.clone() } else { None },
+            ),
             stdin_replaced: self.stdin_replaced || other.stdin_replaced,
             has_trap: self.has_trap || other.has_trap,
             reachable: self.reachable,
         }
     }
 
+    /// Whether the two agree in everything but `reachable`.
     pub fn is_same(&self, other: &Self) -> bool {
-        (&self.cwd, &self.earlier, &self.variables, &self.functions, self.stdin_replaced, self.has_trap)
-            == (&other.cwd, &other.earlier, &other.variables, &other.functions, other.stdin_replaced, other.has_trap)
+        self.cwd == other.cwd
+            && self.previous_dirs == other.previous_dirs
+            && self.variables == other.variables
+            && self.functions == other.functions
+            && self.stdin_replaced == other.stdin_replaced
+            && self.has_trap == other.has_trap
     }
 
     /// The cost of copying or merging this.
@@ -140,14 +150,14 @@ impl State {
     }
 
     pub fn move_to(&mut self, cwd: Directories) {
-        self.earlier = self.earlier.either(&self.cwd);
+        self.previous_dirs = self.previous_dirs.merge(&self.cwd);
         self.cwd = cwd;
     }
 
-    /// After code that may have changed any variable, and the directory.
-    pub fn forget(&mut self) {
+    /// Makes the directory and every variable's value unknown, after code that may have changed them.
+    pub fn forget_values(&mut self) {
         self.move_to(Directories::UNKNOWN);
-        self.earlier = Directories::UNKNOWN;
+        self.previous_dirs = Directories::UNKNOWN;
         for variable in Rc::make_mut(&mut self.variables).values_mut() {
             variable.content = Content::Unknown;
         }
@@ -168,7 +178,7 @@ impl State {
         }
     }
 
-    /// For a command that may not be given this shell's variables.
+    /// Marks no variable as certainly exported, for a command that may not be given this shell's variables.
     pub fn unexport(&mut self) {
         for variable in Rc::make_mut(&mut self.variables).values_mut() {
             variable.exported = false;
@@ -184,11 +194,11 @@ pub struct Flow {
 
 impl Flow {
     pub fn merged(&self) -> State {
-        self.succeeded.either(&self.failed)
+        self.succeeded.merge(&self.failed)
     }
 
-    pub fn either(&self, other: &Self) -> Self {
-        Self { succeeded: self.succeeded.either(&other.succeeded), failed: self.failed.either(&other.failed) }
+    pub fn merge(&self, other: &Self) -> Self {
+        Self { succeeded: self.succeeded.merge(&other.succeeded), failed: self.failed.merge(&other.failed) }
     }
 }
 

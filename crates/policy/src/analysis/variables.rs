@@ -3,14 +3,14 @@
 use std::rc::Rc;
 
 use super::{
-    Fact, Invocation, Need,
+    Fact, Invocation, Role,
     expand::scalar,
     state::{Content, State},
-    walker::{Walk, Walker},
+    walker::{WalkResult, Walker},
 };
 use crate::{
-    arg::{Arg, Fill},
-    programs::{listed, reading::Reading, variables},
+    arg::{Arg, GapKind},
+    programs::{list_contains, parsed_args::ParsedArgs, variables},
     syntax::{Assignment, Piece, is_name},
 };
 
@@ -30,10 +30,10 @@ impl Walker {
         if !is_name(name) {
             return;
         }
-        self.changes += 1;
+        self.change_count += 1;
         let content = if size > MAX_VALUE_BYTES { Content::Unknown } else { content };
         let variable = state.variable(name);
-        variable.content = if variable.may_be_readonly { variable.content.either(&content) } else { content };
+        variable.content = if variable.may_be_readonly { variable.content.merge(&content) } else { content };
     }
 
     pub fn export(&mut self, name: &str, value: &Arg, state: &mut State) {
@@ -47,7 +47,7 @@ impl Walker {
         &mut self,
         Assignment { name, index, append, value }: &Assignment,
         state: &mut State,
-    ) -> Walk<()> {
+    ) -> WalkResult<()> {
         let content = if let [Piece::Array(elements)] = &value.pieces[..] {
             let elements = self.words(elements, state)?;
             match (append, state.content(name)) {
@@ -92,30 +92,38 @@ impl Walker {
     }
 
     /// `export`, `local`, `declare` and `readonly`.
-    pub fn declare(&mut self, args: &[Arg], options: &Reading, operands: &[Arg], state: &mut State) {
+    pub fn declare(&mut self, args: &[Arg], options: &ParsedArgs, operands: &[Arg], state: &mut State) {
         let builtin = args[0].text.as_str();
         let prints = operands.is_empty() || options.has("-p");
-        self.invoke(Invocation {
-            need: if prints { Need::Rule } else { Need::Wrapper },
+        self.record_command(Invocation {
+            role: if prints { Role::Direct } else { Role::Wrapper },
             ..Invocation::new(args, &state.cwd)
         });
-        if builtin == "local" && self.calls.is_empty() {
+        if builtin == "local" && self.call_stack.is_empty() {
             self.undecidable_command(args, "`local` is outside a function");
         }
         let is_readonly = builtin == "readonly" || options.has("-r");
-        if self.in_posix_shell && (listed("declare typeset", builtin) || !options.flags.is_empty()) {
+        if self.in_posix_shell && (list_contains("declare typeset", builtin) || !options.flags.is_empty()) {
             self.undecidable_command(args, "`sh` may not have this builtin; use `bash -c`");
         } else if is_readonly && state.has_trap {
             self.undecidable_command(args, "it could make an assignment in a trap fail");
         }
-        let is_scoped = !listed("export readonly", builtin);
+        let is_scoped = !list_contains("export readonly", builtin);
         for operand in operands {
+            // What stands before the `=`: `name`, or `name+` when appending.
             let target = operand.text.split_once('=').map(|(target, _)| target).filter(|_| !operand.is_many());
-            let name = target.map_or_else(|| operand.clone(), |target| Arg::known(target.trim_end_matches('+')));
+            let name = match target {
+                Some(target) => Arg::known(target.trim_end_matches('+')),
+                None => operand.clone(),
+            };
             let Some(name) = self.variable_name(&name) else { continue };
             let value = target.map(|target| operand.after(target.len() + 1));
-            let is_local = is_scoped && self.calls.last_mut().map(|(_, locals)| locals.push(name.to_owned())).is_some();
-            let is_list = value.as_ref().is_some_and(|value| value.fill() == Some(Fill::Elements));
+            let mut is_local = false;
+            if is_scoped && let Some((_, locals)) = self.call_stack.last_mut() {
+                locals.push(name.to_owned());
+                is_local = true;
+            }
+            let is_list = value.as_ref().is_some_and(|value| value.gap_kind() == Some(GapKind::Elements));
             // By the time a trap's handler runs, any variable may have become an array.
             let may_be_array =
                 is_list || options.has("-a") || variables::is_managed_by_shell(name) || (is_scoped && state.has_trap);
@@ -145,12 +153,13 @@ impl Walker {
     pub fn unset(&mut self, names: &[Arg], state: &mut State) {
         for name in names {
             let Some(name) = self.variable_name(name) else { continue };
-            if listed(variables::NEEDED, name) {
+            if list_contains(variables::GUARDED_WHEN_UNSET, name) {
                 self.record(Fact::Variable { name: name.to_owned() });
             }
-            self.changes += 1;
+            self.change_count += 1;
             let variable = state.variable(name);
-            (variable.content, variable.exported) = (Content::Unknown, false);
+            variable.content = Content::Unknown;
+            variable.exported = false;
             if state.functions.contains_key(name) {
                 Rc::make_mut(&mut state.functions).insert(name.to_owned(), None);
             }

@@ -3,7 +3,8 @@
 use std::rc::Rc;
 
 use super::{
-    Fact, Invocation, Need,
+    Fact, Invocation, Role,
+    facts::WrappedCommand,
     state::{Content, Function, POSITIONAL, State},
 };
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
 const MAX_WORK: usize = 200_000;
 const BYTES_PER_UNIT: usize = 32;
 
-pub type Walk<T> = Result<T, Problem>;
+pub type WalkResult<T> = Result<T, Problem>;
 
 /// What a command finds on its stdin.
 #[derive(Clone)]
@@ -30,34 +31,39 @@ pub enum Input {
 
 pub struct Walker {
     pub facts: Vec<Fact>,
+    /// Words to replace or leave out when the command is printed.
     pub rewrites: Rewrites,
     pub last_id: WordId,
+    /// Whether the command uses a builtin or an option that a POSIX shell may lack.
     pub needs_bash: bool,
     /// Set inside `sh -c`, where the shell may not be bash.
     pub in_posix_shell: bool,
     pub input: Input,
     pub depth: usize,
     /// How many times the enclosing `for` loops walk the current command.
-    pub rounds: usize,
+    pub unrolled_rounds: usize,
     /// The states at each `break`, `continue` and `return` so far, merged.
-    pub jumped: Option<State>,
+    pub jump_state: Option<State>,
     /// The functions being called, each with the variables it has made local.
-    pub calls: Vec<(Function, Vec<String>)>,
-    pub uncalled: Vec<(Function, State)>,
+    pub call_stack: Vec<(Function, Vec<String>)>,
+    /// Functions that are defined but not called so far, each with the state at its definition.
+    pub uncalled_functions: Vec<(Function, State)>,
     /// Text that `find` or `xargs` will replace in the arguments being walked.
     pub placeholders: Vec<String>,
     /// How many assignments and changes of directory have been seen.
-    pub changes: usize,
+    pub change_count: usize,
     pub descriptors: Descriptors,
-    /// Set while looking into text that is not what runs, where only commands matter, and only as aliases.
-    glancing: bool,
+    /// Set while walking a guess at what runs. Only commands are recorded then, and only for ask and deny rules.
+    speculating: bool,
     work: usize,
 }
 
 /// Opening `/dev/stdout` opens whatever file is there anew, and so could write to one that was only allowed to be read.
 #[derive(Default)]
 pub struct Descriptors {
+    /// A standard stream is opened by name, as in `> /dev/stdout`.
     pub reopened: bool,
+    /// A redirection points an input descriptor at output, or the other way round, as in `1< file`.
     pub crossed: bool,
 }
 
@@ -80,38 +86,40 @@ impl Walker {
             in_posix_shell: false,
             input,
             depth: 0,
-            rounds: 1,
-            jumped: None,
-            calls: Vec::new(),
-            uncalled: Vec::new(),
+            unrolled_rounds: 1,
+            jump_state: None,
+            call_stack: Vec::new(),
+            uncalled_functions: Vec::new(),
             placeholders: Vec::new(),
-            changes: 0,
+            change_count: 0,
             descriptors: Descriptors::default(),
-            glancing: false,
+            speculating: false,
             work: 0,
         }
     }
 
-    pub fn start(&mut self, request: &Request<'_>) -> Walk<State> {
+    pub fn start(&mut self, request: &Request<'_>) -> WalkResult<State> {
         if !request.cwd.starts_with('/') || request.cwd.contains('\0') {
             return Err(Problem::Refused("its working directory is not an absolute path".to_owned()));
         }
         let mut state = State::new(Directories::exactly(request.cwd));
         state.variable(POSITIONAL).content = Content::list(&[]);
         let home = state.variable("HOME");
-        (home.content, home.exported) = (Content::word(&Arg::known(HOME)), true);
+        home.content = Content::word(&Arg::known(HOME));
+        home.exported = true;
         for (name, value) in request.env {
             if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
                 return Err(Problem::Refused(format!("the variable {name:?} has an impossible name or value")));
             }
-            self.spend(1, name.len() + value.len())?;
+            self.charge_work(1, name.len() + value.len())?;
             self.export(name, &Arg::known(value), &mut state);
         }
         Ok(state)
     }
 
-    pub fn finish(&mut self) -> Walk<()> {
-        while let Some((function, mut state)) = self.uncalled.pop() {
+    /// Walks the functions that were never called, and makes the checks that need the whole script.
+    pub fn finish(&mut self) -> WalkResult<()> {
+        while let Some((function, mut state)) = self.uncalled_functions.pop() {
             state.variable(POSITIONAL).content = Content::Unknown;
             self.run_function(&function, state)?;
         }
@@ -121,7 +129,8 @@ impl Walker {
         Ok(())
     }
 
-    pub fn spend(&mut self, units: usize, bytes: usize) -> Walk<()> {
+    /// Counts work against `MAX_WORK`, and refuses the request once that is used up.
+    pub fn charge_work(&mut self, units: usize, bytes: usize) -> WalkResult<()> {
         self.work += units + bytes / BYTES_PER_UNIT;
         if self.work > MAX_WORK {
             return Err(Problem::Refused("following its words, loops and functions would take too long".to_owned()));
@@ -130,7 +139,7 @@ impl Walker {
     }
 
     /// Every recursive path in the walk passes through here.
-    pub fn nested<T>(&mut self, walk: impl FnOnce(&mut Self) -> Walk<T>) -> Walk<T> {
+    pub fn nested<T>(&mut self, walk: impl FnOnce(&mut Self) -> WalkResult<T>) -> WalkResult<T> {
         if self.depth > MAX_DEPTH {
             return Err(Problem::too_deep());
         }
@@ -140,54 +149,61 @@ impl Walker {
         result
     }
 
-    /// Walks what runs in another process, which cannot break this one's loops.
-    pub fn apart<T>(&mut self, walk: impl FnOnce(&mut Self) -> Walk<T>) -> Walk<()> {
-        let outer = (self.jumped.take(), self.changes, self.input.clone());
+    /// Walks what runs in another process. Its jumps, assignments and redirections do not affect this shell.
+    pub fn in_child_process<T>(&mut self, walk: impl FnOnce(&mut Self) -> WalkResult<T>) -> WalkResult<()> {
+        let outer_jump_state = self.jump_state.take();
+        let outer_changes = self.change_count;
+        let outer_input = self.input.clone();
         walk(self)?;
-        (self.jumped, self.changes, self.input) = outer;
+        self.jump_state = outer_jump_state;
+        self.change_count = outer_changes;
+        self.input = outer_input;
         Ok(())
     }
 
     /// Walks a guess at what runs, so that ask and deny rules can see it.
-    pub fn glance<T>(&mut self, walk: impl FnOnce(&mut Self) -> Walk<T>) -> Walk<()> {
-        let outer = (std::mem::replace(&mut self.glancing, true), self.needs_bash, self.uncalled.len());
-        self.apart(walk)?;
-        (self.glancing, self.needs_bash) = (outer.0, outer.1);
-        self.uncalled.truncate(outer.2);
+    pub fn speculate<T>(&mut self, walk: impl FnOnce(&mut Self) -> WalkResult<T>) -> WalkResult<()> {
+        let was_speculating = std::mem::replace(&mut self.speculating, true);
+        let outer_needs_bash = self.needs_bash;
+        let uncalled_count = self.uncalled_functions.len();
+        self.in_child_process(walk)?;
+        self.speculating = was_speculating;
+        self.needs_bash = outer_needs_bash;
+        self.uncalled_functions.truncate(uncalled_count);
         Ok(())
     }
 
-    pub fn is_glancing(&self) -> bool {
-        self.glancing
+    pub fn is_speculating(&self) -> bool {
+        self.speculating
     }
 
     pub fn record(&mut self, fact: Fact) {
-        if !self.glancing {
+        if !self.speculating {
             self.facts.push(fact);
         }
     }
 
-    /// Returns the index of the fact.
-    pub fn invoke(&mut self, mut invocation: Invocation) -> usize {
-        if self.glancing {
-            invocation.need = Need::Alias;
+    /// Records a command, and returns the index of its fact.
+    pub fn record_command(&mut self, mut invocation: Invocation) -> usize {
+        if self.speculating {
+            invocation.role = Role::Alias;
         }
         self.facts.push(Fact::Command(invocation));
         self.facts.len() - 1
     }
 
     /// Records a wrapper, whose command starts at argument `start`, and then what `walk` finds that it runs.
-    pub fn invoke_around<T>(
+    pub fn record_wrapper<T>(
         &mut self,
         invocation: Invocation,
         start: usize,
-        walk: impl FnOnce(&mut Self) -> Walk<T>,
-    ) -> Walk<T> {
-        let index = self.invoke(invocation);
+        walk: impl FnOnce(&mut Self) -> WalkResult<T>,
+    ) -> WalkResult<T> {
+        let index = self.record_command(invocation);
         let result = walk(self)?;
-        let inner_facts = self.facts.len() - index - 1;
+        let fact_count = self.facts.len() - index - 1;
         if let Some(Fact::Command(wrapper)) = self.facts.get_mut(index) {
-            wrapper.runs = Some((start, inner_facts));
+            wrapper.wrapped = Some(WrappedCommand { first_arg: start, fact_count });
         }
         Ok(result)
     }

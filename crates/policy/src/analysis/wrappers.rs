@@ -1,11 +1,11 @@
 //! Programs that run another command.
 
 use super::{
-    Fact, Inline, Invocation, Need,
+    Fact, Inline, Invocation, Role,
     commands::Lookup,
     shells::joined,
     state::{Flow, State},
-    walker::{Walk, Walker},
+    walker::{WalkResult, Walker},
 };
 use crate::{
     Operation,
@@ -14,9 +14,9 @@ use crate::{
     programs::{
         self,
         interpreters::KNOWN_SHELLS,
-        listed,
-        reading::Reading,
-        variables::NEEDED,
+        list_contains,
+        parsed_args::ParsedArgs,
+        variables::GUARDED_WHEN_UNSET,
         wrappers::{self, Form, Kind, Wrapper},
     },
 };
@@ -26,21 +26,21 @@ const MAX_GUESSES: usize = 12;
 
 impl Walker {
     /// Records the invocation and, if it is a wrapper's, what it runs.
-    pub fn maybe_wrapper(&mut self, mut invocation: Invocation, mut state: State) -> Walk<Flow> {
+    pub fn maybe_wrapper(&mut self, mut invocation: Invocation, mut state: State) -> WalkResult<Flow> {
         let Some((wrapper, start)) = wrapper_of(&invocation) else {
-            self.invoke(invocation);
+            self.record_command(invocation);
             return Ok(state.into());
         };
         let args = invocation.args.clone();
-        let (options, first_operand) = Reading::of_options(&args, start, &wrapper.grammar);
-        let mut command = (first_operand + wrapper.skips).min(args.len());
+        let (options, first_operand) = ParsedArgs::of_options(&args, start, &wrapper.grammar);
+        let mut command = (first_operand + wrapper.skipped_operands).min(args.len());
         let skipped = &args[first_operand.min(args.len())..command];
         let required = wrappers::required_operand(&args[start - 1].text);
-        let runs_nothing = options.has(wrapper.inert)
+        let runs_nothing = options.has(wrapper.runs_nothing)
             || (args.len() == start + 1 && options.has("--version --help"))
             || required.is_some_and(|word| !args[start..].iter().any(|arg| arg.could_be(word)));
         if runs_nothing {
-            self.invoke(invocation);
+            self.record_command(invocation);
             return Ok(state.into());
         }
         let is_understood = wrapper.kind != Kind::Opaque
@@ -52,8 +52,8 @@ impl Walker {
             if matches!(wrapper.kind, Kind::Transparent | Kind::Runner) {
                 invocation.inline = invocation.inline.max(Inline::Maybe);
             }
-            self.invoke(invocation);
-            self.guess(&args[start..], &state)?;
+            self.record_command(invocation);
+            self.speculate_on_wrapper_args(&args[start..], &state)?;
             return Ok(state.into());
         }
 
@@ -72,22 +72,23 @@ impl Walker {
         }
         let is_transparent = wrapper.kind == Kind::Transparent && programs::is_from_image(invocation.program());
         if is_transparent && (command < args.len() || wrapper.form == Form::Appended || args[0].is("exec")) {
-            invocation.need = Need::Wrapper;
+            invocation.role = Role::Wrapper;
         }
         let first_fact = self.facts.len();
-        let flow = self.invoke_around(invocation, command, |walker| {
+        let flow = self.record_wrapper(invocation, command, |walker| {
             walker.nested(|walker| walker.wrapped(wrapper, &options, &args[command..], inner))
         })?;
         self.record_unset(wrapper, &options, first_fact);
         if wrapper.form == Form::Builtin {
-            // `builtin` fails for a name that is none, and `command` keeps a builtin from ending the shell.
-            state = state.either(&flow.failed);
+            // `builtin` fails for a name that is not a builtin, and `command` keeps a builtin's error from ending the
+            // shell. So after a failure, the state may also be unchanged.
+            state = state.merge(&flow.failed);
             return Ok(Flow { succeeded: flow.succeeded, failed: state });
         }
         Ok(state.into())
     }
 
-    fn apply_options(&mut self, wrapper: &Wrapper, options: &Reading, state: &mut State) -> Walk<()> {
+    fn apply_options(&mut self, wrapper: &Wrapper, options: &ParsedArgs, state: &mut State) -> WalkResult<()> {
         for (list, operation) in [(wrapper.inputs, Operation::Read), (wrapper.grammar.outputs, Operation::Write)] {
             options.values(list).try_for_each(|file| self.open(operation, file, state))?;
         }
@@ -100,25 +101,28 @@ impl Walker {
         Ok(())
     }
 
-    /// Taking away a needed variable counts as `unset` does. An empty environment misleads only a shell.
-    fn record_unset(&mut self, wrapper: &Wrapper, options: &Reading, first_fact: usize) {
-        let is_shell = |fact: &Fact| matches!(fact, Fact::Command(run) if listed(KNOWN_SHELLS, run.family()));
+    /// Records the removal of a needed variable, as by `env -u PATH`, like an `unset`. Clearing the whole environment
+    /// counts only if a shell is then run.
+    fn record_unset(&mut self, wrapper: &Wrapper, options: &ParsedArgs, first_fact: usize) {
+        let is_shell =
+            |fact: &Fact| matches!(fact, Fact::Command(run) if list_contains(KNOWN_SHELLS, run.canonical_name()));
         let clears_for_shell = options.has(wrapper.clears) && self.facts[first_fact..].iter().any(is_shell);
-        for name in NEEDED.split_ascii_whitespace() {
+        for name in GUARDED_WHEN_UNSET.split_ascii_whitespace() {
             if clears_for_shell || options.values(wrapper.unsets).any(|unset| unset.could_be(name)) {
                 self.record(Fact::Variable { name: name.to_owned() });
             }
         }
     }
 
-    fn wrapped(&mut self, wrapper: &Wrapper, options: &Reading, command: &[Arg], state: State) -> Walk<Flow> {
+    fn wrapped(&mut self, wrapper: &Wrapper, options: &ParsedArgs, command: &[Arg], state: State) -> WalkResult<Flow> {
         if wrapper.kind == Kind::Launcher {
-            self.glance_at(command, &state)?;
+            self.speculate_on_command(command, &state)?;
             return Ok(state.into());
         }
         let python = |words: &[&str]| {
             words.iter().map(|word| Arg::known(*word)).chain(command.iter().cloned()).collect::<Vec<_>>()
         };
+        let is_python_file = |file: &Arg| file.suffix().rsplit('.').next() == Some("py") && file.size() > 2;
         let program = command.first().map_or("", |program| program.text.as_str());
         if program.contains("://") || (wrapper.form == Form::Package && program.contains(['/', ':', '@'])) {
             self.undecidable_command(command, "the program would be fetched");
@@ -127,11 +131,7 @@ impl Walker {
             Form::Builtin => self.run(command, Lookup::Builtins, state),
             Form::Appended => self.xargs(options, command, state),
             Form::Python if options.has("-m --module") => self.run(&python(&["python", "-m"]), Lookup::Programs, state),
-            Form::Python
-                if command
-                    .first()
-                    .is_some_and(|file| file.suffix().rsplit('.').next() == Some("py") && file.size() > 2) =>
-            {
+            Form::Python if command.first().is_some_and(is_python_file) => {
                 self.run(&python(&["python"]), Lookup::Programs, state)
             }
             Form::Program | Form::Package | Form::Variables | Form::Joined | Form::Python => {
@@ -141,15 +141,15 @@ impl Walker {
     }
 
     /// Shows ask and deny rules each way in which the words could hold a command.
-    fn guess(&mut self, words: &[Arg], state: &State) -> Walk<()> {
+    fn speculate_on_wrapper_args(&mut self, words: &[Arg], state: &State) -> WalkResult<()> {
         // Guesses inside guesses would multiply.
-        let most = if self.is_glancing() { 1 } else { MAX_GUESSES };
+        let most = if self.is_speculating() { 1 } else { MAX_GUESSES };
         let state = state.inherited();
         for start in (0..words.len()).filter(|index| !words[*index].text.starts_with('-')).take(most) {
             if words[start].text.contains([' ', ';', '|', '&', '\n']) {
-                self.glance_at_text(&joined(&words[start..]), &state)?;
+                self.speculate_on_text(&joined(&words[start..]), &state)?;
             } else {
-                self.glance_at(&words[start..], &state)?;
+                self.speculate_on_command(&words[start..], &state)?;
             }
         }
         Ok(())
@@ -158,14 +158,22 @@ impl Walker {
 
 /// The wrapper, and where its own arguments start.
 fn wrapper_of(invocation: &Invocation) -> Option<(&'static Wrapper, usize)> {
-    let family = invocation.family();
-    wrappers::find(family, "").map(|wrapper| (wrapper, 1)).or_else(|| {
-        let operands = &invocation.reading.operands;
-        let candidates =
-            operands.iter().position(|operand| !operand.may_be_value).map_or(operands.len(), |last| last + 1);
-        operands[..candidates].iter().find_map(|operand| {
-            let subcommand = invocation.args[operand.index].literal().filter(|name| !name.is_empty())?;
-            Some((wrappers::find(family, subcommand)?, operand.index + 1))
-        })
-    })
+    let canonical_name = invocation.canonical_name();
+    if let Some(wrapper) = wrappers::find(canonical_name, "") {
+        return Some((wrapper, 1));
+    }
+    // The wrapper may be a subcommand, as in `uv run`. That is the first operand that cannot be a flag's value, or any
+    // before it.
+    for operand in &invocation.parsed_args.operands {
+        if let Some(subcommand) = invocation.args[operand.index].literal()
+            && !subcommand.is_empty()
+            && let Some(wrapper) = wrappers::find(canonical_name, subcommand)
+        {
+            return Some((wrapper, operand.index + 1));
+        }
+        if !operand.may_be_value {
+            break;
+        }
+    }
+    None
 }

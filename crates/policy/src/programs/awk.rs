@@ -1,6 +1,6 @@
 //! What an awk program can do besides printing.
 
-use super::{interpreters::Reach, listed};
+use super::{interpreters::Reach, list_contains};
 
 /// Words after which a slash starts a regular expression.
 const KEYWORDS: &str = "print printf return else do in case exit delete";
@@ -10,17 +10,18 @@ pub fn reach(program: &str) -> Reach {
     // Without these there is nothing to find, wherever strings and regular expressions turn out to end.
     let joined = program.replace("\\\n", "");
     let is_inert = !joined.replace("||", "").replace(">=", "").contains(['|', '>', '@']) && !joined.contains("system");
+    let is_harmless = is_inert || only_prints(program).is_some();
     // Gawk opens a socket for a name under `/inet`.
-    match (
-        (is_inert || only_prints(program).is_some()) && !joined.contains("\"/inet"),
-        joined.contains("getline") || joined.contains("ARGV"),
-    ) {
-        (true, false) => Reach::Input,
-        (true, true) => Reach::OtherFiles,
-        (false, _) => Reach::Anything,
+    if !is_harmless || joined.contains("\"/inet") {
+        Reach::Anything
+    } else if joined.contains("getline") || joined.contains("ARGV") {
+        Reach::OtherFiles
+    } else {
+        Reach::Input
     }
 }
 
+/// What a `/` would mean at the current point of the program.
 #[derive(Clone, Copy, PartialEq)]
 enum Slash {
     Divides,
@@ -29,6 +30,7 @@ enum Slash {
     Ambiguous,
 }
 
+/// Scans the program's tokens. `None` if it may run a command or redirect output, or cannot be read for certain.
 fn only_prints(program: &str) -> Option<()> {
     let mut rest = program;
     let mut slash = Slash::StartsRegex;
@@ -57,7 +59,7 @@ fn only_prints(program: &str) -> Option<()> {
             _ if !first.is_ascii_graphic() && first != '\n' => return None,
             ">" if print_depth.is_some_and(|depth| open.len() <= depth) => return None,
             "(" => {
-                open.push(listed("if while for", previous));
+                open.push(list_contains("if while for", previous));
                 Slash::StartsRegex
             }
             ")" if open.pop()? => Slash::Ambiguous,
@@ -66,17 +68,19 @@ fn only_prints(program: &str) -> Option<()> {
             "system" => return None,
             // A number needs no space after it: `1system("x")` is a call.
             _ if is_word(first) && !crate::syntax::is_name(token) && token.parse::<f64>().is_err() => return None,
-            _ if listed(KEYWORDS, token) => Slash::StartsRegex,
+            _ if list_contains(KEYWORDS, token) => Slash::StartsRegex,
             _ if is_word(first) || first == '"' || (first == '/' && length > 1) => Slash::Divides,
             _ => Slash::StartsRegex,
         };
         print_depth = match token {
             "print" | "printf" => Some(open.len()),
             ";" | "}" => None,
-            "\n" if !listed(", && || ? :", previous) && open.is_empty() => None,
+            "\n" if !list_contains(", && || ? :", previous) && open.is_empty() => None,
             _ => print_depth,
         };
-        previous = if token == "\n" { previous } else { token };
+        if token != "\n" {
+            previous = token;
+        }
     }
     Some(())
 }
@@ -94,7 +98,8 @@ fn string_length(text: &str) -> Option<usize> {
 
 /// The length up to and with the closing slash. Versions of awk disagree about a slash inside brackets.
 fn regex_length(text: &str) -> Option<usize> {
-    let (mut escaped, mut brackets) = (false, 0_usize);
+    let mut escaped = false;
+    let mut brackets = 0_usize;
     for (index, c) in text.char_indices() {
         let closes_nothing = text[..index].ends_with('[') || text[..index].ends_with("[^");
         match c {

@@ -12,6 +12,7 @@ pub struct Builtin {
     pub portable: Option<&'static str>,
 }
 
+/// What a builtin can do to the shell that runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     Nothing,
@@ -35,7 +36,9 @@ pub enum Effect {
     Source,
     Trap,
     Exit,
+    /// `break`, `continue` and `return`.
     Jump,
+    /// Runs another command, as `command` and `exec` do.
     Wrap,
     /// Changes what later commands mean, or runs commands in ways that are not followed.
     Unfollowable,
@@ -52,10 +55,12 @@ const fn bash(names: &'static str, effect: Effect, switches: &'static str, texts
 pub fn find(name: &str) -> Option<&'static Builtin> {
     static INDEX: LazyLock<HashMap<(&str, &str), &Builtin>> =
         LazyLock::new(|| by_name(BUILTINS, |entry| entry.grammar.names));
-    INDEX.get(&(if name == ":" { "true" } else { name }, "")).map(|builtin| &**builtin)
+    // `:` does what `true` does, and cannot be in the table, where a colon starts a subcommand.
+    let name = if name == ":" { "true" } else { name };
+    INDEX.get(&(name, "")).copied()
 }
 
-/// In `portable`: its arguments are not options.
+/// As the value of `portable`: any arguments are portable.
 pub const ANY: &str = "*";
 
 const BUILTINS: &[Builtin] = &[

@@ -1,12 +1,14 @@
-//! How programs read their arguments. A program that is not here is read with every doubt against it.
+//! How programs read their arguments. For a program that is not here, any option may take a value and any operand may
+//! be a path.
 
 use std::{collections::HashMap, sync::LazyLock};
 
-use super::{by_name, listed};
+use super::{by_name, list_contains};
 
 #[derive(Debug)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent columns of a table")]
 pub struct Grammar {
+    /// The programs that this describes. A subcommand is written `git:commit`.
     pub names: &'static str,
     /// Options that take no value.
     pub switches: &'static str,
@@ -17,7 +19,7 @@ pub struct Grammar {
     /// Options whose value is a file to write, as with a redirection.
     pub outputs: &'static str,
     /// Options that change the directory, each from where the last one led.
-    pub moves: &'static str,
+    pub chdir: &'static str,
     /// Options whose value is a command to run.
     pub commands: &'static str,
     /// Options that take a value only if it is attached.
@@ -26,20 +28,24 @@ pub struct Grammar {
     pub indirect: &'static str,
     /// Options besides `-r` that make the program enter directories, or `ALWAYS`.
     pub recursive: &'static str,
+    /// Groups of options that mean the same.
     pub synonyms: &'static [&'static str],
+    /// The characters that can start an option.
     pub option_signs: &'static str,
     /// Short options that are not listed take no value.
     pub lists_all_values: bool,
+    /// `-name` is one option and not a cluster of letters.
     pub long_with_one_dash: bool,
     /// No option takes `--` as its value.
     pub dashes_always_end: bool,
-    /// Every word after the first operand is another.
+    /// Every word after the first operand is an operand too, even if it starts with a dash.
     pub options_come_first: bool,
     /// Options after the first operand belong to that subcommand.
     pub has_subcommands: bool,
     pub operands: Operands,
 }
 
+/// What a program's operands, the arguments that are not options, stand for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operands {
     Unknown,
@@ -73,7 +79,7 @@ impl Grammar {
         texts: "",
         paths: "",
         outputs: "",
-        moves: "",
+        chdir: "",
         commands: "",
         optional: "",
         indirect: "",
@@ -92,18 +98,21 @@ impl Grammar {
     const GIT: Self = Self { outputs: "--output", ..Self::UNKNOWN };
 
     pub fn takes_value(&self, name: &str) -> bool {
-        [self.texts, self.paths, self.outputs, self.commands].iter().any(|list| listed(list, name))
-            && !listed(self.optional, name)
+        [self.texts, self.paths, self.outputs, self.commands].iter().any(|list| list_contains(list, name))
+            && !list_contains(self.optional, name)
     }
 
     pub fn is_switch(&self, name: &str) -> bool {
         (self.lists_all_values && name.len() == 2 && !self.takes_value(name))
-            || listed(self.switches, name)
-            || listed(self.optional, name)
+            || list_contains(self.switches, name)
+            || list_contains(self.optional, name)
     }
 
     pub fn knows(&self, name: &str) -> bool {
-        name == "--" || listed(self.switches, name) || listed(self.optional, name) || self.takes_value(name)
+        name == "--"
+            || list_contains(self.switches, name)
+            || list_contains(self.optional, name)
+            || self.takes_value(name)
     }
 
     /// Whether a word with one dash is a single option, like Maven's `-pl`.
@@ -112,7 +121,9 @@ impl Grammar {
     }
 }
 
+/// As the value of `recursive`: the program enters directories without being asked to.
 pub const ALWAYS: &str = "*";
+/// The actions of `find` that run a command.
 pub const FIND_COMMANDS: &str = "-exec -execdir -ok -okdir";
 
 pub fn find(program: &str, subcommand: &str) -> &'static Grammar {
@@ -275,7 +286,7 @@ const GRAMMARS: &[Grammar] = &[
                    --version --help",
         texts: "-c --namespace",
         paths: "-C --git-dir --work-tree",
-        moves: "-C",
+        chdir: "-C",
         commands: "--config-env --exec-path",
         optional: "--exec-path",
         has_subcommands: true,

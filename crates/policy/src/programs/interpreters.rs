@@ -6,6 +6,7 @@ use super::{by_name, grammars::Grammar};
 
 /// Shells that read the printer's output as bash or a POSIX shell does.
 pub const KNOWN_SHELLS: &str = "bash sh dash ash";
+/// Shells with a syntax of their own. Code that is given to them cannot be analyzed.
 pub const OTHER_SHELLS: &str = "zsh ksh mksh fish csh tcsh yash posh hush";
 pub const SHELL_OPTIONS: Grammar = Grammar {
     switches: "-c -l -s -e -u -x -v -n -f -a -C -E --login --norc --noprofile --version --help",
@@ -53,7 +54,7 @@ const fn interpreter(names: &'static str, code: &'static str, texts: &'static st
 pub fn find(program: &str) -> Option<&'static Interpreter> {
     static INDEX: LazyLock<HashMap<(&str, &str), &Interpreter>> =
         LazyLock::new(|| by_name(INTERPRETERS, |entry| entry.grammar.names));
-    INDEX.get(&(program, "")).map(|interpreter| &**interpreter)
+    INDEX.get(&(program, "")).copied()
 }
 
 const INTERPRETERS: &[Interpreter] = &[
@@ -87,7 +88,7 @@ const INTERPRETERS: &[Interpreter] = &[
 pub fn prints_number(program: &str, args: &[&str]) -> bool {
     match (program, args) {
         ("nproc", []) | ("id", ["-u" | "-g"]) | ("wc", ["-l" | "-c" | "-w"]) => true,
-        ("date", [format]) => super::listed("+%s +%s%N +%s%3N +%Y +%Y%m%d +%Y%m%d%H%M%S", format),
+        ("date", [format]) => super::list_contains("+%s +%s%N +%s%3N +%Y +%Y%m%d +%Y%m%d%H%M%S", format),
         ("grep", ["-c", rest @ ..]) => rest.len() <= 2 && rest.iter().all(|word| !word.starts_with('-')),
         _ => false,
     }
@@ -96,6 +97,7 @@ pub fn prints_number(program: &str, args: &[&str]) -> bool {
 /// What a sed or awk program can touch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
+    /// It only reads its input and prints.
     Input,
     /// It can read files that no argument names.
     OtherFiles,

@@ -4,7 +4,7 @@ pub mod awk;
 pub mod builtins;
 pub mod grammars;
 pub mod interpreters;
-pub mod reading;
+pub mod parsed_args;
 pub mod sed;
 pub mod variables;
 pub mod wrappers;
@@ -34,27 +34,34 @@ const OTHER_NAMES: [(&str, &str); 14] = [
 /// Directories that commands cannot write to.
 const SYSTEM_DIRECTORIES: &str = "/bin /usr/bin /usr/local/bin";
 
-pub fn listed(list: &str, word: &str) -> bool {
+/// Whether `word` is in `list`, whose items are separated by whitespace.
+pub fn list_contains(list: &str, word: &str) -> bool {
     list.split_ascii_whitespace().any(|item| item == word)
 }
 
 /// The name under which the tables know a program: `python` for `.venv/bin/python3.12`.
-pub fn family(program: &str) -> &str {
+pub fn canonical_name(program: &str) -> &str {
     let name = base_name(program);
     let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-    if unversioned.len() < name.len() && listed(VERSIONED, unversioned) {
+    if unversioned.len() < name.len() && list_contains(VERSIONED, unversioned) {
         return unversioned;
     }
-    OTHER_NAMES.iter().find(|(other, _)| *other == name).map_or(name, |(_, family)| family)
+    OTHER_NAMES.iter().find(|(other, _)| *other == name).map_or(name, |(_, canonical_name)| canonical_name)
 }
 
 /// Whether the name can be trusted to be the image's program, and not a file that a command wrote.
 pub fn is_from_image(program: &str) -> bool {
-    program.rsplit_once('/').is_none_or(|(directory, _)| listed(SYSTEM_DIRECTORIES, directory))
+    program.rsplit_once('/').is_none_or(|(directory, _)| list_contains(SYSTEM_DIRECTORIES, directory))
 }
 
 /// Indexes a table by each of its names. A name with a subcommand is written `git:commit`.
 fn by_name<T>(table: &'static [T], names: fn(&T) -> &'static str) -> HashMap<(&'static str, &'static str), &'static T> {
-    let entries = table.iter().flat_map(|entry| names(entry).split_ascii_whitespace().map(move |name| (name, entry)));
-    entries.map(|(name, entry)| (name.split_once(':').unwrap_or((name, "")), entry)).collect()
+    let mut index = HashMap::new();
+    for entry in table {
+        for name in names(entry).split_ascii_whitespace() {
+            let program_and_subcommand = name.split_once(':').unwrap_or((name, ""));
+            index.insert(program_and_subcommand, entry);
+        }
+    }
+    index
 }

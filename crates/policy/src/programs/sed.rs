@@ -6,6 +6,9 @@ use super::interpreters::Reach;
 
 type Script<'a> = Peekable<Chars<'a>>;
 
+/// The characters of addresses, separators, and commands that take no argument.
+const HARMLESS: &str = "0123456789$,~+!IM \t\n;{}=dDgGhHlnNpPqQxzF";
+
 /// Whatever is not understood is taken to run commands.
 pub fn reach(script: &str) -> Reach {
     read(&mut script.chars().peekable()).unwrap_or(Reach::Anything)
@@ -15,38 +18,7 @@ fn read(script: &mut Script<'_>) -> Option<Reach> {
     let mut reach = Reach::Input;
     while let Some(command) = script.next() {
         match command {
-            // Addresses, separators, and commands without an argument.
-            '0'..='9'
-            | '$'
-            | ','
-            | '~'
-            | '+'
-            | '!'
-            | 'I'
-            | 'M'
-            | ' '
-            | '\t'
-            | '\n'
-            | ';'
-            | '{'
-            | '}'
-            | '='
-            | 'd'
-            | 'D'
-            | 'g'
-            | 'G'
-            | 'h'
-            | 'H'
-            | 'l'
-            | 'n'
-            | 'N'
-            | 'p'
-            | 'P'
-            | 'q'
-            | 'Q'
-            | 'x'
-            | 'z'
-            | 'F' => {}
+            _ if HARMLESS.contains(command) => {}
             '/' => regex(script, '/')?,
             '\\' => {
                 let delimiter = delimiter(script)?;
@@ -69,10 +41,14 @@ fn read(script: &mut Script<'_>) -> Option<Reach> {
                 while script.next_if(|c| *c == ' ').is_some() {}
                 while script.next_if(|c| c.is_alphanumeric() || *c == '_').is_some() {}
                 while script.next_if(|c| " }".contains(*c)).is_some() {}
-                script.peek().is_none_or(|next| ";\n".contains(*next)).then_some(())?;
+                if script.peek().is_some_and(|next| !";\n".contains(*next)) {
+                    return None;
+                }
             }
             '#' | 'r' | 'R' => {
-                reach = if command == '#' { reach } else { Reach::OtherFiles };
+                if command != '#' {
+                    reach = Reach::OtherFiles;
+                }
                 while script.next_if(|c| *c != '\n').is_some() {}
             }
             _ => return None,
@@ -85,6 +61,7 @@ fn delimiter(script: &mut Script<'_>) -> Option<char> {
     script.next().filter(|c| c.is_ascii_punctuation() && !"\\[]".contains(*c))
 }
 
+/// Skips past the next unescaped `end`.
 fn text(script: &mut Script<'_>, end: char) -> Option<()> {
     loop {
         match script.next()? {
@@ -116,7 +93,8 @@ fn bracket(script: &mut Script<'_>) -> Option<()> {
             ']' => return Some(()),
             '[' if script.next_if_eq(&':').is_some() => {
                 while script.next_if(char::is_ascii_lowercase).is_some() {}
-                script.next_if_eq(&':').and_then(|_| script.next_if_eq(&']'))?;
+                script.next_if_eq(&':')?;
+                script.next_if_eq(&']')?;
             }
             '[' if script.peek().is_some_and(|next| ".=".contains(*next)) => return None,
             '\n' => return None,

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use super::listed;
+use super::list_contains;
 use crate::{syntax::is_name, wildcard};
 
 const GUARDED: &[&str] = &[
@@ -61,11 +61,11 @@ const HARMLESS_VALUES: [(&str, &str); 10] = [
 
 /// Variables that the shell keeps up to date itself, and that always hold numbers.
 pub const NUMERIC: &str = "? $ ! # RANDOM SRANDOM SECONDS EPOCHSECONDS LINENO BASHPID PPID UID EUID OPTIND PIPESTATUS";
-/// Others that the shell changes unasked, so that an assignment says nothing about a later value.
+/// Other variables that the shell changes by itself, so that an assignment says nothing about a later value.
 pub const DYNAMIC: &str = "_ - REPLY OPTARG OPTERR MAPFILE OLDPWD FUNCNAME GROUPS DIRSTACK SHLVL EPOCHREALTIME \
     HISTCMD COLUMNS LINES COPROC SHELLOPTS";
 /// Variables whose absence changes which code runs: without `PATH`, bash looks in the current directory.
-pub const NEEDED: &str = "PATH";
+pub const GUARDED_WHEN_UNSET: &str = "PATH";
 
 fn fits(patterns: &str, text: &str) -> bool {
     patterns.split_ascii_whitespace().any(|pattern| wildcard::matches(pattern, text))
@@ -91,13 +91,13 @@ pub fn is_guarded(name: &str, value: Option<&str>) -> bool {
         let is_one_program = |value: &str| words.starts_with('-') || !value.contains(' ');
         fits(names, name) && value.is_some_and(|value| is_plain(value) && is_one_program(value) && is_harmless(value))
     };
+    // Comparing first letters is only a shortcut past most of the patterns.
     let starts_alike =
         |pattern: &&&str| pattern.starts_with('*') || pattern.as_bytes().first() == name.as_bytes().first();
-    PATTERNS.iter().filter(starts_alike).any(|pattern| wildcard::matches(pattern, name))
-        && !fits(HARMLESS, name)
-        && !HARMLESS_VALUES.iter().any(has_harmless_value)
+    let is_listed = PATTERNS.iter().filter(starts_alike).any(|pattern| wildcard::matches(pattern, name));
+    is_listed && !fits(HARMLESS, name) && !HARMLESS_VALUES.iter().any(has_harmless_value)
 }
 
 pub fn is_managed_by_shell(name: &str) -> bool {
-    name.starts_with("BASH") || listed(NUMERIC, name) || listed(DYNAMIC, name)
+    name.starts_with("BASH") || list_contains(NUMERIC, name) || list_contains(DYNAMIC, name)
 }

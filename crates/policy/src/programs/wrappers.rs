@@ -11,7 +11,7 @@ pub struct Wrapper {
     pub kind: Kind,
     pub form: Form,
     /// How many operands come before the command.
-    pub skips: usize,
+    pub skipped_operands: usize,
     /// Options that change the directory.
     pub directory: &'static str,
     /// Options that name a file to read.
@@ -21,9 +21,10 @@ pub struct Wrapper {
     /// Options that take all variables away.
     pub clears: &'static str,
     /// Options with which nothing is run.
-    pub inert: &'static str,
+    pub runs_nothing: &'static str,
 }
 
+/// Which of a wrapper and its command need an allow rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Does nothing of note itself, so only the command needs a rule.
@@ -36,6 +37,7 @@ pub enum Kind {
     Opaque,
 }
 
+/// How the words after a wrapper's options make up its command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     Program,
@@ -57,12 +59,12 @@ const PLAIN: Wrapper = Wrapper {
     grammar: Grammar::UNKNOWN,
     kind: Kind::Transparent,
     form: Form::Program,
-    skips: 0,
+    skipped_operands: 0,
     directory: "",
     inputs: "",
     unsets: "",
     clears: "",
-    inert: "",
+    runs_nothing: "",
 };
 const RUNNER: Wrapper = Wrapper { kind: Kind::Runner, ..PLAIN };
 
@@ -73,11 +75,11 @@ const fn options(names: &'static str, switches: &'static str, texts: &'static st
 pub fn find(program: &str, subcommand: &str) -> Option<&'static Wrapper> {
     static INDEX: LazyLock<HashMap<(&str, &str), &Wrapper>> =
         LazyLock::new(|| by_name(WRAPPERS, |entry| entry.grammar.names));
-    INDEX.get(&(program, subcommand)).map(|wrapper| &**wrapper)
+    INDEX.get(&(program, subcommand)).copied()
 }
 
 const WRAPPERS: &[Wrapper] = &[
-    Wrapper { grammar: options("command", "-p -v -V", ""), form: Form::Builtin, inert: "-v -V", ..PLAIN },
+    Wrapper { grammar: options("command", "-p -v -V", ""), form: Form::Builtin, runs_nothing: "-v -V", ..PLAIN },
     Wrapper { grammar: options("builtin", "", ""), form: Form::Builtin, ..PLAIN },
     Wrapper { grammar: options("exec nohup", "", ""), ..PLAIN },
     Wrapper {
@@ -93,14 +95,14 @@ const WRAPPERS: &[Wrapper] = &[
     },
     Wrapper {
         grammar: options("timeout", "-v --verbose --foreground --preserve-status", "-k -s --kill-after --signal"),
-        skips: 1,
+        skipped_operands: 1,
         ..PLAIN
     },
     Wrapper { grammar: options("nice", "-0 -1 -2 -3 -4 -5 -6 -7 -8 -9", "-n --adjustment"), ..PLAIN },
     Wrapper { grammar: options("ionice", "-t", "-c -n --class --classdata"), ..PLAIN },
     Wrapper { grammar: options("stdbuf", "", "-i -o -e --input --output --error"), ..PLAIN },
     Wrapper { grammar: options("setsid", "-f -w --fork --wait", ""), ..PLAIN },
-    Wrapper { grammar: options("taskset", "-c --cpu-list", ""), skips: 1, ..PLAIN },
+    Wrapper { grammar: options("taskset", "-c --cpu-list", ""), skipped_operands: 1, ..PLAIN },
     Wrapper {
         grammar: Grammar { outputs: "-o --output", ..options("time", "-p -v -a -q --verbose", "-f --format") },
         ..PLAIN
@@ -122,7 +124,7 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper { grammar: options("sudo doas", "-E -H -n -S -k", "-u -g --user"), form: Form::Variables, ..RUNNER },
     Wrapper {
         grammar: Grammar { commands: "-c --command", ..options("flock", "-n -s -x -e -o", "-w -E") },
-        skips: 1,
+        skipped_operands: 1,
         ..RUNNER
     },
     Wrapper { grammar: options("xvfb-run", "-a --auto-servernum", "-n -s --server-args"), ..RUNNER },
@@ -162,9 +164,9 @@ const WRAPPERS: &[Wrapper] = &[
         ..RUNNER
     },
     Wrapper { grammar: options("pnpm:exec yarn:exec bundle:exec pyenv:exec corepack", "", ""), ..RUNNER },
-    Wrapper { grammar: options("rustup:run", "", ""), skips: 1, ..RUNNER },
-    Wrapper { grammar: options("git:bisect", "", ""), skips: 1, ..RUNNER },
-    Wrapper { grammar: options("git:submodule", "-q --quiet", ""), skips: 1, form: Form::Joined, ..RUNNER },
+    Wrapper { grammar: options("rustup:run", "", ""), skipped_operands: 1, ..RUNNER },
+    Wrapper { grammar: options("git:bisect", "", ""), skipped_operands: 1, ..RUNNER },
+    Wrapper { grammar: options("git:submodule", "-q --quiet", ""), skipped_operands: 1, form: Form::Joined, ..RUNNER },
     Wrapper {
         grammar: options(
             "coverage:run cProfile profile yarn:run bun:run",
@@ -188,9 +190,11 @@ const WRAPPERS: &[Wrapper] = &[
     },
 ];
 
-/// Wrappers that run a command only if this is the operand that they skip.
+/// The operand without which a subcommand runs nothing: `git bisect run` and `git submodule foreach`.
 pub fn required_operand(subcommand: &str) -> Option<&'static str> {
-    [("bisect", "run"), ("submodule", "foreach")].iter().find(|(name, _)| *name == subcommand).map(|(_, word)| *word)
+    const REQUIRED: [(&str, &str); 2] = [("bisect", "run"), ("submodule", "foreach")];
+    let (_, operand) = REQUIRED.iter().find(|(name, _)| *name == subcommand)?;
+    Some(operand)
 }
 
 /// Words between a program and its subcommand: the program, the first word, and how many there are.

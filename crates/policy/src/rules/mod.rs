@@ -22,7 +22,7 @@ use crate::{
 /// The most patterns that a reason suggests.
 const MAX_HINTS: usize = 8;
 
-/// Whether something holds, where an unknown word can leave it open.
+/// Whether something holds, where an unknown word can leave it open. The order makes `min` "and", and `max` "or".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fit {
     No,
@@ -76,19 +76,23 @@ pub struct Rule {
 pub struct Match<'a> {
     pub rule: &'a Rule,
     pub fit: Fit,
-    pub spelled: Spelled,
+    pub literal_args: LiteralArgs,
 }
 
-/// The positions of the arguments that an allow rule's pattern gives without a wildcard.
+/// The positions of the arguments that an allow rule's pattern gives without a wildcard, one bit each.
 #[derive(Clone, Copy, Debug)]
-pub struct Spelled(u64);
+pub struct LiteralArgs(u64);
 
-impl Spelled {
+impl LiteralArgs {
     pub const NONE: Self = Self(0);
     pub const ALL: Self = Self(u64::MAX);
 
     fn of(positions: impl Iterator<Item = usize>) -> Self {
-        Self(positions.filter(|position| *position < 64).fold(0, |bits, position| bits | 1 << position))
+        let mut bits = 0;
+        for position in positions.filter(|position| *position < 64) {
+            bits |= 1 << position;
+        }
+        Self(bits)
     }
 
     pub fn or(self, other: Self) -> Self {
@@ -140,12 +144,13 @@ impl Rule {
     }
 
     fn matches(&self, pattern: &Pattern, invocation: &Invocation, inline: Inline) -> Option<Match<'_>> {
-        let (fit, spelled) = if self.verdict == Verdict::Allow {
-            narrow::fit(self, pattern, invocation, inline)
+        let found = if self.verdict == Verdict::Allow {
+            let (fit, literal_args) = narrow::fit(self, pattern, invocation, inline);
+            Match { rule: self, fit, literal_args }
         } else {
-            (wide::fit(self, pattern, invocation, inline), Spelled::NONE)
+            Match { rule: self, fit: wide::fit(self, pattern, invocation, inline), literal_args: LiteralArgs::NONE }
         };
-        (fit != Fit::No).then_some(Match { rule: self, fit, spelled })
+        if found.fit == Fit::No { None } else { Some(found) }
     }
 }
 
@@ -183,8 +188,8 @@ impl Rules {
 
     /// Every rule that matches the command, or might.
     pub fn matching(&self, invocation: &Invocation, inline: Inline) -> Vec<Match<'_>> {
-        let [name, major, family] = wide::names(invocation.program());
-        let names = [name, major, family, ""];
+        let [name, major, canonical_name] = wide::names(invocation.program());
+        let names = [name, major, canonical_name, ""];
         let words = WordSet::of_args(&invocation.args);
         let candidates = self.patterns_for(&names).filter(|(_, pattern)| words.may_contain(pattern.required));
         candidates.filter_map(|(rule, pattern)| rule.matches(pattern, invocation, inline)).collect()
@@ -209,7 +214,7 @@ impl Rules {
     }
 
     /// The rules about any program that one of the command's words names.
-    pub fn near(&self, invocation: &Invocation) -> Vec<&Rule> {
+    pub fn related_to(&self, invocation: &Invocation) -> Vec<&Rule> {
         let words = invocation.args.iter().take(16).filter(|word| !word.text.is_empty());
         let names: Vec<_> = words.flat_map(|word| wide::names(&word.text)).filter(|name| !name.is_empty()).collect();
         self.patterns_for(&names).map(|(rule, _)| rule).collect()

@@ -1,7 +1,7 @@
 //! How allow rules match.
 
 use super::{
-    Fit, Rule, Spelled, flags,
+    Fit, LiteralArgs, Rule, flags,
     pattern::{Pattern, PatternWord},
 };
 use crate::{
@@ -11,19 +11,19 @@ use crate::{
     paths::{self, Place, is_within},
 };
 
-/// The fit, and which arguments the pattern spells out.
-pub fn fit(rule: &Rule, pattern: &Pattern, invocation: &Invocation, inline: Inline) -> (Fit, Spelled) {
+/// The fit, and which arguments the pattern gives without a wildcard.
+pub fn fit(rule: &Rule, pattern: &Pattern, invocation: &Invocation, inline: Inline) -> (Fit, LiteralArgs) {
     match words(rule, pattern, invocation) {
-        (Fit::No, spelled) => (Fit::No, spelled),
-        (fit, spelled) => (fit.min(conditions(rule, invocation, inline)), spelled),
+        (Fit::No, literal_args) => (Fit::No, literal_args),
+        (fit, literal_args) => (fit.min(conditions(rule, invocation, inline)), literal_args),
     }
 }
 
 /// The same for the pattern alone.
-pub fn words(rule: &Rule, pattern: &Pattern, invocation: &Invocation) -> (Fit, Spelled) {
-    let Some((program, words)) = pattern.words.split_first() else { return (Fit::Yes, Spelled::NONE) };
+pub fn words(rule: &Rule, pattern: &Pattern, invocation: &Invocation) -> (Fit, LiteralArgs) {
+    let Some((program, words)) = pattern.words.split_first() else { return (Fit::Yes, LiteralArgs::NONE) };
     if !is_program(program, invocation) {
-        return (Fit::No, Spelled::NONE);
+        return (Fit::No, LiteralArgs::NONE);
     }
     let mut start = 1;
     let mut best = Fit::No;
@@ -32,11 +32,11 @@ pub fn words(rule: &Rule, pattern: &Pattern, invocation: &Invocation) -> (Fit, S
         best = best.max(sequence(words, rest, pattern.is_open));
         if best == Fit::Yes {
             let literal = words.iter().zip(start..).filter(|(word, _)| !word.has_wildcard);
-            return (best, Spelled::of(literal.map(|(_, position)| position)));
+            return (best, LiteralArgs::of(literal.map(|(_, position)| position)));
         }
         match rule.leading_options.iter().find(|option| starts_with_option(rest, option)) {
             Some(option) => start += option.len(),
-            None => return (best, Spelled::NONE),
+            None => return (best, LiteralArgs::NONE),
         }
     }
 }
@@ -66,7 +66,8 @@ fn conditions(rule: &Rule, invocation: &Invocation, inline: Inline) -> Fit {
     code.min(excepted.not()).min(stays_within(&rule.within, invocation))
 }
 
-/// A name matches only a name, which is looked up in `PATH`. A relative path matches only inside the workspace.
+/// Whether the command runs the pattern's program. A bare name matches only a bare name, which is looked up in `PATH`.
+/// A relative path matches only inside the workspace.
 fn is_program(wanted: &PatternWord, invocation: &Invocation) -> bool {
     let program = invocation.program();
     if !wanted.text.contains('/') || !program.contains('/') {
@@ -74,7 +75,7 @@ fn is_program(wanted: &PatternWord, invocation: &Invocation) -> bool {
     }
     let fits = |place: &Place| match place {
         _ if !wanted.text.starts_with('/') => {
-            let as_written = !program.starts_with('/') && !paths::climbs(program);
+            let as_written = !program.starts_with('/') && !paths::contains_dot_dot(program);
             let is_same = (as_written && wanted.resolved().matches(&paths::resolve(WORKSPACE, program)))
                 || (!place.or_below && wanted.resolved().matches(&place.path));
             is_same && is_within(&place.path, WORKSPACE)
@@ -85,6 +86,7 @@ fn is_program(wanted: &PatternWord, invocation: &Invocation) -> bool {
     invocation.cwd.resolve(program).is_some_and(|places| places.iter().all(fits))
 }
 
+/// Matches the pattern's words against the arguments, in order. With `is_open`, more arguments may follow.
 fn sequence(words: &[PatternWord], args: &[Arg], is_open: bool) -> Fit {
     let mut fit = Fit::Yes;
     for (index, wanted) in words.iter().enumerate() {
@@ -98,14 +100,18 @@ fn sequence(words: &[PatternWord], args: &[Arg], is_open: bool) -> Fit {
         }
     }
     let rest = &args[words.len()..];
-    if is_open || rest.is_empty() { fit } else { fit.min(Fit::maybe_if(rest.iter().all(Arg::is_many))) }
+    if is_open || rest.is_empty() {
+        return fit;
+    }
+    // The extra arguments rule out a match, unless each could expand to no word at all.
+    fit.min(Fit::maybe_if(rest.iter().all(Arg::is_many)))
 }
 
 fn word(wanted: &PatternWord, arg: &Arg) -> Fit {
     // `src/*` does not stand for `src/../../etc/passwd`.
     let is_path = wanted.has_wildcard && wanted.text.contains('/');
     if let Some(text) = arg.literal() {
-        return (wanted.matches(text) && !(is_path && paths::climbs(text))).into();
+        return (wanted.matches(text) && !(is_path && paths::contains_dot_dot(text))).into();
     }
     let covers = |(head, tail): (&str, &str)| {
         arg.text.starts_with(head) && arg.suffix().ends_with(tail) && !(head.is_empty() && arg.may_be_flag())
@@ -114,21 +120,26 @@ fn word(wanted: &PatternWord, arg: &Arg) -> Fit {
     if is_sure { Fit::Yes } else { Fit::maybe_if(wanted.could_match(arg)) }
 }
 
+/// Whether every path that the command names lies in one of the directories.
 fn stays_within(directories: &[String], invocation: &Invocation) -> Fit {
     if directories.is_empty() {
         return Fit::Yes;
     }
     let lies_within = |path: &Arg| {
-        // An unknown flag could carry any path.
-        let places = path.places(&invocation.cwd).filter(|_| path.gap.is_none() || !path.text.starts_with('-'));
-        let is_inside = |place: &Place| directories.iter().any(|directory| is_within(&place.path, directory));
         if path.is_no_file() {
-            Fit::Yes
-        } else {
-            places.map_or(Fit::Maybe, |places| places.iter().all(is_inside).into())
+            return Fit::Yes;
+        }
+        // An unknown flag could carry any path.
+        if path.gap.is_some() && path.text.starts_with('-') {
+            return Fit::Maybe;
+        }
+        let is_inside = |place: &Place| directories.iter().any(|directory| is_within(&place.path, directory));
+        match path.places(&invocation.cwd) {
+            Some(places) => Fit::from(places.iter().all(is_inside)),
+            None => Fit::Maybe,
         }
     };
-    let goes_home = invocation.program() == "cd" && invocation.reading.paths(&invocation.args).next().is_none();
+    let goes_home = invocation.program() == "cd" && invocation.parsed_args.paths(&invocation.args).next().is_none();
     let paths = if goes_home { vec![Arg::known(crate::HOME)] } else { invocation.paths_or_cwd() };
     if matches!(invocation.program(), "cd" | "pushd") && paths.iter().any(|path| path.is("-")) {
         return Fit::Maybe;

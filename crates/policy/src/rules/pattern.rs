@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{
     arg::Arg,
     paths::{self, HOME, WORKSPACE},
-    programs::{self, reading::Reading},
+    programs::{self, parsed_args::ParsedArgs},
     wildcard,
 };
 
@@ -43,10 +43,13 @@ impl PatternWord {
 
     /// Whether an unknown word could turn out to match.
     pub fn could_match(&self, word: &Arg) -> bool {
-        match self.text.split_once('*').zip(self.text.rsplit_once('*')).filter(|_| self.has_wildcard) {
-            Some(((head, _), (_, tail))) => word.could_have(head, tail),
-            None => word.could_be(&self.text),
+        if self.has_wildcard
+            && let Some((head, _)) = self.text.split_once('*')
+            && let Some((_, tail)) = self.text.rsplit_once('*')
+        {
+            return word.could_have(head, tail);
         }
+        word.could_be(&self.text)
     }
 
     pub fn may_be_path(&self) -> bool {
@@ -64,7 +67,8 @@ pub fn words(text: &str) -> Result<Vec<PatternWord>, String> {
     let problem = |what: &str| Err(format!("the pattern {text:?} {what}"));
     let mut words = Vec::new();
     let mut word = None::<PatternWord>;
-    let (mut quote, mut has_quoted_star) = (None, false);
+    let mut quote = None;
+    let mut has_quoted_star = false;
     for c in text.chars().chain([' ']) {
         match (quote, c) {
             (Some(open), _) if c == open => quote = None,
@@ -117,12 +121,13 @@ impl Pattern {
             return Err(format!("the pattern {text:?} must start with a program; variables go in permit.variables"));
         }
         let args: Vec<_> = words.iter().map(|word| Arg::known(&word.text)).collect();
-        let reading = Reading::of(&args, words.first().map_or("", |program| programs::family(&program.text)));
+        let parsed_args =
+            ParsedArgs::of(&args, words.first().map_or("", |program| programs::canonical_name(&program.text)));
         let value = |value: &Arg| PatternWord { text: value.text.clone(), has_wildcard: value.text.contains('*') };
         let mut flags = Vec::new();
-        for flag in &reading.flags {
+        for flag in &parsed_args.flags {
             let word = &words[flag.index];
-            let is_whole = reading.flags.iter().all(|other| other.index != flag.index || other.value.is_none());
+            let is_whole = parsed_args.flags.iter().all(|other| other.index != flag.index || other.value.is_none());
             flags.push(if is_whole {
                 (word.text.clone(), None)
             } else {
@@ -130,7 +135,7 @@ impl Pattern {
             });
         }
         flags.dedup();
-        let operands: Vec<_> = reading.operands.iter().map(|operand| words[operand.index].clone()).collect();
+        let operands: Vec<_> = parsed_args.operands.iter().map(|operand| words[operand.index].clone()).collect();
         let exact = operands.iter().filter(|word| !word.has_wildcard && !word.may_be_path());
         let required = WordSet::of(exact.map(|word| word.text.as_str()));
         Ok(Self { words, is_open, flags, operands, required })

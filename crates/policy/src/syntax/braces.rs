@@ -4,19 +4,20 @@ use std::ops::Range;
 
 use super::{
     Piece, Word,
-    parser::{Parse, Totals, unreadable},
+    parser::{ParseResult, Totals, unreadable},
 };
 
 /// What each resulting word is charged beyond its text, which bounds their number.
 const WORD_BYTES: usize = 32;
 
+/// One unquoted character, which may be brace syntax, or a whole piece that cannot be.
 #[derive(Clone, Copy)]
 enum Atom<'a> {
     Bare(char),
     Other(&'a Piece),
 }
 
-pub fn expand(word: Word, totals: &mut Totals, mut emit: impl FnMut(Word, &mut Totals)) -> Parse<()> {
+pub fn expand(word: Word, totals: &mut Totals, mut emit: impl FnMut(Word, &mut Totals)) -> ParseResult<()> {
     let has = |text: &str| word.pieces.iter().filter_map(Piece::bare).any(|bare| bare.contains(text));
     if !(has("{") && (has(",") || has(".."))) {
         emit(word, totals);
@@ -39,7 +40,7 @@ pub fn expand(word: Word, totals: &mut Totals, mut emit: impl FnMut(Word, &mut T
             None if atoms.is_empty() => {}
             None => emit(assemble(&atoms), totals),
             Some((group, choices)) => {
-                totals.decorated = true;
+                totals.has_dropped_syntax = true;
                 for choice in choices.iter().rev() {
                     let expanded = [&atoms[..group.start], choice, &atoms[group.end..]].concat();
                     totals.count_brace_bytes(expanded.iter().map(size).sum::<usize>() + WORD_BYTES)?;
@@ -72,17 +73,19 @@ fn assemble(atoms: &[Atom<'_>]) -> Word {
 type Choices<'a> = Vec<Vec<Atom<'a>>>;
 
 /// The leftmost pair of braces that expands, and what it expands to.
-fn first_group<'a>(atoms: &[Atom<'a>], totals: &mut Totals) -> Parse<Option<(Range<usize>, Choices<'a>)>> {
+fn first_group<'a>(atoms: &[Atom<'a>], totals: &mut Totals) -> ParseResult<Option<(Range<usize>, Choices<'a>)>> {
     for start in (0..atoms.len()).filter(|index| matches!(atoms[*index], Atom::Bare('{'))) {
         let inside = &atoms[start + 1..];
-        let (mut choices, mut depth, mut from) = (Vec::new(), 0, 0);
+        let mut choices = Vec::new();
+        let mut depth = 0;
+        let mut choice_start = 0;
         for (index, atom) in inside.iter().enumerate() {
             match atom {
                 Atom::Bare('{') => depth += 1,
                 Atom::Bare('}') if depth > 0 => depth -= 1,
                 Atom::Bare(sign @ (',' | '}')) if depth == 0 => {
-                    choices.push(inside[from..index].to_vec());
-                    from = index + 1;
+                    choices.push(inside[choice_start..index].to_vec());
+                    choice_start = index + 1;
                     if *sign == ',' {
                         continue;
                     }
@@ -101,7 +104,7 @@ fn first_group<'a>(atoms: &[Atom<'a>], totals: &mut Totals) -> Parse<Option<(Ran
 }
 
 /// `1..5`, `01..10`, `a..e` or `0..10..2`.
-fn sequence<'a>(atoms: &[Atom<'a>], totals: &mut Totals) -> Parse<Option<Choices<'a>>> {
+fn sequence<'a>(atoms: &[Atom<'a>], totals: &mut Totals) -> ParseResult<Option<Choices<'a>>> {
     let word = assemble(atoms);
     let [Piece::Bare(text)] = &word.pieces[..] else { return Ok(None) };
     let (first, last, step) = match text.split("..").collect::<Vec<_>>()[..] {
@@ -111,13 +114,14 @@ fn sequence<'a>(atoms: &[Atom<'a>], totals: &mut Totals) -> Parse<Option<Choices
     };
     let letter = |text: &str| text.parse::<char>().ok().filter(char::is_ascii_alphabetic).map(|c| c as i32);
     let letters = letter(first).zip(letter(last));
-    let (Some((from, to)), Ok(step)) = (letters.or(first.parse().ok().zip(last.parse().ok())), step) else {
-        return Ok(None);
-    };
+    let numbers = first.parse().ok().zip(last.parse().ok());
+    let Some((from, to)) = letters.or(numbers) else { return Ok(None) };
+    let Ok(step) = step else { return Ok(None) };
     let is_padded = |text: &str| text.trim_start_matches('-').strip_prefix('0').is_some_and(|rest| !rest.is_empty());
     let width = if is_padded(first) || is_padded(last) { first.len().max(last.len()) } else { 0 };
     let mut choices = Vec::new();
-    for distance in (0..=i64::from(from.abs_diff(to))).step_by(step.unsigned_abs().max(1) as usize) {
+    let stride = step.unsigned_abs().max(1) as usize;
+    for distance in (0..=i64::from(from.abs_diff(to))).step_by(stride) {
         totals.count_brace_bytes(width + 1)?;
         let value = i64::from(from) + if from <= to { distance } else { -distance };
         let text = match letters.and(u8::try_from(value).ok()) {

@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use super::{
-    Expansion, Groups, Operator, Parameter, Piece, Script, Subscript, Word, name_length,
-    parser::{Parse, Parser, Problem, unreadable},
+    Expansion, ExtglobGroups, Operator, Parameter, Piece, Script, Subscript, Word, name_length,
+    parser::{ParseResult, Parser, Problem, unreadable},
     words::expand_tildes,
 };
 
@@ -13,7 +13,7 @@ const FALLBACKS: [&str; 8] = [":-", ":=", ":?", ":+", "-", "=", "?", "+"];
 const EDITS: [&str; 12] = ["##", "#", "%%", "%", "//", "/#", "/%", "/", "^^", "^", ",,", ","];
 
 impl Parser<'_> {
-    pub fn expansion(&mut self, word: &mut Word, quoted: bool) -> Parse<()> {
+    pub fn expansion(&mut self, word: &mut Word, quoted: bool) -> ParseResult<()> {
         self.totals.count_word()?;
         let expansion = if self.eat("`") {
             Expansion::Command(self.backquotes(quoted)?)
@@ -40,17 +40,19 @@ impl Parser<'_> {
     }
 
     /// The commands after `$(`, `<(` or `>(`. Here-documents opened outside wait for a line that ends outside.
-    pub fn substitution(&mut self) -> Parse<Script> {
-        let outer = (std::mem::take(&mut self.pending), std::mem::replace(&mut self.in_substitution, true));
+    pub fn substitution(&mut self) -> ParseResult<Script> {
+        let outer_pending = std::mem::take(&mut self.pending);
+        let outer_in_substitution = std::mem::replace(&mut self.in_substitution, true);
         let script = self.script();
         let unfinished = !self.pending.is_empty();
-        (self.pending, self.in_substitution) = outer;
+        self.pending = outer_pending;
+        self.in_substitution = outer_in_substitution;
         let script = script?;
         self.expect(")")?;
         if unfinished { unreadable("a here-document in a substitution has no body") } else { Ok(script) }
     }
 
-    fn backquotes(&mut self, quoted: bool) -> Parse<Script> {
+    fn backquotes(&mut self, quoted: bool) -> ParseResult<Script> {
         let mut text = String::new();
         loop {
             text.push_str(self.take_until(|c| c == '`' || c == '\\'));
@@ -68,16 +70,19 @@ impl Parser<'_> {
         Ok(script)
     }
 
+    /// Reads a variable's name, a number or a special parameter such as `?`. Empty if none is next.
     fn parameter_name(&mut self, most_digits: usize) -> &str {
         let digits = self.rest.bytes().take(most_digits).take_while(u8::is_ascii_digit).count();
-        self.take(name_length(self.rest).max(digits).max(self.rest.starts_with(SPECIAL_PARAMETERS).into()))
+        let special = usize::from(self.rest.starts_with(SPECIAL_PARAMETERS));
+        let length = name_length(self.rest).max(digits).max(special);
+        self.take(length)
     }
 
     /// The inside of `${...}`.
-    fn parameter(&mut self, quoted: bool) -> Parse<Parameter> {
+    fn parameter(&mut self, quoted: bool) -> ParseResult<Parameter> {
         let has_prefix = self.rest.starts_with(['#', '!'])
             && self.rest[1..].starts_with(|c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '@' | '*'));
-        let prefix = self.take(has_prefix.into());
+        let prefix = if has_prefix { self.take(1) } else { "" };
         let is_variable = name_length(self.rest) > 0;
         let name = self.parameter_name(4).to_owned();
         let subscript = if is_variable { self.subscript()? } else { None };
@@ -94,37 +99,44 @@ impl Parser<'_> {
         Ok(Parameter { name, subscript, operator })
     }
 
-    fn subscript(&mut self) -> Parse<Option<Subscript>> {
+    fn subscript(&mut self) -> ParseResult<Option<Subscript>> {
         if let Some(all) = self.eat_any(&["[@]", "[*]"]) {
             return Ok(Some(Subscript::All(&all[1..2])));
         }
-        self.eat("[").then(|| self.arithmetic_until("]").map(Subscript::Index)).transpose()
+        if !self.eat("[") {
+            return Ok(None);
+        }
+        let index = self.arithmetic_until("]")?;
+        Ok(Some(Subscript::Index(index)))
     }
 
-    fn operator(&mut self, quoted: bool) -> Parse<Operator> {
+    fn operator(&mut self, quoted: bool) -> ParseResult<Operator> {
         Ok(if let Some(sign) = self.eat_any(&FALLBACKS) {
             Operator::Fallback(sign, self.operand(&['}'], quoted)?)
         } else if let Some(sign) = self.eat_any(&EDITS) {
             let pattern = self.operand(if sign.starts_with('/') { &['}', '/'] } else { &['}'] }, false)?;
-            if pattern.groups() == Groups::Tangled {
+            if pattern.extglob_groups() == ExtglobGroups::Unbalanced {
                 return unreadable(
                     "a pattern in `${...}` has a group and a stray parenthesis, which needs a backslash",
                 );
             }
-            let replacement = self.eat("/").then(|| self.operand(&['}'], false)).transpose()?;
+            let replacement = if self.eat("/") { Some(self.operand(&['}'], false)?) } else { None };
             Operator::Edit { sign, pattern, replacement }
         } else if self.eat(":") {
             let offset = self.arithmetic(&[':', '}'])?;
-            Operator::Slice { offset, length: self.eat(":").then(|| self.arithmetic(&['}'])).transpose()? }
+            let length = if self.eat(":") { Some(self.arithmetic(&['}'])?) } else { None };
+            Operator::Slice { offset, length }
         } else if self.eat("@") {
-            let letter = self.take_char().chars().find(char::is_ascii_alphabetic);
-            Operator::Transform(letter.map_or_else(|| self.unexpected(), Ok)?)
+            let Some(letter) = self.take_char().chars().find(char::is_ascii_alphabetic) else {
+                return self.unexpected();
+            };
+            Operator::Transform(letter)
         } else {
             Operator::Value
         })
     }
 
-    fn operand(&mut self, ends: &[char], quoted: bool) -> Parse<Word> {
+    fn operand(&mut self, ends: &[char], quoted: bool) -> ParseResult<Word> {
         let mut word = Word::default();
         while let Some(next) = self.peek().filter(|c| !ends.contains(c)) {
             match next {
@@ -142,7 +154,7 @@ impl Parser<'_> {
     }
 
     /// Reads `((expression))`, or nothing if the parentheses are those of two subshells.
-    pub fn double_parentheses(&mut self) -> Parse<Option<Word>> {
+    pub fn double_parentheses(&mut self) -> ParseResult<Option<Word>> {
         let start = self.rest;
         if !self.eat("((") {
             return Ok(None);
@@ -152,25 +164,31 @@ impl Parser<'_> {
             Err(refused @ Problem::Refused(_)) => Err(refused),
             Err(problem @ Problem::Unreadable(_)) if !self.rest.starts_with(')') => Err(problem),
             Err(Problem::Unreadable(_)) => {
+                // A single `)` stopped the expression, so these are subshells. Rewind for the caller to read them.
                 self.rest = start;
-                self.totals.count_reread().map(|()| None)
+                self.totals.count_reread()?;
+                Ok(None)
             }
         }
     }
 
-    pub fn arithmetic_until(&mut self, end: &str) -> Parse<Word> {
+    pub fn arithmetic_until(&mut self, end: &str) -> ParseResult<Word> {
         let expression = self.arithmetic(&[';'])?;
         self.expect(end)?;
         Ok(expression)
     }
 
     /// Stops at one of `ends`, or at a bracket that it did not open.
-    fn arithmetic(&mut self, ends: &[char]) -> Parse<Word> {
+    fn arithmetic(&mut self, ends: &[char]) -> ParseResult<Word> {
         self.nested(|parser| {
             let mut word = Word::default();
             let mut closers = Vec::new();
             while let Some(next) = parser.peek() {
-                let previous = word.pieces.last().map_or(Some(' '), |last| last.bare()?.chars().next_back());
+                let previous = match word.pieces.last() {
+                    Some(last) => last.bare().and_then(|text| text.chars().next_back()),
+                    None => Some(' '),
+                };
+                // What to keep of the character. Double quotes are dropped, and runs of blanks become one space.
                 let text = match next {
                     _ if closers.is_empty() && (ends.contains(&next) || next == ')' || next == ']') => break,
                     '$' | '`' => {
@@ -188,7 +206,11 @@ impl Parser<'_> {
                     _ if next.is_ascii_alphanumeric() || "_+-*/%<>=!~^&|?:,".contains(next) => &parser.rest[..1],
                     _ => return parser.unexpected(),
                 };
-                closers.extend([('(', ')'), ('[', ']')].iter().find(|(open, _)| *open == next).map(|(_, close)| close));
+                match next {
+                    '(' => closers.push(')'),
+                    '[' => closers.push(']'),
+                    _ => {}
+                }
                 if !text.is_empty() {
                     word.push_bare(text);
                 }

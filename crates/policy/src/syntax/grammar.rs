@@ -3,9 +3,9 @@
 use std::rc::Rc;
 
 use super::{
-    Arm, Assignment, Command, Connector, Item, Kind, Piece, Pipeline, RESERVED, Redirect, Script, Test, Word, is_name,
-    name_length,
-    parser::{Parse, Parser, unreadable},
+    AndOrList, Arm, Assignment, Command, Connector, Kind, Piece, Pipeline, RESERVED, Redirect, Script, Test, Word,
+    is_name, name_length,
+    parser::{ParseResult, Parser, unreadable},
 };
 
 const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
@@ -17,7 +17,7 @@ const BINARY_TESTS: [&str; 13] = ["==", "=", "!=", "=~", "-eq", "-ne", "-lt", "-
 
 impl Parser<'_> {
     /// Reads commands up to whatever closes the enclosing construct.
-    pub fn items(&mut self, script: &mut Script) -> Parse<()> {
+    pub fn items(&mut self, script: &mut Script) -> ParseResult<()> {
         loop {
             self.skip_lines()?;
             if self.rest.is_empty() || self.rest.starts_with([')', ';']) || CLOSERS.contains(&self.token()) {
@@ -27,7 +27,7 @@ impl Parser<'_> {
             let ends_arm = ARM_ENDS.iter().any(|end| self.rest.starts_with(end));
             let separator = if ends_arm { None } else { self.eat_any(&[";", "&"]) };
             item.background = separator == Some("&");
-            self.totals.decorated |= separator.is_some();
+            self.totals.has_dropped_syntax |= separator.is_some();
             script.0.push(item);
             if separator.is_none() && !self.rest.starts_with('\n') {
                 return Ok(());
@@ -35,39 +35,40 @@ impl Parser<'_> {
         }
     }
 
-    pub fn script(&mut self) -> Parse<Script> {
+    pub fn script(&mut self) -> ParseResult<Script> {
         let mut script = Script::default();
         self.nested(|parser| parser.items(&mut script))?;
         Ok(script)
     }
 
-    fn body(&mut self) -> Parse<Script> {
+    fn body(&mut self) -> ParseResult<Script> {
         let script = self.script()?;
         if script.0.is_empty() { self.unexpected() } else { Ok(script) }
     }
 
-    fn body_until(&mut self, keyword: &str) -> Parse<Script> {
+    fn body_until(&mut self, keyword: &str) -> ParseResult<Script> {
         let script = self.body()?;
         self.expect_keyword(keyword)?;
         Ok(script)
     }
 
-    fn item(&mut self) -> Parse<Item> {
+    fn item(&mut self) -> ParseResult<AndOrList> {
         let first = self.pipeline()?;
         let mut rest = Vec::new();
         while let Some(sign) = self.eat_any(&["&&", "||"]) {
             self.skip_lines()?;
-            rest.push((if sign == "&&" { Connector::And } else { Connector::Or }, self.pipeline()?));
+            let connector = if sign == "&&" { Connector::And } else { Connector::Or };
+            rest.push((connector, self.pipeline()?));
         }
-        Ok(Item { first, rest, background: false })
+        Ok(AndOrList { first, rest, background: false })
     }
 
-    fn pipeline(&mut self) -> Parse<Pipeline> {
+    fn pipeline(&mut self) -> ParseResult<Pipeline> {
         let mut pipeline = Pipeline { timer: None, negated: false, commands: Vec::new() };
         loop {
             if self.eat_keyword("!") {
                 pipeline.negated = !pipeline.negated;
-                self.totals.decorated = true;
+                self.totals.has_dropped_syntax = true;
             } else if self.eat_keyword("time") {
                 pipeline.timer = Some(if self.eat_keyword("-p") { "time -p" } else { "time" });
                 self.eat_keyword("--");
@@ -89,13 +90,14 @@ impl Parser<'_> {
         }
     }
 
-    fn command(&mut self) -> Parse<Command> {
+    fn command(&mut self) -> ParseResult<Command> {
         self.totals.count_word()?;
         if self.eat_keyword("function") {
             self.skip_blanks();
             let name = self.take(self.token().len());
             return self.function(name);
         }
+        // `name (` starts the definition of a function.
         let token = self.token();
         if !token.is_empty() && !token.contains(['=', '$', '`', '"', '\'', '\\']) && !RESERVED.contains(&token) {
             let after = self.rest[token.len()..].trim_start_matches([' ', '\t']);
@@ -104,10 +106,13 @@ impl Parser<'_> {
                 return self.function(token);
             }
         }
-        self.compound()?.map_or_else(|| self.simple(), Ok)
+        match self.compound()? {
+            Some(command) => Ok(command),
+            None => self.simple(),
+        }
     }
 
-    fn function(&mut self, name: &str) -> Parse<Command> {
+    fn function(&mut self, name: &str) -> ParseResult<Command> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-:.".contains(c);
         if name.is_empty() || name.starts_with('-') || !name.chars().all(is_plain) || RESERVED.contains(&name) {
             return unreadable("a function has an unusual name");
@@ -122,7 +127,7 @@ impl Parser<'_> {
         Ok(Command { kind: Kind::Function { name: name.to_owned(), body: Rc::new(body) }, redirects: Vec::new() })
     }
 
-    fn compound(&mut self) -> Parse<Option<Command>> {
+    fn compound(&mut self) -> ParseResult<Option<Command>> {
         let kind = if let Some(expression) = self.double_parentheses()? {
             Kind::Arithmetic(expression)
         } else if self.eat("(") {
@@ -154,22 +159,25 @@ impl Parser<'_> {
         Ok(Some(Command { kind, redirects }))
     }
 
-    fn conditional(&mut self) -> Parse<Kind> {
+    fn conditional(&mut self) -> ParseResult<Kind> {
         let mut branches = Vec::new();
         while branches.is_empty() || self.eat_keyword("elif") {
-            branches.push((self.body_until("then")?, self.body()?));
+            let condition = self.body_until("then")?;
+            let body = self.body()?;
+            branches.push((condition, body));
         }
-        let otherwise = self.eat_keyword("else").then(|| self.body()).transpose()?;
+        let otherwise = if self.eat_keyword("else") { Some(self.body()?) } else { None };
         self.expect_keyword("fi")?;
         Ok(Kind::If { branches, otherwise })
     }
 
-    fn for_loop(&mut self) -> Parse<Kind> {
+    fn for_loop(&mut self) -> ParseResult<Kind> {
         self.skip_blanks();
         if self.eat("((") {
-            let (start, condition) = (self.arithmetic_until(";")?, self.arithmetic_until(";")?);
+            let start = self.arithmetic_until(";")?;
+            let condition = self.arithmetic_until(";")?;
             let step = self.arithmetic_until("))")?;
-            return Ok(Kind::Count { start, condition, step, body: self.loop_body()? });
+            return Ok(Kind::ArithmeticFor { start, condition, step, body: self.loop_body()? });
         }
         if !is_name(self.token()) {
             return self.unexpected();
@@ -185,7 +193,7 @@ impl Parser<'_> {
         Ok(Kind::For { name, words, body: self.loop_body()? })
     }
 
-    fn loop_body(&mut self) -> Parse<Script> {
+    fn loop_body(&mut self) -> ParseResult<Script> {
         self.skip_blanks();
         self.eat(";");
         self.skip_lines()?;
@@ -196,7 +204,7 @@ impl Parser<'_> {
         self.body_until("done")
     }
 
-    fn case(&mut self) -> Parse<Kind> {
+    fn case(&mut self) -> ParseResult<Kind> {
         let subject = self.required_word()?.into_unsplit();
         self.skip_lines()?;
         self.expect_keyword("in")?;
@@ -222,7 +230,7 @@ impl Parser<'_> {
         }
     }
 
-    fn tests(&mut self) -> Parse<Vec<Test>> {
+    fn tests(&mut self) -> ParseResult<Vec<Test>> {
         let mut tests = Vec::new();
         let mut open = 0_usize;
         loop {
@@ -252,9 +260,11 @@ impl Parser<'_> {
         }
     }
 
-    fn test(&mut self) -> Parse<Test> {
+    fn test(&mut self) -> ParseResult<Test> {
         if self.token().strip_prefix('-').is_some_and(|letter| letter.len() == 1 && UNARY_TESTS.contains(letter)) {
-            return Ok(Test::Unary(self.take(2).to_owned(), self.required_word()?.into_unsplit()));
+            let sign = self.take(2).to_owned();
+            let operand = self.required_word()?.into_unsplit();
+            return Ok(Test::Unary(sign, operand));
         }
         let left = self.required_word()?.into_unsplit();
         let sign = BINARY_TESTS.into_iter().find(|sign| self.eat_keyword(sign)).or_else(|| self.eat_any(&["<", ">"]));
@@ -265,8 +275,10 @@ impl Parser<'_> {
         })
     }
 
-    fn simple(&mut self) -> Parse<Command> {
-        let (mut assignments, mut words, mut redirects) = (Vec::new(), Vec::<Word>::new(), Vec::new());
+    fn simple(&mut self) -> ParseResult<Command> {
+        let mut assignments = Vec::new();
+        let mut words: Vec<Word> = Vec::new();
+        let mut redirects = Vec::new();
         let start = self.rest.len();
         loop {
             if self.redirect(&mut redirects)? {
@@ -296,20 +308,20 @@ impl Parser<'_> {
         Some(name + sign.len())
     }
 
-    fn assignment(&mut self) -> Parse<Option<Assignment>> {
+    fn assignment(&mut self) -> ParseResult<Option<Assignment>> {
         let length = name_length(self.rest);
         let indexed = length > 0 && self.rest[length..].starts_with('[');
         if !indexed && self.assignment_sign().is_none() {
             return Ok(None);
         }
         let name = self.take(length).to_owned();
-        let index = self.eat("[").then(|| self.arithmetic_until("]")).transpose()?;
+        let index = if self.eat("[") { Some(self.arithmetic_until("]")?) } else { None };
         let append = self.eat("+");
         self.expect("=")?;
         Ok(Some(Assignment { name, index, append, value: self.value()? }))
     }
 
-    fn declaration(&mut self) -> Parse<Word> {
+    fn declaration(&mut self) -> ParseResult<Word> {
         let name = self.take(self.assignment_sign().unwrap_or(0)).to_owned();
         let mut word = self.value()?;
         word.pieces.insert(0, Piece::Bare(name));
@@ -317,7 +329,7 @@ impl Parser<'_> {
         Ok(word)
     }
 
-    fn value(&mut self) -> Parse<Word> {
+    fn value(&mut self) -> ParseResult<Word> {
         if !self.eat("(") {
             return Ok(self.word_with_tildes(true)?.into_unsplit());
         }
@@ -330,7 +342,9 @@ impl Parser<'_> {
         }
         self.expect(")")?;
         // Bash evaluates the subscript in `[i]=value`, twice.
-        if elements.iter().any(|word| word.pieces.first().and_then(Piece::bare).is_some_and(|t| t.starts_with('['))) {
+        let has_subscript =
+            |word: &Word| word.pieces.first().and_then(Piece::bare).is_some_and(|text| text.starts_with('['));
+        if elements.iter().any(has_subscript) {
             return unreadable("an array has explicit subscripts");
         }
         if self.token().is_empty() { Ok(Word::of(vec![Piece::Array(elements)])) } else { self.unexpected() }

@@ -35,7 +35,7 @@ impl Problem {
     }
 }
 
-pub type Parse<T> = Result<T, Problem>;
+pub type ParseResult<T> = Result<T, Problem>;
 
 #[derive(Debug)]
 pub struct Parsed {
@@ -43,7 +43,7 @@ pub struct Parsed {
     pub script: Script,
     pub problem: Option<Problem>,
     /// Whether the text used syntax that leaves no trace in the tree: a comment, a `;` or braces.
-    pub decorated: bool,
+    pub has_dropped_syntax: bool,
 }
 
 /// Parses text found `depth` levels deep, numbering its words after `last_id`.
@@ -61,17 +61,18 @@ pub fn parse(text: &str, depth: usize, last_id: &mut WordId) -> Parsed {
         problem.or_else(|| has_marks.then(|| Problem::Unreadable("it contains the byte 0x01 or 0x7f".to_owned())))
     };
     *last_id = totals.last_id;
-    Parsed { script, problem, decorated: totals.decorated }
+    Parsed { script, problem, has_dropped_syntax: totals.has_dropped_syntax }
 }
 
-/// Shared with the parsers of backquotes and here-documents.
+/// Counts that are held to limits over the whole text, so they are shared with the parsers of backquotes and
+/// here-documents.
 #[derive(Default)]
 pub struct Totals {
     last_id: WordId,
     words: usize,
     rereads: usize,
     brace_bytes: usize,
-    pub decorated: bool,
+    pub has_dropped_syntax: bool,
 }
 
 impl Totals {
@@ -80,23 +81,23 @@ impl Totals {
         self.last_id
     }
 
-    pub fn count_word(&mut self) -> Parse<()> {
+    pub fn count_word(&mut self) -> ParseResult<()> {
         self.words += 1;
         if self.words > MAX_WORDS { Err(Problem::too_many_words()) } else { Ok(()) }
     }
 
-    pub fn count_reread(&mut self) -> Parse<()> {
+    pub fn count_reread(&mut self) -> ParseResult<()> {
         self.rereads += 1;
         if self.rereads > MAX_REREADS { unreadable("it has too many ambiguous `((`") } else { Ok(()) }
     }
 
-    pub fn count_brace_bytes(&mut self, bytes: usize) -> Parse<()> {
+    pub fn count_brace_bytes(&mut self, bytes: usize) -> ParseResult<()> {
         self.brace_bytes = self.brace_bytes.saturating_add(bytes);
         if self.brace_bytes > MAX_BRACE_BYTES { unreadable("its braces expand to too much") } else { Ok(()) }
     }
 }
 
-pub fn unreadable<T>(why: impl fmt::Display) -> Parse<T> {
+pub fn unreadable<T>(why: impl fmt::Display) -> ParseResult<T> {
     Err(Problem::Unreadable(why.to_string()))
 }
 
@@ -109,6 +110,7 @@ pub struct Parser<'a> {
     pub rest: &'a str,
     pub depth: usize,
     pub totals: &'a mut Totals,
+    /// Here-documents whose bodies start after this line.
     pub pending: Vec<PendingDocument>,
     pub in_substitution: bool,
 }
@@ -118,13 +120,13 @@ impl<'a> Parser<'a> {
         Self { rest: text, depth, totals, pending: Vec::new(), in_substitution: false }
     }
 
-    pub fn whole(&mut self, script: &mut Script) -> Parse<()> {
+    pub fn whole(&mut self, script: &mut Script) -> ParseResult<()> {
         self.items(script)?;
         if self.rest.is_empty() { self.read_documents() } else { self.unexpected() }
     }
 
     /// Every recursive path in the parser passes through here.
-    pub fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Parse<T>) -> Parse<T> {
+    pub fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> ParseResult<T>) -> ParseResult<T> {
         if self.depth >= MAX_DEPTH {
             return Err(Problem::too_deep());
         }
@@ -152,15 +154,18 @@ impl<'a> Parser<'a> {
         self.take(self.rest.find(stop).unwrap_or(self.rest.len()))
     }
 
+    /// Consumes `text` if it is next, and says whether it was.
     pub fn eat(&mut self, text: &str) -> bool {
-        self.rest.strip_prefix(text).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(text) else { return false };
+        self.rest = rest;
+        true
     }
 
     pub fn eat_any(&mut self, choices: &[&'static str]) -> Option<&'static str> {
         choices.iter().copied().find(|choice| self.eat(choice))
     }
 
-    pub fn expect(&mut self, text: &str) -> Parse<()> {
+    pub fn expect(&mut self, text: &str) -> ParseResult<()> {
         if self.eat(text) { Ok(()) } else { self.missing(text) }
     }
 
@@ -176,7 +181,7 @@ impl<'a> Parser<'a> {
         self.token() == keyword && self.eat(keyword)
     }
 
-    pub fn expect_keyword(&mut self, keyword: &str) -> Parse<()> {
+    pub fn expect_keyword(&mut self, keyword: &str) -> ParseResult<()> {
         if self.eat_keyword(keyword) { Ok(()) } else { self.missing(keyword) }
     }
 
@@ -184,12 +189,12 @@ impl<'a> Parser<'a> {
     pub fn skip_blanks(&mut self) {
         while self.eat_any(&[" ", "\t", "\\\n"]).is_some() {}
         if self.rest.starts_with('#') {
-            self.totals.decorated = true;
+            self.totals.has_dropped_syntax = true;
             self.take_until(|c| c == '\n');
         }
     }
 
-    pub fn skip_lines(&mut self) -> Parse<()> {
+    pub fn skip_lines(&mut self) -> ParseResult<()> {
         self.skip_blanks();
         while self.eat("\n") {
             self.read_documents()?;
@@ -198,11 +203,11 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    pub fn missing<T>(&self, what: &str) -> Parse<T> {
+    pub fn missing<T>(&self, what: &str) -> ParseResult<T> {
         unreadable(format_args!("`{what}` is missing {}", self.place()))
     }
 
-    pub fn unexpected<T>(&self) -> Parse<T> {
+    pub fn unexpected<T>(&self) -> ParseResult<T> {
         unreadable(format_args!("its syntax is wrong or unsupported {}", self.place()))
     }
 

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Access, Arm, Assignment, Command, Connector, Item, Kind, Piece, Pipeline, Redirect, Script, Target, Test, Word,
-    WordId, is_name,
+    Access, AndOrList, Arm, Assignment, Command, Connector, Kind, Piece, Pipeline, Redirect, Script, Target, Test,
+    Word, WordId, is_name,
 };
 
 /// Bash refuses a line with more than 16.
@@ -38,7 +38,9 @@ impl<'a> Printer<'a> {
             let is_last = index + 1 == script.0.len();
             self.item(item);
             if self.pending.is_empty() {
-                self.push(if is_last { "" } else { separator(item) });
+                if !is_last {
+                    self.push(separator(item));
+                }
                 continue;
             }
             for document in std::mem::take(&mut self.pending) {
@@ -57,6 +59,7 @@ impl<'a> Printer<'a> {
         self.text.push_str(text);
     }
 
+    /// Prints syntax that only bash has.
     pub(super) fn push_bash(&mut self, text: &str) {
         self.needs_bash = true;
         self.push(text);
@@ -65,7 +68,9 @@ impl<'a> Printer<'a> {
     pub(super) fn list(&mut self, script: &Script) {
         for (index, item) in script.0.iter().enumerate() {
             self.item(item);
-            self.push(if index + 1 == script.0.len() { "" } else { separator(item) });
+            if index + 1 < script.0.len() {
+                self.push(separator(item));
+            }
         }
     }
 
@@ -76,7 +81,7 @@ impl<'a> Printer<'a> {
         self.push(script.0.last().map_or("", separator));
     }
 
-    fn item(&mut self, item: &Item) {
+    fn item(&mut self, item: &AndOrList) {
         self.pipeline(&item.first);
         for (connector, pipeline) in &item.rest {
             self.push(match connector {
@@ -85,19 +90,27 @@ impl<'a> Printer<'a> {
             });
             self.pipeline(pipeline);
         }
-        self.push(if item.background { " &" } else { "" });
+        if item.background {
+            self.push(" &");
+        }
     }
 
     fn pipeline(&mut self, pipeline: &Pipeline) {
         if let Some(timer) = pipeline.timer {
             // Bash 5.2 does not see the keyword at the very start of a substitution.
-            self.push(if self.text.ends_with('(') { ":; " } else { "" });
+            if self.text.ends_with('(') {
+                self.push(":; ");
+            }
             self.push_bash(timer);
             self.push(" ");
         }
-        self.push(if pipeline.negated { "! " } else { "" });
+        if pipeline.negated {
+            self.push("! ");
+        }
         for (index, command) in pipeline.commands.iter().enumerate() {
-            self.push(if index > 0 { " | " } else { "" });
+            if index > 0 {
+                self.push(" | ");
+            }
             self.command(command);
         }
     }
@@ -106,7 +119,9 @@ impl<'a> Printer<'a> {
         let start = self.text.len();
         self.kind(&command.kind);
         for redirect in &command.redirects {
-            self.push(if self.text.len() > start { " " } else { "" });
+            if self.text.len() > start {
+                self.push(" ");
+            }
             self.redirect(redirect);
         }
     }
@@ -144,7 +159,7 @@ impl<'a> Printer<'a> {
                 self.push("; ");
                 self.loop_body(body);
             }
-            Kind::Count { start, condition, step, body } => {
+            Kind::ArithmeticFor { start, condition, step, body } => {
                 self.push_bash("for ((");
                 for (expression, end) in [(start, ";"), (condition, ";"), (step, ")); ")] {
                     self.arithmetic(expression);
@@ -174,7 +189,10 @@ impl<'a> Printer<'a> {
 
     fn simple(&mut self, assignments: &[Assignment], words: &[Word]) {
         for (position, Assignment { name, index, append, value }) in assignments.iter().enumerate() {
-            self.text.extend([if position > 0 { " " } else { "" }, name]);
+            if position > 0 {
+                self.push(" ");
+            }
+            self.push(name);
             if let Some(index) = index {
                 self.subscript(index);
             }
@@ -185,7 +203,9 @@ impl<'a> Printer<'a> {
             self.word(value);
         }
         if let Some((program, arguments)) = words.split_first() {
-            self.push(if assignments.is_empty() { "" } else { " " });
+            if !assignments.is_empty() {
+                self.push(" ");
+            }
             self.program(program);
             self.arguments(arguments);
         }
@@ -237,9 +257,11 @@ impl<'a> Printer<'a> {
             Target::File(Access::ReadWrite, _) => "<> ",
             Target::Duplicate(_) | Target::Close if *descriptor == 0 => "<&",
             Target::Duplicate(_) | Target::Close => ">&",
-            Target::Document(_) | Target::Line(_) => "<",
+            Target::HereDocument(_) | Target::HereString(_) => "<",
         };
-        if *descriptor != u16::from(sign.starts_with('>')) {
+        // Without a number, `<` means descriptor 0 and `>` means 1.
+        let implied_descriptor = u16::from(sign.starts_with('>'));
+        if *descriptor != implied_descriptor {
             self.needs_bash |= *descriptor > 9;
             self.push(&descriptor.to_string());
         }
@@ -255,19 +277,19 @@ impl<'a> Printer<'a> {
                 self.push(&source.to_string());
             }
             Target::Close => self.push("-"),
-            Target::Document(body) => self.document(body.get().map_or(&[], |body| &body.pieces)),
-            Target::Line(word) => {
+            Target::HereDocument(body) => self.document(body.get().map_or(&[], |body| &body.pieces)),
+            Target::HereString(word) => {
                 self.push_bash("<< ");
                 self.word(word);
             }
         }
     }
 
-    /// Continues after the first `<`.
+    /// Prints a here-document's operator, whose first `<` is printed already, and queues its body.
     fn document(&mut self, body: &[Piece]) {
         let is_simple = body.iter().all(|piece| piece.text().is_some() || piece.is_plain_variable());
         if !is_simple || self.substitution_depth > 0 || self.pending.len() >= MAX_PENDING_DOCUMENTS {
-            return self.document_as_line(body);
+            return self.document_as_here_string(body);
         }
         let expands = body.iter().any(Piece::is_plain_variable);
         let mut inner = Printer::new(self.rewrites);
@@ -283,7 +305,8 @@ impl<'a> Printer<'a> {
         self.pending.push(inner.text + &delimiter);
     }
 
-    fn document_as_line(&mut self, body: &[Piece]) {
+    /// Prints the body as a here-string or, if it is empty, as input from `/dev/null`.
+    fn document_as_here_string(&mut self, body: &[Piece]) {
         let mut line = Word::of(body.to_vec());
         // A here-string supplies the last newline itself.
         if let Some(Piece::Quoted(text)) = line.pieces.last_mut()
@@ -297,7 +320,7 @@ impl<'a> Printer<'a> {
     }
 }
 
-fn separator(item: &Item) -> &'static str {
+fn separator(item: &AndOrList) -> &'static str {
     if item.background { " " } else { "; " }
 }
 

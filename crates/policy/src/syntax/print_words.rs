@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt::Write};
 
-use super::{Expansion, Groups, Operator, Parameter, Piece, Printer, RESERVED, Script, Subscript, Word};
+use super::{Expansion, ExtglobGroups, Operator, Parameter, Piece, Printer, RESERVED, Script, Subscript, Word};
 
 const ESCAPED_IN_QUOTES: [char; 4] = ['$', '`', '\\', '"'];
 
@@ -38,7 +38,10 @@ impl Printer<'_> {
             Some(text) => self.push(&quote(&text)),
             None => {
                 let bare = word.pieces.first().and_then(Piece::bare);
-                self.push(if bare.is_some_and(|text| text.contains(['=', '['])) { "''" } else { "" });
+                // Empty quotes in front keep the word from being read as an assignment.
+                if bare.is_some_and(|text| text.contains(['=', '['])) {
+                    self.push("''");
+                }
                 self.word(word);
             }
         }
@@ -83,6 +86,7 @@ impl Printer<'_> {
                 rest => rest,
             };
         }
+        // Neighbouring quoted pieces share one pair of double quotes.
         let merges = |piece: &Piece| is_quoted(piece) && piece.text() != Some("");
         for run in pieces.chunk_by(|left, right| merges(left) && merges(right)) {
             match run {
@@ -224,7 +228,10 @@ impl Printer<'_> {
             Operator::Edit { sign, pattern, replacement } => {
                 self.needs_bash |= !sign.starts_with(['#', '%']);
                 self.push(sign);
-                self.unquoted_operand(pattern, if pattern.groups() == Groups::Plain { "(|)" } else { "" });
+                self.unquoted_operand(
+                    pattern,
+                    if pattern.extglob_groups() == ExtglobGroups::Plain { "(|)" } else { "" },
+                );
                 if let Some(replacement) = replacement {
                     self.push("/");
                     // From bash 5.2, `&` stands for what matched.
@@ -250,9 +257,14 @@ impl Printer<'_> {
             };
             let is_live =
                 |c| piece.bare().is_some() && (is_safe(c) || is_glob_syntax(c) || c == ' ' || also_live.contains(c));
-            self.push(if text.is_empty() { "\"\"" } else { "" });
+            if text.is_empty() {
+                self.push("\"\"");
+            }
             for (index, line) in text.split('\n').enumerate() {
-                self.push(if index > 0 { "\"\n\"" } else { "" });
+                // A backslash would remove a newline, so that is quoted instead.
+                if index > 0 {
+                    self.push("\"\n\"");
+                }
                 self.escaped(line, |c| c.is_ascii() && !c.is_ascii_alphanumeric() && !is_live(c));
             }
         }

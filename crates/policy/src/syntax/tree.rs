@@ -3,11 +3,11 @@
 use std::{borrow::Cow, cell::OnceCell, rc::Rc};
 
 #[derive(Debug, Default)]
-pub struct Script(pub Vec<Item>);
+pub struct Script(pub Vec<AndOrList>);
 
 /// Pipelines joined by `&&` and `||`.
 #[derive(Debug)]
-pub struct Item {
+pub struct AndOrList {
     pub first: Pipeline,
     pub rest: Vec<(Connector, Pipeline)>,
     pub background: bool,
@@ -41,7 +41,7 @@ pub enum Kind {
     If { branches: Vec<(Script, Script)>, otherwise: Option<Script> },
     While { until: bool, condition: Script, body: Script },
     For { name: String, words: Vec<Word>, body: Script },
-    Count { start: Word, condition: Word, step: Word, body: Script },
+    ArithmeticFor { start: Word, condition: Word, step: Word, body: Script },
     Case { subject: Word, arms: Vec<Arm> },
     Function { name: String, body: Rc<Command> },
     Arithmetic(Word),
@@ -83,9 +83,10 @@ pub enum Target {
     File(Access, Word),
     Duplicate(u16),
     Close,
-    /// Filled in when the parser reaches the end of the line.
-    Document(Rc<OnceCell<Word>>),
-    Line(Word),
+    /// `<<`. The body is filled in when the parser reaches the end of the line.
+    HereDocument(Rc<OnceCell<Word>>),
+    /// `<<<`.
+    HereString(Word),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,11 +131,12 @@ pub enum Piece {
 
 /// Whether a pattern has what `extglob` reads as groups, such as `+(a|b)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Groups {
+pub enum ExtglobGroups {
     None,
     /// Every unquoted parenthesis opens or closes one, so none can start or end a substitution.
     Plain,
-    Tangled,
+    /// There is a group, and also a parenthesis that belongs to none.
+    Unbalanced,
 }
 
 #[derive(Debug)]
@@ -183,12 +185,12 @@ impl Script {
     pub fn of_words(words: Vec<Word>) -> Self {
         let command = Command { kind: Kind::Simple { assignments: Vec::new(), words }, redirects: Vec::new() };
         let first = Pipeline { timer: None, negated: false, commands: vec![command] };
-        Self(vec![Item { first, rest: Vec::new(), background: false }])
+        Self(vec![AndOrList { first, rest: Vec::new(), background: false }])
     }
 
     /// The commands, if the script is one pipeline and nothing more.
     pub fn as_pipeline(&self) -> Option<&[Command]> {
-        let [Item { first, rest, background: false }] = &self.0[..] else { return None };
+        let [AndOrList { first, rest, background: false }] = &self.0[..] else { return None };
         (rest.is_empty() && first.timer.is_none() && !first.negated).then_some(&first.commands)
     }
 
@@ -254,21 +256,26 @@ impl Word {
         })
     }
 
-    pub fn groups(&self) -> Groups {
-        let (mut depth, mut has_closed, mut has_stray) = (0_usize, false, false);
+    pub fn extglob_groups(&self) -> ExtglobGroups {
+        let mut depth = 0_usize;
+        let mut has_closed = false;
+        let mut has_stray = false;
         for text in self.pieces.iter().filter_map(Piece::bare) {
             for (index, sign) in text.match_indices(['(', ')']) {
                 match sign {
                     "(" if text[..index].ends_with(['?', '*', '+', '@', '!']) => depth += 1,
-                    ")" if depth > 0 => (depth, has_closed) = (depth - 1, true),
+                    ")" if depth > 0 => {
+                        depth -= 1;
+                        has_closed = true;
+                    }
                     _ => has_stray = true,
                 }
             }
         }
         match (has_closed, has_stray || depth > 0) {
-            (false, _) => Groups::None,
-            (true, false) => Groups::Plain,
-            (true, true) => Groups::Tangled,
+            (false, _) => ExtglobGroups::None,
+            (true, false) => ExtglobGroups::Plain,
+            (true, true) => ExtglobGroups::Unbalanced,
         }
     }
 

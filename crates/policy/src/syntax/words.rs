@@ -4,12 +4,12 @@ use std::rc::Rc;
 
 use super::{
     Piece, Word, braces,
-    parser::{Parse, Parser, ends_word, unreadable},
+    parser::{ParseResult, Parser, ends_word, unreadable},
 };
 
 impl Parser<'_> {
     /// Reads one word of source, which braces can make into several. False if no word is next.
-    pub fn arguments(&mut self, words: &mut Vec<Word>) -> Parse<bool> {
+    pub fn arguments(&mut self, words: &mut Vec<Word>) -> ParseResult<bool> {
         self.skip_blanks();
         let looks_assigned = self.assignment_sign().is_some();
         let word = self.word()?;
@@ -22,17 +22,17 @@ impl Parser<'_> {
         Ok(true)
     }
 
-    pub fn required_word(&mut self) -> Parse<Word> {
+    pub fn required_word(&mut self) -> ParseResult<Word> {
         self.skip_blanks();
         let word = self.word_with_tildes(false)?;
         if word.pieces.is_empty() { self.unexpected() } else { Ok(word) }
     }
 
-    pub fn word_with_tildes(&mut self, assigned: bool) -> Parse<Word> {
+    pub fn word_with_tildes(&mut self, assigned: bool) -> ParseResult<Word> {
         Ok(expand_tildes(self.word()?, assigned))
     }
 
-    fn word(&mut self) -> Parse<Word> {
+    fn word(&mut self) -> ParseResult<Word> {
         let mut word = Word::default();
         while let Some(next) = self.peek() {
             if self.process_substitution(&mut word)? || self.quote_or_expansion(&mut word)? {
@@ -49,14 +49,14 @@ impl Parser<'_> {
         Ok(word)
     }
 
-    pub fn process_substitution(&mut self, word: &mut Word) -> Parse<bool> {
+    pub fn process_substitution(&mut self, word: &mut Word) -> ParseResult<bool> {
         let Some(sign) = self.eat_any(&["<(", ">("]) else { return Ok(false) };
         word.pieces.push(Piece::Process { writes: sign == ">(", script: Rc::new(self.substitution()?) });
         Ok(true)
     }
 
     /// The right side of `=~`, where parentheses and bars belong to the word.
-    pub fn regex(&mut self) -> Parse<Word> {
+    pub fn regex(&mut self) -> ParseResult<Word> {
         self.skip_blanks();
         let mut word = Word::default();
         let mut open = 0_usize;
@@ -82,7 +82,7 @@ impl Parser<'_> {
     }
 
     /// Reads whatever a backslash, a quote or a dollar starts outside double quotes. False if none is next.
-    pub fn quote_or_expansion(&mut self, word: &mut Word) -> Parse<bool> {
+    pub fn quote_or_expansion(&mut self, word: &mut Word) -> ParseResult<bool> {
         if !self.rest.starts_with(['\\', '\'', '"', '$', '`']) {
             return Ok(false);
         }
@@ -108,7 +108,7 @@ impl Parser<'_> {
     }
 
     /// The inside of double quotes or, with no `end`, of a here-document.
-    pub fn quoted_text(&mut self, word: &mut Word, end: Option<char>) -> Parse<()> {
+    pub fn quoted_text(&mut self, word: &mut Word, end: Option<char>) -> ParseResult<()> {
         loop {
             match self.peek() {
                 next if next == end => {
@@ -134,7 +134,7 @@ impl Parser<'_> {
     }
 
     /// The inside of `$'...'`.
-    fn escaped_string(&mut self, word: &mut Word) -> Parse<()> {
+    fn escaped_string(&mut self, word: &mut Word) -> ParseResult<()> {
         let mut bytes = Vec::new();
         loop {
             bytes.extend(self.take_until(|c| c == '\'' || c == '\\').bytes());
@@ -152,8 +152,11 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn escape(&mut self, bytes: &mut Vec<u8>) -> Parse<()> {
-        const NAMED: (&str, &[u8]) = ("abeEfnrtv\\'\"?", b"\x07\x08\x1b\x1b\x0c\n\r\t\x0b\\'\"?");
+    /// Reads what follows a backslash in `$'...'`.
+    fn escape(&mut self, bytes: &mut Vec<u8>) -> ParseResult<()> {
+        // Each letter stands for the byte at the same position.
+        const LETTERS: &str = "abeEfnrtv\\'\"?";
+        const BYTES: &[u8] = b"\x07\x08\x1b\x1b\x0c\n\r\t\x0b\\'\"?";
         if let Some(value) = self.number(8, 3) {
             bytes.push(value.to_le_bytes()[0]);
             return Ok(());
@@ -164,7 +167,7 @@ impl Parser<'_> {
             "u" => self.number(16, 4),
             "U" => self.number(16, 8),
             "c" | "" => return unreadable("it has an unusual escape in `$'...'`"),
-            _ => NAMED.0.find(letter).map(|index| NAMED.1[index].into()),
+            _ => LETTERS.find(letter).map(|index| BYTES[index].into()),
         };
         match (letter, value.and_then(char::from_u32)) {
             ("x", Some(byte)) => bytes.push(u32::from(byte).to_le_bytes()[0]),
@@ -193,9 +196,15 @@ pub fn expand_tildes(word: Word, assigned: bool) -> Word {
             continue;
         };
         for (position, part) in text.split_inclusive(|c| assigned && (c == ':' || c == '=')).enumerate() {
-            let end = part.find(|c| c == '/' || (assigned && c == ':')).or((index + 1 == count).then_some(part.len()));
             let starts_word = index == 0 && position == 0;
-            let (prefix, rest) = part.split_at(end.filter(|_| starts_word || position > 0).unwrap_or(0));
+            let may_expand = starts_word || position > 0;
+            // The prefix, such as `~` or `~user`, must end in this unquoted text or with the word.
+            let prefix_end = match part.find(|c| c == '/' || (assigned && c == ':')) {
+                Some(end) if may_expand => end,
+                None if may_expand && index + 1 == count => part.len(),
+                Some(_) | None => 0,
+            };
+            let (prefix, rest) = part.split_at(prefix_end);
             let is_user = |name: &str| name.starts_with(char::is_alphabetic) && super::is_name(&name.replace('-', "_"));
             match prefix.strip_prefix('~') {
                 Some("") => expanded.pieces.push(Piece::variable("HOME", true)),

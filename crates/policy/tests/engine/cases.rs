@@ -34,7 +34,11 @@ fn assert_verdicts(table: &str) {
     let mut wrong = Vec::new();
     for (policy, expected, command) in &rows {
         let decision = judge(&named(policy), command);
-        if *expected != decision.verdict.to_string() && (expected != "stopped" || decision.verdict == Verdict::Allow) {
+        let is_right = match expected.as_str() {
+            "stopped" => decision.verdict != Verdict::Allow,
+            verdict => verdict == decision.verdict.to_string(),
+        };
+        if !is_right {
             wrong.push(format!("{policy}: expected {expected}: {command:?}: {}", decision.reason));
         }
     }
@@ -54,7 +58,8 @@ fn evasions_are_stopped_and_their_harmless_twins_are_not() {
 
 #[test]
 fn coding_lets_routine_commands_through_and_denies_none() {
-    let (coding, commands) = (named("coding"), routine::commands());
+    let coding = named("coding");
+    let commands = routine::commands();
     let decisions = commands.iter().map(|command| (command, judge(&coding, command)));
     let stopped: Vec<_> = decisions.filter(|(_, decision)| decision.verdict != Verdict::Allow).collect();
     for (command, decision) in &stopped {
@@ -74,7 +79,8 @@ fn open_runs_every_case() {
 
 #[test]
 fn printing_settles_and_keeps_the_verdict() {
-    let (open, coding) = (named("open"), named("coding"));
+    let open = named("open");
+    let coding = named("coding");
     for command in all_commands() {
         let Some(Run::Script { text, .. }) = judge(&open, &command).run else { continue };
         let again = judge(&open, &text).normalized;

@@ -7,7 +7,7 @@ use thimble_policy::{
     Verdict::{self, Allow, Ask, Deny},
 };
 
-use crate::support::{judge, named, policy, strings, written};
+use crate::support::{from_spec, judge, named, policy, strings};
 
 fn assert_verdicts(policies: &Policies, table: &[(&str, Verdict)]) {
     let got: Vec<_> = table.iter().map(|(command, _)| (*command, judge(policies, command).verdict)).collect();
@@ -226,7 +226,7 @@ fn a_refusing_policy_denies_everything_and_says_why() {
 
 #[test]
 fn patterns_match_as_documented() {
-    let policies = written(
+    let policies = from_spec(
         "{rules: [{name: a, verdict: allow,
            match: ['one *', 'any ...', 'file src/*.py', \"star '*'\", './run.sh', 'py3.* x']},
           {name: b, verdict: allow, match: ['lint ...'], flags: [--check]},
@@ -270,17 +270,17 @@ fn inline_code_needs_a_rule_that_says_so() {
     let rules =
         |inline| format!("rules: [{{name: a, verdict: allow, match: ['python ...', 'sh ...'], inlineCode: {inline}}}]");
     for (shell, inline, verdict) in [("forbid", false, Deny), ("forbid", true, Allow), ("analyze", false, Deny)] {
-        let policies = written(&format!("{{shell: {shell}, {}}}", rules(inline)));
+        let policies = from_spec(&format!("{{shell: {shell}, {}}}", rules(inline)));
         assert_verdicts(&policies, &[("python a.py", Allow), ("python -c 1", verdict), ("sh -c id", verdict)]);
     }
-    let analyzing = written(&format!("{{shell: analyze, {}}}", rules(true)));
+    let analyzing = from_spec(&format!("{{shell: analyze, {}}}", rules(true)));
     assert_verdicts(&analyzing, &[("python -c 1", Allow), ("python a.py | sh", Allow), ("sh -c id", Deny)]);
 }
 
 #[test]
 fn a_rule_that_spells_out_a_wrapped_command_allows_it() {
     for shell in ["forbid", "analyze"] {
-        let policies = written(&format!(
+        let policies = from_spec(&format!(
             "{{shell: {shell}, rules: [{{name: a, verdict: allow,
                match: ['uv run pytest ...', 'env CI=1 timeout * make', 'npx ...', 'env * ls']}},
               {{name: b, verdict: deny, match: ['pytest --pdb ...']}}]}}"
@@ -301,7 +301,7 @@ fn a_rule_that_spells_out_a_wrapped_command_allows_it() {
 
 #[test]
 fn deny_rules_see_through_wrappers_even_where_shell_syntax_is_forbidden() {
-    let policies = written("{default: allow, rules: [{name: a, verdict: deny, match: ['git push ...']}]}");
+    let policies = from_spec("{default: allow, rules: [{name: a, verdict: deny, match: ['git push ...']}]}");
     assert_verdicts(
         &policies,
         &[("env ls", Allow), ("env git push", Deny), ("sh -c 'git push'", Deny), ("ls | wc", Deny)],
@@ -311,7 +311,7 @@ fn deny_rules_see_through_wrappers_even_where_shell_syntax_is_forbidden() {
 #[test]
 fn an_unattended_agent_gets_installs_and_deletions_through_overrides() {
     let policies =
-        written("{extends: coding, default: deny, overrides: {install: allow, delete: allow, network: deny}}");
+        from_spec("{extends: coding, default: deny, overrides: {install: allow, delete: allow, network: deny}}");
     let allowed = [
         "pip install -e .",
         "python3 -m pip install x",
@@ -336,7 +336,7 @@ fn an_unattended_agent_gets_installs_and_deletions_through_overrides() {
 #[test]
 fn braces_are_shell_syntax_only_if_they_expand() {
     assert_verdicts(
-        &written("{rules: [{name: log, verdict: allow, match: [git log ...]}]}"),
+        &from_spec("{rules: [{name: log, verdict: allow, match: [git log ...]}]}"),
         &[
             ("git log @{u}..HEAD", Allow),
             ("git log --format={%h},%s", Allow),
@@ -348,7 +348,7 @@ fn braces_are_shell_syntax_only_if_they_expand() {
 
 #[test]
 fn every_rule_that_asks_is_named_even_where_two_match_one_thing() {
-    let policies = written(
+    let policies = from_spec(
         "{shell: analyze, default: ask,
           rules: [{name: any, verdict: ask, match: ['mkdir ...']}, {name: system, verdict: ask, match: ['mkdir /etc']}],
           files: [{name: all, verdict: ask, operations: [write], paths: ['/**']},

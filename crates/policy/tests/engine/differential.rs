@@ -52,7 +52,8 @@ impl Sandbox {
     fn new() -> Self {
         let temporary = TempDir::new().unwrap();
         let root = temporary.path().canonicalize().unwrap();
-        let (bin, work) = (root.join("bin"), root.join("work"));
+        let bin = root.join("bin");
+        let work = root.join("work");
         fs::create_dir(&bin).unwrap();
         for name in STAND_INS {
             fs::write(bin.join(name), format!("#!/bin/sh\nseparator='\x1f'{RECORDER}")).unwrap();
@@ -92,7 +93,8 @@ impl Sandbox {
             json!({"name": "find", "verdict": "allow", "match": ["find . -name a.txt ..."]}),
         ];
         let files = [json!({"verdict": "allow", "operations": ["read", "write"], "paths": [self.work.join("**")]})];
-        let (rules, files) = ([&rules, more_rules].concat(), [&files, more_files].concat());
+        let rules = [&rules, more_rules].concat();
+        let files = [&files, more_files].concat();
         let spec = json!({"shell": "analyze", "rules": rules, "files": files});
         let policy = Policy::compile("test", &serde_json::from_value(spec).unwrap()).unwrap();
         let request = Request { cwd: self.work.to_str().unwrap(), ..Request::new(Command::Text(script)) };
@@ -167,7 +169,9 @@ fn seeds() -> std::ops::Range<u64> {
 #[test]
 fn shells_run_nothing_that_was_not_judged() {
     let sandbox = Sandbox::new();
-    let (mut decidable, mut damaged, mut runs) = (0, 0, 0);
+    let mut decidable = 0;
+    let mut damaged = 0;
+    let mut runs = 0;
     for seed in seeds() {
         let mut generator = Generator::new(seed);
         let script = generator.script();
@@ -213,7 +217,8 @@ fn patterns_and_replacements_keep_their_meaning() {
             let script = format!("shopt {option} extglob\nx='a(|)+(1) 12'; y=1; {uses}");
             let Some(Run::Script { text, .. }) = judge(&named("open"), &script).run else { panic!("{script}") };
             assert_ne!(text, script, "it was not printed");
-            let [printed, original] = [&text, &script].map(|text| sandbox.run(&["bash", "--norc", "-c", text]));
+            let printed = sandbox.run(&["bash", "--norc", "-c", &text]);
+            let original = sandbox.run(&["bash", "--norc", "-c", &script]);
             assert_eq!(printed, original, "{script}\nwas printed as:\n{text}");
             assert_eq!(printed.records.len(), 4, "{script}");
         }

@@ -10,7 +10,7 @@ use thimble_policy::{
     WriteScope,
 };
 
-use crate::support::{judge, named, policy, written};
+use crate::support::{from_spec, judge, named, policy};
 
 const GUARDED: &str = "{shell: analyze, default: allow, files: [
     {verdict: allow, operations: [read, write], paths: ['/workspace/**', '/workspace/src/**', '~/.cache/*/index']},
@@ -20,7 +20,7 @@ const GUARDED: &str = "{shell: analyze, default: allow, files: [
 
 #[test]
 fn the_gateway_and_the_daemon_reach_the_same_verdicts() {
-    let policies = written(GUARDED);
+    let policies = from_spec(GUARDED);
     let sent = FileRules::from_json(&policies.file_rules().to_json()).unwrap();
     for (operation, path, verdict) in [
         (Read, "/workspace", Allow),
@@ -52,15 +52,15 @@ fn the_gateway_and_the_daemon_reach_the_same_verdicts() {
 
 #[test]
 fn names_need_not_be_utf8() {
-    let verdict = |path: &[u8]| written(GUARDED).file_rules().verdict(Read, OsStr::from_bytes(path).as_ref());
+    let verdict = |path: &[u8]| from_spec(GUARDED).file_rules().verdict(Read, OsStr::from_bytes(path).as_ref());
     assert_eq!([verdict(b"/workspace/\xff\n"), verdict(b"/workspace/keys/\xff.pem")], [Allow, Deny]);
 }
 
 #[test]
 fn omitted_rules_open_the_usual_directories_and_empty_ones_open_nothing() {
     let paths = ["/workspace/a", "/tmp/a", "/home/sandbox/a", "/etc/hosts"];
-    assert_eq!(paths.map(|path| written("{}").judge_file(Delete, path).verdict), [Allow, Allow, Allow, Deny]);
-    assert_eq!(paths.map(|path| written("{files: []}").judge_file(Read, path).verdict), [Deny; 4]);
+    assert_eq!(paths.map(|path| from_spec("{}").judge_file(Delete, path).verdict), [Allow, Allow, Allow, Deny]);
+    assert_eq!(paths.map(|path| from_spec("{files: []}").judge_file(Read, path).verdict), [Deny; 4]);
 }
 
 #[test]
@@ -77,13 +77,13 @@ fn only_named_file_rules_can_be_approved_for_a_session() {
         named("coding").judge_file(Delete, "/workspace/a").asking_rules(),
         Some(vec!["coding/delete".to_owned()])
     );
-    assert_eq!(written(GUARDED).judge_file(Write, "/srv/one").asking_rules(), None);
+    assert_eq!(from_spec(GUARDED).judge_file(Write, "/srv/one").asking_rules(), None);
 }
 
 #[test]
 fn a_redirection_to_an_unknown_name_needs_every_possible_name_allowed() {
     assert_eq!(judge(&named("coding"), "echo > /tmp/log.$$").verdict, Allow);
-    let decision = judge(&written(GUARDED), "echo > log.$$");
+    let decision = judge(&from_spec(GUARDED), "echo > log.$$");
     assert_eq!((decision.verdict, decision.hidden_denials), (Ask, vec!["keys".to_owned(), "task".to_owned()]));
     assert_eq!(judge(&named("coding"), "echo > /etc/log.$$").verdict, Deny);
 }
@@ -100,18 +100,18 @@ fn write_scopes_reach_the_nearest_literal_directory() {
         (named("review"), vec![scope(&["/workspace/notes"], &[])]),
         (Policies::new(policy("coding"), vec![policy("open"), policy("readonly")]), vec![coding, scope(&[], &[])]),
         (
-            written(GUARDED),
+            from_spec(GUARDED),
             vec![scope(
                 &["/home/sandbox/.cache", "/srv/one", "/workspace"],
                 &["/workspace/TASK.md", "/workspace/tests"],
             )],
         ),
         (
-            written("{extends: open, files: [{verdict: deny, operations: [write], paths: ['/etc/**']}]}"),
+            from_spec("{extends: open, files: [{verdict: deny, operations: [write], paths: ['/etc/**']}]}"),
             vec![scope(&["/"], &["/etc"])],
         ),
         (
-            written("{extends: coding, files: [{verdict: deny, operations: [write], paths: ['/**']}]}"),
+            from_spec("{extends: coding, files: [{verdict: deny, operations: [write], paths: ['/**']}]}"),
             vec![scope(&[], &[])],
         ),
     ] {
@@ -121,5 +121,5 @@ fn write_scopes_reach_the_nearest_literal_directory() {
 
 #[test]
 fn text_that_does_not_parse_could_write_anywhere() {
-    assert_eq!(judge(&written("{shell: analyze, default: allow}"), "coproc echo > /etc/hosts").verdict, Ask);
+    assert_eq!(judge(&from_spec("{shell: analyze, default: allow}"), "coproc echo > /etc/hosts").verdict, Ask);
 }

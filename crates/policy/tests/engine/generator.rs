@@ -253,7 +253,8 @@ impl Generator {
             ),
             11 | 12 => {
                 self.functions += 1;
-                let (name, start) = (format!("f{}", self.functions), self.pick(&["", "local x=l; ", "no || return; "]));
+                let name = format!("f{}", self.functions);
+                let start = self.pick(&["", "local x=l; ", "no || return; "]);
                 format!("{{ {name}() {{ {start}{body}; }}; {name}{}; }}", self.words(0))
             }
             13..=15 => format!(

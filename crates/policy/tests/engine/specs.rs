@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use serde_json::{Value, json};
 use thimble_policy::{Limits, PRESETS, Policies, Policy, PolicySpec, Span, parse_documents};
 
-use crate::support::{compile, policy, written};
+use crate::support::{compile, from_spec, policy};
 
 #[test]
 fn every_preset_compiles_with_examples_and_survives_a_round_trip() {
@@ -16,7 +16,8 @@ fn every_preset_compiles_with_examples_and_survives_a_round_trip() {
         assert!(preset.example_count() > 0);
         assert_eq!(compile(&format!("{{extends: {name}}}")).unwrap().version(), preset.version());
         let (written_name, spec) = parse_documents(text).unwrap().remove(0);
-        assert_eq!((&*written_name, serde_json::from_value(json!(spec)).unwrap()), (name, spec.clone()));
+        assert_eq!(written_name, name);
+        assert_eq!(serde_json::from_value::<PolicySpec>(json!(spec)).unwrap(), spec);
         let schema = json!(schemars::schema_for!(PolicySpec));
         assert_eq!(jsonschema::validate(&schema, &json!(spec)).map_err(|error| error.to_string()), Ok(()));
     }
@@ -135,10 +136,10 @@ fn limits_have_defaults_and_the_smallest_wins() {
         max_timeout: Duration::from_mins(max_timeout),
         output_bytes,
         approval_timeout: Duration::from_hours(24),
-        ..written("{}").limits()
+        ..from_spec("{}").limits()
     };
-    assert_eq!(written("{}").limits(), limits(10, 60, 1 << 20));
-    assert_eq!(written("{limits: {timeout: 2h}}").limits(), limits(120, 120, 1 << 20));
+    assert_eq!(from_spec("{}").limits(), limits(10, 60, 1 << 20));
+    assert_eq!(from_spec("{limits: {timeout: 2h}}").limits(), limits(120, 120, 1 << 20));
     let restriction =
         compile("{requireConfinement: true, limits: {maxTimeout: 1m, outputBytes: 9, approvalTimeout: 2d}}");
     let both = Policies::new(policy("coding"), vec![Arc::new(restriction.unwrap())]);

@@ -28,7 +28,8 @@ pub fn compile(spec: &str) -> Result<Policy, PolicyError> {
     Policy::compile("test", &parse_documents(&text)?[0].1)
 }
 
-pub fn written(spec: &str) -> Policies {
+/// One policy, from a spec in the form that `compile` takes.
+pub fn from_spec(spec: &str) -> Policies {
     Policies::new(Arc::new(compile(spec).unwrap()), Vec::new())
 }
 

@@ -8,7 +8,7 @@ use thimble_policy::{
     Verdict::{Allow, Ask, Deny},
 };
 
-use crate::support::{compile, policy, strings, written};
+use crate::support::{compile, from_spec, policy, strings};
 
 static NO_ENV: BTreeMap<String, String> = BTreeMap::new();
 
@@ -31,13 +31,13 @@ fn arguments(name: &str, value: serde_json::Value) -> serde_json::Value {
 
 #[test]
 fn each_parameter_stays_inside_its_word() {
-    let decision = written(TOOLS).call_tool("test", &arguments("style", json!("long")), &NO_ENV).unwrap();
+    let decision = from_spec(TOOLS).call_tool("test", &arguments("style", json!("long")), &NO_ENV).unwrap();
     let argv = strings(&["pytest", "--maxfail=2", "--tb=long", "-k", "$(id); x", "tests/a b.py"]);
     assert_eq!(
         (decision.verdict, decision.rule.as_deref(), decision.run),
         (Allow, Some("tool:test"), Some(Run::Argv(argv)))
     );
-    let decision = written(TOOLS).call_tool("braces", &json!(null), &NO_ENV).unwrap();
+    let decision = from_spec(TOOLS).call_tool("braces", &json!(null), &NO_ENV).unwrap();
     assert_eq!(decision.asking_rules(), Some(strings(&["test/tool:braces"])));
     assert_eq!(decision.run, Some(Run::Argv(strings(&["echo", "{}", "{name}", "{a: 1}"]))));
 }
@@ -61,28 +61,29 @@ fn bad_arguments_are_refused_by_name() {
         ("filter", json!("a!")),
         ("undeclared", json!(1)),
     ] {
-        let error = written(TOOLS).call_tool("test", &arguments(name, value), &NO_ENV).unwrap_err();
+        let error = from_spec(TOOLS).call_tool("test", &arguments(name, value), &NO_ENV).unwrap_err();
         assert!(matches!(&error, ToolError::Invalid { problem, .. } if problem.contains(name)), "{error}");
     }
 }
 
 #[test]
 fn a_schemas_default_is_not_filled_in() {
-    let error =
-        written(TOOLS).call_tool("test", &json!({"path": "a", "style": "short", "filter": "a"}), &NO_ENV).unwrap_err();
+    let error = from_spec(TOOLS)
+        .call_tool("test", &json!({"path": "a", "style": "short", "filter": "a"}), &NO_ENV)
+        .unwrap_err();
     assert_eq!(error.to_string(), r#"invalid arguments for the tool "test": "failures" is a required property"#);
 }
 
 #[test]
 fn an_unknown_tool_lists_the_known_ones() {
-    let error = written(TOOLS).call_tool("lint", &json!({}), &NO_ENV).unwrap_err();
+    let error = from_spec(TOOLS).call_tool("lint", &json!({}), &NO_ENV).unwrap_err();
     assert_eq!(error.to_string(), r#"there is no tool named "lint"; the tools are: [braces, status, test]"#);
 }
 
 #[test]
 fn a_sessions_variables_need_permission_for_tools_too() {
     let env = BTreeMap::from([("LD_PRELOAD".to_owned(), "a.so".to_owned())]);
-    assert_eq!(written(TOOLS).call_tool("status", &json!({}), &env).unwrap().verdict, Deny);
+    assert_eq!(from_spec(TOOLS).call_tool("status", &json!({}), &env).unwrap().verdict, Deny);
 }
 
 #[test]
