@@ -7,10 +7,10 @@ use thimble_proto::v1::{EditRequest, EditResponse};
 
 use crate::{
     Error, Files, Guard, Operation, Result,
-    confine::{Existing, FileMode, Last, Scope, Staged},
+    confine::{FileMode, FinalLink, IfExists, Scope, StagedFile},
     error::At,
     path::show,
-    stream::{Sha256, load, within_load_limit},
+    stream::{Sha256, check_load_limit, load},
     text,
 };
 
@@ -24,7 +24,7 @@ impl Files {
         }
         let path = self.absolute(&request.path)?;
         let scope = self.scope(guard)?;
-        let _changing = self.changing.lock();
+        let _write_lock = self.write_lock.lock();
         for _ in 0..RETRIES {
             match edit_once(&scope, &path, request) {
                 Err(Error::Changed { .. }) => {}
@@ -36,29 +36,32 @@ impl Files {
 }
 
 fn edit_once(scope: &Scope, path: &Path, request: &EditRequest) -> Result<EditResponse> {
-    let place = scope.resolve(path, Last::Follow, Operation::Write)?;
-    scope.check(Operation::Read, &place.real, path)?;
-    let (file, meta) = place.open_file()?;
+    let resolved = scope.resolve(path, FinalLink::Follow, Operation::Write)?;
+    scope.check(Operation::Read, &resolved.real_path, path)?;
+    let (file, meta) = resolved.open_file()?;
     let content = load(&file, &meta, path)?;
     if !request.expected_sha256.is_empty() {
-        Sha256::of(&content).must_be(&request.expected_sha256, path)?;
+        Sha256::of(&content).verify(&request.expected_sha256, path)?;
     }
     let (edited, replacements) = replace(&content, request, path)?;
-    let mut staged = Staged::new(scope, &place.dir, FileMode::Exactly(meta.mode)).at(path)?;
+    let mut staged = StagedFile::new(scope, &resolved.dir, FileMode::Exactly(meta.mode)).at(path)?;
     staged.write(&edited).at(path)?;
-    place.expect_unchanged(&meta)?;
-    staged.put(&place.dir, &place.name, Existing::Replace).at(path)?;
+    resolved.expect_unchanged(&meta)?;
+    staged.persist(&resolved.dir, &resolved.name, IfExists::Replace).at(path)?;
     Ok(EditResponse { replacements: replacements as u64, sha256: Sha256::of(&edited).hex() })
 }
 
-/// Text that spells out a CR and is found as it stands is replaced as it stands, so that line endings can be edited.
-/// Otherwise the search ignores the difference between LF and CRLF.
+/// Returns the edited content and the number of replacements.
+///
+/// If the old text contains a CR and occurs in the file byte for byte, it is replaced byte for byte, so that line
+/// endings can be edited. Otherwise the search ignores the difference between LF and CRLF.
 fn replace(content: &[u8], request: &EditRequest, path: &Path) -> Result<(Vec<u8>, usize)> {
-    let spells_cr = request.old_text.contains(&b'\r');
-    let exact = spells_cr && text::contains(content, &request.old_text);
+    let has_cr = request.old_text.contains(&b'\r');
+    let exact = has_cr && text::contains(content, &request.old_text);
     let comparable = |bytes| if exact { Cow::Borrowed(bytes) } else { text::to_lf(bytes) };
-    let (haystack, old) = (comparable(content), comparable(&request.old_text));
-    let new = if spells_cr { comparable(&request.new_text) } else { Cow::Borrowed(&request.new_text[..]) };
+    let haystack = comparable(content);
+    let old = comparable(&request.old_text);
+    let new = if has_cr { comparable(&request.new_text) } else { Cow::Borrowed(&request.new_text[..]) };
 
     let finder = memmem::Finder::new(&old);
     let first = finder.find(&haystack).ok_or_else(|| Error::NoMatch { path: show(path) })?;
@@ -75,26 +78,28 @@ fn replace(content: &[u8], request: &EditRequest, path: &Path) -> Result<(Vec<u8
     for start in finder.find_iter(&haystack) {
         edited.extend_from_slice(cursor.advance(start - searched));
         edited.extend_from_slice(if cursor.on_crlf_line() { &new_with_crlf } else { &new });
-        within_load_limit(edited.len(), path)?;
+        check_load_limit(edited.len(), path)?;
         cursor.advance(old.len());
         searched = start + old.len();
     }
     edited.extend_from_slice(&content[cursor.position..]);
-    within_load_limit(edited.len(), path)?;
+    check_load_limit(edited.len(), path)?;
     Ok((edited, count))
 }
 
-/// Keeps pace in a file with a search that ran on a copy whose CRLFs are LFs.
+/// A position in the original file. The search may run on a copy in which each CRLF is an LF, so its offsets have to be
+/// translated.
 struct Cursor<'a> {
     content: &'a [u8],
     position: usize,
+    /// Whether the copy is shorter than the file, because it lost CRs.
     skips_cr: bool,
     /// Where the current line ends and whether in CRLF, so that many matches in one long line scan it once.
     line_end: Option<(usize, bool)>,
 }
 
 impl<'a> Cursor<'a> {
-    /// Passes what `count` bytes of the copy stand for, and returns it.
+    /// Moves forward by `count` bytes of the copy, and returns the bytes of the file that were passed.
     fn advance(&mut self, count: usize) -> &'a [u8] {
         let start = self.position;
         if self.skips_cr {
@@ -107,18 +112,20 @@ impl<'a> Cursor<'a> {
         &self.content[start..self.position]
     }
 
-    /// A last line without an ending goes by the line before it.
+    /// Whether the current line ends in CRLF. A last line without an ending takes the answer of the line before it.
     fn on_crlf_line(&mut self) -> bool {
-        match self.line_end {
-            _ if !self.skips_cr => false,
-            Some((end, crlf)) if self.position <= end => crlf,
-            _ => {
-                let next = memchr(b'\n', &self.content[self.position..]).map(|offset| self.position + offset);
-                let newline = next.or_else(|| memrchr(b'\n', self.content));
-                let crlf = newline.is_some_and(|newline| self.content[..newline].ends_with(b"\r"));
-                self.line_end = Some((next.unwrap_or(self.content.len()), crlf));
-                crlf
-            }
+        if !self.skips_cr {
+            return false;
         }
+        if let Some((end, is_crlf)) = self.line_end
+            && self.position <= end
+        {
+            return is_crlf;
+        }
+        let next_newline = memchr(b'\n', &self.content[self.position..]).map(|offset| self.position + offset);
+        let newline = next_newline.or_else(|| memrchr(b'\n', self.content));
+        let is_crlf = newline.is_some_and(|newline| self.content[..newline].ends_with(b"\r"));
+        self.line_end = Some((next_newline.unwrap_or(self.content.len()), is_crlf));
+        is_crlf
     }
 }

@@ -5,7 +5,7 @@ use std::{io, path::Path};
 use rustix::io::Errno;
 use thimble_proto::Reason;
 
-use crate::{Operation, confine::Refusal, limits, path::show};
+use crate::{Operation, confine::ConfineError, limits, path::show};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -100,14 +100,14 @@ impl Error {
     /// A failure of the file system.
     pub(crate) fn from_io(at: &Path, source: io::Error) -> Self {
         let path = show(at);
-        if let Some(refusal) = Refusal::of(&source) {
+        if let Some(refusal) = ConfineError::of(&source) {
             return match refusal {
-                Refusal::Reserved => Self::Reserved { path },
-                Refusal::NotAFile => Self::NotAFile { path },
-                Refusal::Changed => Self::Changed { path },
-                Refusal::TooDeep => Self::too_large(at, limits::DEPTH, "nested directories"),
-                Refusal::TooWide => Self::too_large(at, limits::DIRECTORY_ENTRIES, "entries in a directory"),
-                Refusal::TooManyLinks => {
+                ConfineError::Reserved => Self::Reserved { path },
+                ConfineError::NotAFile => Self::NotAFile { path },
+                ConfineError::Changed => Self::Changed { path },
+                ConfineError::TooDeep => Self::too_large(at, limits::DEPTH, "nested directories"),
+                ConfineError::TooWide => Self::too_large(at, limits::DIRECTORY_ENTRIES, "entries in a directory"),
+                ConfineError::TooManyLinks => {
                     Self::Invalid(format!("{path:?} leads through too many links; look for a loop with stat"))
                 }
             };
@@ -126,7 +126,7 @@ impl Error {
     }
 }
 
-/// Names the path that a file system call failed at.
+/// Adds `.at(path)`, which turns the error of a file system call into an [`Error`] that names the path.
 pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T>;
 }

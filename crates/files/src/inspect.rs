@@ -7,7 +7,7 @@ use thimble_proto::v1::{FileInfo, FileKind, ListRequest, ListResponse, StatReque
 
 use crate::{
     Files, Guard, Operation, Result,
-    confine::{Dir, Kind, Last, Meta, Scope},
+    confine::{Dir, FinalLink, Kind, Meta, Scope},
     error::At,
     limits,
     path::{self, show},
@@ -18,32 +18,36 @@ use crate::{
 impl Files {
     pub fn stat(&self, guard: &dyn Guard, request: &StatRequest) -> Result<StatResponse> {
         let scope = self.scope(guard)?;
-        let last = if request.no_follow { Last::Keep } else { Last::Follow };
-        let place = scope.resolve(&self.absolute(&request.path)?, last, Operation::Read)?;
-        let mut meta = place.existing()?;
+        let final_link = if request.no_follow { FinalLink::NoFollow } else { FinalLink::Follow };
+        let path = self.absolute(&request.path)?;
+        let resolved = scope.resolve(&path, final_link, Operation::Read)?;
+        let mut meta = resolved.require_exists()?;
         let mut sha256 = String::new();
         if request.hash && meta.kind == Kind::File {
-            let file;
-            (file, meta) = place.open_file()?;
-            sha256 = Sha256::of_file(&file, &meta, &place.shown)?.hex();
+            // The file may have changed since it was resolved, so the reply describes the one that is hashed.
+            let (file, opened_meta) = resolved.open_file()?;
+            meta = opened_meta;
+            sha256 = Sha256::of_file(&file, &meta, &resolved.display_path)?.hex();
         }
-        let info = describe(&scope, &place.dir, &place.name, &meta, &place.shown).at(&place.shown)?;
-        Ok(StatResponse { info: Some(info), real_path: show(&place.real), sha256 })
+        let info =
+            describe(&scope, &resolved.dir, &resolved.name, &meta, &resolved.display_path).at(&resolved.display_path)?;
+        Ok(StatResponse { info: Some(info), real_path: show(&resolved.real_path), sha256 })
     }
 
     pub fn list(&self, guard: &dyn Guard, request: &ListRequest) -> Result<ListResponse> {
         let scope = self.scope(guard)?;
-        let place = scope.resolve(&self.absolute(&request.path)?, Last::Follow, Operation::Read)?;
-        let dir = place.open_directory()?;
+        let path = self.absolute(&request.path)?;
+        let resolved = scope.resolve(&path, FinalLink::Follow, Operation::Read)?;
+        let dir = resolved.open_directory()?;
         let start_after = path::parse(&request.start_after)?;
         let start_after = start_after.file_name().unwrap_or_default();
         let mut page = Page::new(request.max_entries, limits::REPLY_BYTES);
-        for (name, _) in dir.entries().at(&place.shown)? {
-            if name.as_os_str() > start_after
-                && scope.allows(Operation::Read, &dir.path().join(&name))
-                && let Some(info) = describe_entry(&scope, &dir, &name, &place.shown.join(&name))
-                && !page.push(info)
-            {
+        for (name, _) in dir.entries().at(&resolved.display_path)? {
+            if name.as_os_str() <= start_after || !scope.allows(Operation::Read, &dir.path().join(&name)) {
+                continue;
+            }
+            let Some(info) = describe_entry(&scope, &dir, &name, &resolved.display_path.join(&name)) else { continue };
+            if !page.push(info) {
                 break;
             }
         }
@@ -52,16 +56,17 @@ impl Files {
 }
 
 /// `None` if the entry has gone since it was listed, or is reserved.
-pub(crate) fn describe_entry(scope: &Scope, dir: &Arc<Dir>, name: &OsStr, shown: &Path) -> Option<FileInfo> {
-    describe(scope, dir, name, &dir.stat(name).ok()?, shown).ok()
+pub(crate) fn describe_entry(scope: &Scope, dir: &Arc<Dir>, name: &OsStr, display_path: &Path) -> Option<FileInfo> {
+    let meta = dir.stat(name).ok()?;
+    describe(scope, dir, name, &meta, display_path).ok()
 }
 
-fn describe(scope: &Scope, dir: &Arc<Dir>, name: &OsStr, meta: &Meta, shown: &Path) -> io::Result<FileInfo> {
+fn describe(scope: &Scope, dir: &Arc<Dir>, name: &OsStr, meta: &Meta, display_path: &Path) -> io::Result<FileInfo> {
     const SECOND: i64 = 1_000_000_000;
     let modified = meta.stamp.modified_nanos;
     let nanos = modified.rem_euclid(SECOND).try_into().unwrap_or_default();
     let mut info = FileInfo {
-        path: show(shown),
+        path: show(display_path),
         kind: file_kind(meta.kind).into(),
         size: meta.size(),
         mode: meta.mode,
@@ -70,8 +75,9 @@ fn describe(scope: &Scope, dir: &Arc<Dir>, name: &OsStr, meta: &Meta, shown: &Pa
     };
     if meta.kind == Kind::Link {
         info.link_target = show(dir.read_link(name)?);
-        let target = scope.resolve_in(dir, name.as_ref(), shown, Last::Follow, Operation::Read);
-        info.set_target_kind(target.ok().and_then(|place| place.kind()).map_or(FileKind::Unspecified, file_kind));
+        let target = scope.resolve_in(dir, name.as_ref(), display_path, FinalLink::Follow, Operation::Read);
+        let target_kind = target.ok().and_then(|resolved| resolved.kind());
+        info.set_target_kind(target_kind.map_or(FileKind::Unspecified, file_kind));
     }
     Ok(info)
 }

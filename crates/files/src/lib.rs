@@ -1,8 +1,8 @@
 //! Thimble's file operations, safe to run beside hostile processes of the same user.
 //!
 //! [`Files`] has one method for each call of `thimble.v1.FileService`. A [`Guard`] decides which real locations a call
-//! may touch. Nothing here opens a file by its full path: `confine` walks to it on directory descriptors, asks the guard
-//! about the place it reached, and acts there.
+//! may touch. Nothing here opens a file by its full path: `confine` walks to it on directory descriptors, asks the
+//! guard about the place it reached, and acts there.
 
 mod archive;
 mod confine;
@@ -36,7 +36,7 @@ pub use crate::{
     patch::patch_targets,
 };
 use crate::{
-    confine::{Dir, Last, Scope},
+    confine::{Dir, FinalLink, Scope},
     error::At,
     evidence::Tracker,
 };
@@ -71,7 +71,7 @@ pub struct Files {
     state: OnceLock<Arc<Dir>>,
     /// Held from reading a file to replacing it, so that concurrent calls lose no update. One lock for all files also
     /// means that only one edit or patch holds files in memory at a time.
-    changing: Mutex<()>,
+    write_lock: Mutex<()>,
     tracker: Mutex<Tracker>,
 }
 
@@ -82,7 +82,7 @@ impl Files {
             workspace,
             state_path: state_dir,
             state: OnceLock::new(),
-            changing: Mutex::default(),
+            write_lock: Mutex::default(),
             tracker: Mutex::new(Tracker::new(limits::STORE_BYTES)),
         };
         // The calls that need the directory try again, and report the failure.
@@ -96,9 +96,11 @@ impl Files {
         *self.tracker.lock() = Tracker::new(bytes);
     }
 
-    /// Where opening a path to write would lead, through a link whose target is missing too.
+    /// The file that opening `path` for writing would reach. Links are followed, even one whose target is missing.
     pub fn real_path(&self, path: &Path) -> Result<PathBuf> {
-        Ok(self.scope(&Unrestricted)?.resolve(path, Last::Follow, Operation::Write)?.real)
+        let scope = self.scope(&Unrestricted)?;
+        let resolved = scope.resolve(path, FinalLink::Follow, Operation::Write)?;
+        Ok(resolved.real_path)
     }
 
     fn state(&self) -> Result<&Arc<Dir>> {
@@ -111,8 +113,8 @@ impl Files {
 
     fn scope<'a>(&'a self, guard: &'a dyn Guard) -> Result<Scope<'a>> {
         let state = self.state.get();
-        let fenced_path = state.map_or(self.state_path.as_path(), |state| state.path());
-        Scope::new(guard, Some(fenced_path), state.map(|state| state.identity()))
+        let reserved_path = state.map_or(self.state_path.as_path(), |state| state.path());
+        Scope::new(guard, Some(reserved_path), state.map(|state| state.identity()))
     }
 
     /// The absolute path that a request means by `text`. Links and `..` are left for [`Scope::resolve`].

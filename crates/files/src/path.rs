@@ -1,8 +1,8 @@
 //! Paths as the API spells them.
 //!
 //! The API's paths are UTF-8, and Linux's are any bytes. A byte that is not valid UTF-8 is written as U+FFFD and two
-//! upper-case hexadecimal digits, and a real U+FFFD as its three bytes. Only bytes from 0x80 up can be written so, which
-//! keeps `/`, `.` and NUL from hiding in an escape.
+//! upper-case hexadecimal digits, and a real U+FFFD as its three bytes. Only bytes from 0x80 up can be written so,
+//! which keeps `/`, `.` and NUL from hiding in an escape.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -35,17 +35,23 @@ pub fn decode(text: &str) -> PathBuf {
     let mut pieces = text.split(ESCAPE);
     let mut bytes = Vec::from(pieces.next().unwrap_or_default());
     for piece in pieces.map(str::as_bytes) {
-        let mut byte = [0];
-        match piece {
-            [b'8' | b'9' | b'A'..=b'F', b'0'..=b'9' | b'A'..=b'F', rest @ ..]
-                if hex::decode_to_slice(&piece[..2], &mut byte).is_ok() =>
-            {
-                bytes.extend(byte.iter().chain(rest));
-            }
-            _ => bytes.extend(ESCAPE.as_bytes().iter().chain(piece)),
+        if let Some(byte) = escaped_byte(piece) {
+            bytes.push(byte);
+            bytes.extend_from_slice(&piece[2..]);
+        } else {
+            bytes.extend_from_slice(ESCAPE.as_bytes());
+            bytes.extend_from_slice(piece);
         }
     }
     OsString::from_vec(bytes).into()
+}
+
+/// The byte that `text` starts with, as two upper-case hexadecimal digits from `80` to `FF`.
+fn escaped_byte(text: &[u8]) -> Option<u8> {
+    let [b'8' | b'9' | b'A'..=b'F', b'0'..=b'9' | b'A'..=b'F', ..] = text else { return None };
+    let mut byte = [0];
+    hex::decode_to_slice(&text[..2], &mut byte).ok()?;
+    Some(byte[0])
 }
 
 fn escape(text: &mut String, bytes: &[u8]) {
@@ -54,6 +60,7 @@ fn escape(text: &mut String, bytes: &[u8]) {
     }
 }
 
+/// A path as replies and error messages give it.
 pub(crate) fn show(path: impl AsRef<OsStr>) -> String {
     encode(path.as_ref())
 }
@@ -66,6 +73,7 @@ pub(crate) fn as_bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
 }
 
+/// Decodes and validates a path from a request.
 pub(crate) fn parse(text: &str) -> Result<PathBuf> {
     let path = decode(text);
     validate(&path)?;

@@ -11,10 +11,10 @@ use thimble_proto::v1::{DownloadRequest, DownloadResponse, ReadRequest, ReadResp
 
 use crate::{
     Error, Files, Guard, Operation, Result,
-    confine::Last,
+    confine::FinalLink,
     error::At,
     limits,
-    stream::{hash_chunks, within_transfer_limit},
+    stream::{check_transfer_limit, hash_chunks},
     text,
 };
 
@@ -25,16 +25,17 @@ impl Files {
             return Err(Error::Invalid("a read goes by bytes or by lines; set offset or the line fields".into()));
         }
         let path = self.absolute(&request.path)?;
-        let (file, meta) = self.scope(guard)?.resolve(&path, Last::Follow, Operation::Read)?.open_file()?;
+        let (file, meta) = self.scope(guard)?.resolve(&path, FinalLink::Follow, Operation::Read)?.open_file()?;
         let size = meta.size();
         let mut reply = ReadResponse { size, ..ReadResponse::default() };
         if size <= limits::LOADED_BYTES as u64 {
             summarize(&file, &path, &mut reply)?;
         }
-        reply.binary = text::is_binary(&read_range(&file, 0, text::SNIFFED_BYTES as u64).at(&path)?);
+        let head = read_range(&file, 0, text::SNIFFED_BYTES as u64).at(&path)?;
+        reply.binary = text::is_binary(&head);
 
         let start = if by_lines {
-            within_transfer_limit(size, &path)?;
+            check_transfer_limit(size, &path)?;
             start_of_line(&file, size, request.line_offset).at(&path)?
         } else {
             request.offset.min(size)
@@ -46,7 +47,11 @@ impl Files {
         if let Some(end) = end_of_lines(&content, request.line_limit) {
             content.truncate(end);
             reply.truncated = false;
-        } else if let Some(newline) = memrchr(b'\n', &content).filter(|_| by_lines && reply.truncated) {
+        } else if by_lines
+            && reply.truncated
+            && let Some(newline) = memrchr(b'\n', &content)
+        {
+            // A read by lines that reaches the byte limit ends with its last whole line.
             content.truncate(newline + 1);
         }
         reply.next_offset = start + content.len() as u64;
@@ -62,19 +67,22 @@ impl Files {
         mut out: impl Write,
     ) -> Result<DownloadResponse> {
         let path = self.absolute(&request.path)?;
-        let (file, meta) = self.scope(guard)?.resolve(&path, Last::Follow, Operation::Read)?.open_file()?;
+        let (file, meta) = self.scope(guard)?.resolve(&path, FinalLink::Follow, Operation::Read)?.open_file()?;
         let start = request.offset.min(meta.size());
-        within_transfer_limit(meta.size() - start, &path)?;
+        check_transfer_limit(meta.size() - start, &path)?;
         let content = range(&file, start, meta.size() - start).at(&path)?;
-        let broken = |error| Error::interrupted(&path, error);
-        let (size, hash) = hash_chunks(content, &path, Error::from_io, |chunk| out.write_all(chunk).map_err(broken))?;
-        out.flush().map_err(broken)?;
+        let interrupted = |error| Error::interrupted(&path, error);
+        let send = |chunk: &[u8]| out.write_all(chunk).map_err(interrupted);
+        let (size, hash) = hash_chunks(content, &path, Error::from_io, send)?;
+        out.flush().map_err(interrupted)?;
         Ok(DownloadResponse { size, sha256: hash.hex(), mode: meta.mode, ..DownloadResponse::default() })
     }
 }
 
-/// The hash is taken before the content is read. If the file changes in between, an edit that expects the hash fails,
-/// which is the safe way round.
+/// Fills in the file's hash and line count.
+///
+/// Call it before reading the content. If the file changes in between, an edit that expects this hash then fails. In
+/// the other order, an edit based on stale content would succeed.
 fn summarize(file: &File, path: &Path, reply: &mut ReadResponse) -> Result<()> {
     let mut newlines = 0;
     let mut unfinished_line = false;

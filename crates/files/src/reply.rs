@@ -7,17 +7,17 @@ use thimble_proto::v1::{ChangeKind, FileChange};
 
 use crate::{limits, path::show, stream::Sha256};
 
-/// A list that takes items until it has enough of them or of their bytes.
+/// A list in a reply, limited both in its number of items and in their encoded size.
 pub(crate) struct Page<T> {
     pub items: Vec<T>,
-    /// An item was turned away.
+    /// Whether an item did not fit. No later item is taken either.
     pub truncated: bool,
     max_items: usize,
     bytes_left: usize,
 }
 
 impl<T: Message> Page<T> {
-    /// Zero items means as many as fit.
+    /// A `max_items` of zero means as many as fit.
     pub fn new(max_items: u32, max_bytes: usize) -> Self {
         let max_items = if max_items == 0 { usize::MAX } else { max_items as usize };
         Self { items: Vec::new(), truncated: false, max_items, bytes_left: max_bytes }
@@ -35,13 +35,13 @@ impl<T: Message> Page<T> {
     }
 }
 
-/// With the tag and length that precede it in a repeated field.
+/// The item's size on the wire, with the tag and length that precede it in a repeated field.
 pub(crate) fn encoded_size(item: &impl Message) -> usize {
     item.encoded_len() + 5
 }
 
 /// Adds to a list of paths that is only for the caller's information, unless the list is full.
-pub(crate) fn note(list: &mut Vec<String>, path: &Path) {
+pub(crate) fn push_listed_path(list: &mut Vec<String>, path: &Path) {
     if list.len() < limits::LISTED_PATHS {
         let mut text = if path.as_os_str().is_empty() { ".".to_owned() } else { show(path) };
         text.truncate(text.floor_char_boundary(limits::PATH_BYTES));
@@ -49,10 +49,11 @@ pub(crate) fn note(list: &mut Vec<String>, path: &Path) {
     }
 }
 
-pub(crate) fn noted(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<String> {
+/// The first [`limits::LISTED_PATHS`] of the paths, as a reply lists them.
+pub(crate) fn listed_paths(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<String> {
     let mut list = Vec::new();
     for path in paths {
-        note(&mut list, path.as_ref());
+        push_listed_path(&mut list, path.as_ref());
     }
     list
 }

@@ -23,7 +23,8 @@ pub(crate) fn lines(content: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
 }
 
 pub(crate) fn without_ending(line: &[u8]) -> &[u8] {
-    line.strip_suffix(b"\n").map_or(line, |line| line.strip_suffix(b"\r").unwrap_or(line))
+    let Some(line) = line.strip_suffix(b"\n") else { return line };
+    line.strip_suffix(b"\r").unwrap_or(line)
 }
 
 pub(crate) fn to_lf(content: &[u8]) -> Cow<'_, [u8]> {

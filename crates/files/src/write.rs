@@ -10,7 +10,7 @@ use thimble_proto::v1::{UploadRequest, UploadResponse, WriteRequest, WriteRespon
 
 use crate::{
     Error, Files, Guard, Operation, Result,
-    confine::{Existing, FileMode, Kind, Last, Meta, Place, Scope, Staged},
+    confine::{FileMode, FinalLink, IfExists, Kind, Meta, ResolvedPath, Scope, StagedFile},
     error::At,
     path::show,
     stream::{Sha256, for_each_chunk, hash_chunks},
@@ -36,32 +36,38 @@ impl Files {
         let path = self.absolute(&request.path)?;
         let mode = request.mode.map(valid_mode).transpose()?;
         let scope = self.scope(guard)?;
-        let place = scope.resolve(&path, Last::Follow, Operation::Write)?;
-        check_target(&scope, &place, request)?;
-        let first_mode = mode.or(place.meta.map(|old| old.mode)).map_or(FileMode::LessUmask(0o666), FileMode::Exactly);
-        let mut staged = Staged::new(&scope, &place.dir, first_mode).at(&path)?;
+        let resolved = scope.resolve(&path, FinalLink::Follow, Operation::Write)?;
+        check_target(&scope, &resolved, request)?;
+        let first_mode = match (mode, resolved.meta) {
+            (Some(requested), _) => FileMode::Exactly(requested),
+            (None, Some(old)) => FileMode::Exactly(old.mode),
+            (None, None) => FileMode::LessUmask(0o666),
+        };
+        let mut staged = StagedFile::new(&scope, &resolved.dir, first_mode).at(&path)?;
         let (mut size, hash) = hash_chunks(content, &path, Error::interrupted, |chunk| staged.write(chunk).at(&path))?;
 
         // The content may have taken minutes to arrive, so the path is followed and checked afresh.
-        let _changing = self.changing.lock();
-        let mut place = scope.resolve(&path, Last::Follow, Operation::Write)?;
-        check_target(&scope, &place, request)?;
+        let _write_lock = self.write_lock.lock();
+        let mut resolved = scope.resolve(&path, FinalLink::Follow, Operation::Write)?;
+        check_target(&scope, &resolved, request)?;
         if !request.expected_sha256.is_empty() {
-            let (file, meta) = place.open_file()?;
-            Sha256::of_file(&file, &meta, &path)?.must_be(&request.expected_sha256, &path)?;
-            place.expect_unchanged(&meta)?;
+            let (file, meta) = resolved.open_file()?;
+            Sha256::of_file(&file, &meta, &path)?.verify(&request.expected_sha256, &path)?;
+            resolved.expect_unchanged(&meta)?;
         }
-        if request.append && place.meta.is_some() {
-            size = append(&scope, &place, &staged, mode)?;
+        if request.append && resolved.meta.is_some() {
+            size = append(&scope, &resolved, &staged, mode)?;
         } else {
-            if let (None, Some(old)) = (mode, place.meta) {
+            if mode.is_none()
+                && let Some(old) = resolved.meta
+            {
                 staged.file().set_permissions(Permissions::from_mode(old.mode)).at(&path)?;
             }
-            place.make_parents()?;
-            let existing = if request.create_only || request.append { Existing::Refuse } else { Existing::Replace };
-            staged.put(&place.dir, &place.name, existing).at(&path)?;
+            resolved.make_parents()?;
+            let if_exists = if request.create_only || request.append { IfExists::Fail } else { IfExists::Replace };
+            staged.persist(&resolved.dir, &resolved.name, if_exists).at(&path)?;
         }
-        Ok(UploadResponse { size, sha256: hash.hex(), created: place.meta.is_none() })
+        Ok(UploadResponse { size, sha256: hash.hex(), created: resolved.meta.is_none() })
     }
 }
 
@@ -72,23 +78,23 @@ pub(crate) fn valid_mode(mode: u32) -> Result<u32> {
     Ok(mode)
 }
 
-fn check_target(scope: &Scope, place: &Place, request: &UploadRequest) -> Result<()> {
+fn check_target(scope: &Scope, resolved: &ResolvedPath, request: &UploadRequest) -> Result<()> {
     if !request.expected_sha256.is_empty() {
-        // A mismatch tells the caller the file's hash.
-        scope.check(Operation::Read, &place.real, &place.shown)?;
-        place.existing()?;
+        // The error for a mismatch gives the file's hash, so the caller must be allowed to read the file.
+        scope.check(Operation::Read, &resolved.real_path, &resolved.display_path)?;
+        resolved.require_exists()?;
     }
-    match place.kind() {
-        Some(_) if request.create_only => Err(Error::AlreadyExists { path: show(&place.shown) }),
+    match resolved.kind() {
+        Some(_) if request.create_only => Err(Error::AlreadyExists { path: show(&resolved.display_path) }),
         None | Some(Kind::File) => Ok(()),
-        Some(_) => Err(Error::NotAFile { path: show(&place.shown) }),
+        Some(_) => Err(Error::NotAFile { path: show(&resolved.display_path) }),
     }
 }
 
 /// Appends in place, which costs only the new bytes and keeps what commands append meanwhile. Returns the new size.
-fn append(scope: &Scope, place: &Place, staged: &Staged, mode: Option<u32>) -> Result<u64> {
-    let path = &place.shown;
-    let (mut file, before) = place.dir.open_to_append(&place.name).at(path)?;
+fn append(scope: &Scope, resolved: &ResolvedPath, staged: &StagedFile, mode: Option<u32>) -> Result<u64> {
+    let path = &resolved.display_path;
+    let (mut file, before) = resolved.dir.open_to_append(&resolved.name).at(path)?;
     let mut addition = staged.file();
     addition.rewind().at(path)?;
     let mut written = 0;
@@ -102,7 +108,7 @@ fn append(scope: &Scope, place: &Place, staged: &Staged, mode: Option<u32>) -> R
         Ok(())
     });
     let size = Meta::of(&file).at(path)?.size();
-    // Taking back a failed append must not take another process's bytes with it.
+    // A failed append is rolled back, unless another process has appended too and would lose its bytes.
     if outcome.is_err() && size == before.size() + written {
         file.set_len(before.size()).at(path)?;
     }

@@ -1,8 +1,8 @@
 //! Whole directories as tar, for the daemon and for the client's own machine.
 
-mod meter;
 mod pack;
 mod permissions;
+mod read_limit;
 mod secrets;
 mod unpack;
 
@@ -16,21 +16,21 @@ use thimble_proto::v1::{
 };
 
 use self::unpack::Purpose;
-use crate::{Files, Guard, Result, confine::Scope, error::At, limits, reply::note};
+use crate::{Files, Guard, Result, confine::Scope, error::At, limits, reply::push_listed_path};
 
 /// What goes into an archive.
 #[derive(Clone, Copy, Debug, Default)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct PackOptions {
-    /// `.env` files and private keys, which the result then lists.
+    /// Leaves out `.env` files and private keys, which the result then lists.
     pub skip_secrets: bool,
-    /// `.git`, and what `.gitignore` files name.
+    /// Leaves out `.git`, and what `.gitignore` files name.
     pub skip_ignored: bool,
     /// Writes a file's further names as hard links, rather than its content again.
     pub keep_hard_links: bool,
     /// Fails on a file or directory that cannot be read, rather than listing it as skipped.
     pub must_be_whole: bool,
-    /// Reads what its mode keeps from its owner, by changing the mode for a moment. The archive has the real mode.
+    /// Reads files that their owner may not read, by changing the mode for a moment. The archive has the real mode.
     pub override_modes: bool,
 }
 
@@ -51,7 +51,9 @@ impl Files {
         archive: impl Read,
     ) -> Result<UploadDirectoryResponse> {
         let purpose = Purpose::Upload { skip_secrets: !request.include_secrets };
-        let transfer = unpack::unpack(&self.scope(guard)?, archive, &self.absolute(&request.path)?, purpose)?;
+        let scope = self.scope(guard)?;
+        let top = self.absolute(&request.path)?;
+        let transfer = unpack::unpack(&scope, archive, &top, purpose)?;
         Ok(UploadDirectoryResponse { transfer: Some(transfer) })
     }
 
@@ -63,7 +65,9 @@ impl Files {
         out: impl Write,
     ) -> Result<DownloadDirectoryResponse> {
         let options = PackOptions { skip_ignored: request.skip_ignored, ..PackOptions::default() };
-        let packed = pack::pack(&self.scope(guard)?, &self.absolute(&request.path)?, &self.workspace, out, options)?;
+        let scope = self.scope(guard)?;
+        let top = self.absolute(&request.path)?;
+        let packed = pack::pack(&scope, &top, &self.workspace, out, options)?;
         Ok(DownloadDirectoryResponse { transfer: Some(packed.transfer), ..DownloadDirectoryResponse::default() })
     }
 }
@@ -78,7 +82,9 @@ pub fn pack(dir: &Path, out: impl Write, options: PackOptions) -> Result<Packed>
 /// links that could lead outside it are skipped.
 pub fn unpack(archive: impl Read, dir: &Path) -> Result<Transfer> {
     let archive = BufReader::with_capacity(limits::CHUNK_BYTES, archive);
-    unpack::unpack(&Scope::unrestricted()?, archive, &std::path::absolute(dir).at(dir)?, Purpose::Download)
+    let scope = Scope::unrestricted()?;
+    let top = std::path::absolute(dir).at(dir)?;
+    unpack::unpack(&scope, archive, &top, Purpose::Download)
 }
 
 /// Puts a session's saved files back into an empty directory. No policy or limit may keep a session from its own files.
@@ -89,7 +95,7 @@ pub fn restore(archive: impl Read, dir: &Path) -> Result<Transfer> {
 /// What became of one entry.
 enum Outcome {
     Directory,
-    Carried { bytes: u64 },
+    Transferred { bytes: u64 },
     Secret,
     Skipped,
 }
@@ -98,17 +104,17 @@ impl Outcome {
     fn count(&self, relative: &Path, transfer: &mut Transfer) {
         match self {
             Self::Directory => {}
-            Self::Carried { bytes } => {
+            Self::Transferred { bytes } => {
                 transfer.files += 1;
                 transfer.bytes += bytes;
             }
             Self::Secret => {
                 transfer.secret_count += 1;
-                note(&mut transfer.secrets, relative);
+                push_listed_path(&mut transfer.secrets, relative);
             }
             Self::Skipped => {
                 transfer.skipped_count += 1;
-                note(&mut transfer.skipped, relative);
+                push_listed_path(&mut transfer.skipped, relative);
             }
         }
     }

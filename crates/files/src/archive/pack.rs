@@ -18,27 +18,31 @@ use super::{
 };
 use crate::{
     Error, Operation, Result,
-    confine::{Entry, Identity, Kind, Last, Meta, Scope, Walk},
+    confine::{Entry, FinalLink, Identity, Kind, Meta, Scope, Walk},
     limits,
     path::show,
-    reply::note,
-    stream::within_transfer_limit,
+    reply::push_listed_path,
+    stream::check_transfer_limit,
 };
 
 /// `project` is the outermost directory whose `.gitignore` counts outside a repository.
 pub(super) fn pack(scope: &Scope, top: &Path, project: &Path, out: impl Write, options: PackOptions) -> Result<Packed> {
-    let place = scope.resolve(top, Last::Follow, Operation::Read)?;
+    let resolved = scope.resolve(top, FinalLink::Follow, Operation::Read)?;
     let mut entered = EnteredDirectories::default();
-    if let Some(meta) = place.meta.as_ref().filter(|_| options.override_modes) {
-        entered.enter(Path::new(""), ReadAccess::grant(&place.dir, &place.name, meta));
+    if options.override_modes
+        && let Some(meta) = &resolved.meta
+    {
+        entered.enter(Path::new(""), ReadAccess::grant(&resolved.dir, &resolved.name, meta));
     }
-    let dir = place.open_directory()?;
+    let dir = resolved.open_directory()?;
     let mut out = BufWriter::with_capacity(limits::CHUNK_BYTES, out);
-    // A builder ends the archive when it is dropped, which would make one that failed look whole. It owns nothing.
+    // Dropping a builder writes the end-of-archive marker, which would make a failed archive look whole. It owns
+    // nothing, so never dropping it leaks nothing.
     let mut builder = ManuallyDrop::new(Builder::new(&mut out));
     let mut transfer = Transfer::default();
-    let mut lost = Vec::new();
+    let mut unreadable = Vec::new();
     let mut head = Vec::with_capacity(limits::CHUNK_BYTES);
+    // For each file with several hard links, the path under which its content was written.
     let mut first_names = HashMap::new();
     let left_out = |relative: &Path| Error::LeftOut { path: show(top.join(relative)) };
     let mut walk = Walk::reading(scope, dir, options.skip_ignored, project);
@@ -49,31 +53,31 @@ pub(super) fn pack(scope: &Scope, top: &Path, project: &Path, out: impl Write, o
             Kind::Directory | Kind::Link => add_without_content(&mut builder, &entry, &mut entered, options),
             Kind::Other => Ok(Outcome::Skipped),
         };
-        let outcome = outcome.map_err(|error| blame(&top.join(&entry.relative), error))?;
+        let outcome = outcome.map_err(|error| convert_error(&top.join(&entry.relative), error))?;
         // A socket or a pipe has no content to lose, and neither has what was deleted meanwhile.
         let is_there = || !entry.dir.stat(&entry.name).is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
-        let is_lost = matches!(outcome, Outcome::Skipped) && entry.kind != Kind::Other && is_there();
-        if is_lost && options.must_be_whole {
+        let is_unreadable = matches!(outcome, Outcome::Skipped) && entry.kind != Kind::Other && is_there();
+        if is_unreadable && options.must_be_whole {
             return Err(left_out(&entry.relative));
         }
-        if is_lost {
-            note(&mut lost, &entry.relative);
+        if is_unreadable {
+            push_listed_path(&mut unreadable, &entry.relative);
         }
         outcome.count(&entry.relative, &mut transfer);
-        within_transfer_limit(transfer.bytes, top)?;
+        check_transfer_limit(transfer.bytes, top)?;
     }
     for directory in &walk.unreadable {
         if options.must_be_whole {
             return Err(left_out(directory));
         }
-        note(&mut lost, directory);
+        push_listed_path(&mut unreadable, directory);
         Outcome::Skipped.count(directory, &mut transfer);
     }
     builder.finish().and_then(|()| out.flush()).map_err(|error| Error::interrupted(top, error))?;
-    Ok(Packed { transfer, unreadable: lost })
+    Ok(Packed { transfer, unreadable })
 }
 
-fn blame(path: &Path, error: io::Error) -> Error {
+fn convert_error(path: &Path, error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => Error::Changed { path: show(path) },
         io::ErrorKind::FileTooLarge => Error::too_large(path, limits::TRANSFER_BYTES, "bytes"),
@@ -103,9 +107,11 @@ fn add_file(
     if meta.size() > limits::TRANSFER_BYTES {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
-    if let Some(first) = first_names.get(&meta.identity).filter(|_| meta.has_other_names) {
+    if meta.has_hard_links
+        && let Some(first) = first_names.get(&meta.identity)
+    {
         builder.append_link(&mut header(EntryType::Link, &meta, 0), &entry.relative, first)?;
-        return Ok(Outcome::Carried { bytes: 0 });
+        return Ok(Outcome::Transferred { bytes: 0 });
     }
     let mut rest = file.take(meta.size());
     head.clear();
@@ -117,19 +123,21 @@ fn add_file(
     }
     let mut header = header(EntryType::Regular, &meta, meta.size());
     builder.append_data(&mut header, &entry.relative, head.as_slice().chain(&mut rest))?;
+    // The file shrank while it was read, so the entry is shorter than its header says.
     if rest.limit() > 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    if options.keep_hard_links && meta.has_other_names {
+    if options.keep_hard_links && meta.has_hard_links {
         first_names.insert(meta.identity, entry.relative.clone());
     }
-    Ok(Outcome::Carried { bytes: meta.size() })
+    Ok(Outcome::Transferred { bytes: meta.size() })
 }
 
 fn open(entry: &Entry, options: PackOptions) -> io::Result<(File, Meta)> {
     match entry.dir.open_file(&entry.name) {
         Err(error) if options.override_modes && error.kind() == io::ErrorKind::PermissionDenied => {
-            let access = ReadAccess::grant(&entry.dir, &entry.name, &entry.dir.stat(&entry.name)?).ok_or(error)?;
+            let before = entry.dir.stat(&entry.name)?;
+            let access = ReadAccess::grant(&entry.dir, &entry.name, &before).ok_or(error)?;
             let (file, meta) = entry.dir.open_file(&entry.name)?;
             Ok((file, Meta { mode: access.real_mode, ..meta }))
         }
@@ -153,5 +161,5 @@ fn add_without_content(
     }
     let Ok(target) = entry.dir.read_link(&entry.name) else { return Ok(Outcome::Skipped) };
     builder.append_link(&mut header(EntryType::Symlink, &meta, 0), &entry.relative, target)?;
-    Ok(Outcome::Carried { bytes: 0 })
+    Ok(Outcome::Transferred { bytes: 0 })
 }

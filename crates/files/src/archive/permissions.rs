@@ -43,16 +43,18 @@ impl Drop for ReadAccess {
     }
 }
 
-/// The directories that a walk is inside of and had to be let into, outermost first.
+/// The directories around a walk's current entry whose modes had to be widened, outermost first.
 #[derive(Default)]
 pub(super) struct EnteredDirectories(Vec<(PathBuf, ReadAccess)>);
 
 impl EnteredDirectories {
     pub fn enter(&mut self, relative: &Path, access: Option<ReadAccess>) {
-        self.0.extend(access.map(|access| (relative.to_owned(), access)));
+        if let Some(access) = access {
+            self.0.push((relative.to_owned(), access));
+        }
     }
 
-    /// Gives their modes back to those that do not hold `relative`.
+    /// Restores the modes of the directories that the walk has left, now that it is at `relative`.
     pub fn move_to(&mut self, relative: &Path) {
         while self.0.pop_if(|(directory, _)| !relative.starts_with(directory)).is_some() {}
     }

@@ -16,16 +16,16 @@ use thimble_proto::v1::Transfer;
 
 use super::{
     Outcome,
-    meter::{Meter, Metered},
+    read_limit::{LimitedReader, ReadLimit},
     secrets::is_secret,
 };
 use crate::{
     Error, Operation, Result,
-    confine::{Dir, Existing, FileMode, Kind, Last, Place, Scope, Staged, Temporary},
+    confine::{Dir, FileMode, FinalLink, IfExists, Kind, ResolvedPath, Scope, StagedFile, TempEntry},
     error::At,
     limits,
     path::{self, show},
-    stream::{for_each_chunk, within_transfer_limit},
+    stream::{check_transfer_limit, for_each_chunk},
 };
 
 /// What an empty directory takes on a typical disk. An archive could fill one with nothing else.
@@ -41,40 +41,40 @@ pub(super) enum Purpose {
     Restore,
 }
 
-pub(super) fn unpack(scope: &Scope, archive: impl Read, shown: &Path, purpose: Purpose) -> Result<Transfer> {
-    let top = scope.resolve(shown, Last::Follow, Operation::Write)?.make_directory(0o777)?;
-    let meter = Meter::default();
+pub(super) fn unpack(scope: &Scope, archive: impl Read, display_path: &Path, purpose: Purpose) -> Result<Transfer> {
+    let top = scope.resolve(display_path, FinalLink::Follow, Operation::Write)?.make_directory(0o777)?;
+    let read_limit = ReadLimit::default();
     let mut unpacker = Unpacker {
         scope,
         purpose,
         directory_modes: Vec::new(),
-        shown,
-        last_parent: (PathBuf::new(), top.clone()),
+        display_path,
+        last_parent: CachedParent { relative: PathBuf::new(), dir: top.clone() },
         top,
-        meter: &meter,
+        read_limit: &read_limit,
         head: Vec::with_capacity(limits::CHUNK_BYTES),
         files: HashMap::new(),
         hasher: RandomState::new(),
         transfer: Transfer::default(),
     };
-    let blame = |error| meter.blame(shown, error);
-    let mut archive = Archive::new(Metered { inner: archive, meter: &meter });
-    meter.allow(limits::TAR_HEADER_BYTES);
-    for (index, entry) in archive.entries().map_err(blame)?.enumerate() {
+    let convert_error = |error| read_limit.convert_error(display_path, error);
+    let mut archive = Archive::new(LimitedReader { inner: archive, read_limit: &read_limit });
+    read_limit.allow(limits::TAR_HEADER_BYTES);
+    for (index, entry) in archive.entries().map_err(convert_error)?.enumerate() {
         if index == limits::TREE_ENTRIES {
-            return Err(Error::too_large(shown, limits::TREE_ENTRIES, "entries in an archive"));
+            return Err(Error::too_large(display_path, limits::TREE_ENTRIES, "entries in an archive"));
         }
-        unpacker.add(&mut entry.map_err(blame)?)?;
-        meter.allow(limits::TAR_HEADER_BYTES);
+        unpacker.add(&mut entry.map_err(convert_error)?)?;
+        read_limit.allow(limits::TAR_HEADER_BYTES);
     }
-    if meter.ended.get() {
-        return Err(blame(io::ErrorKind::UnexpectedEof.into()));
+    if read_limit.reached_eof.get() {
+        return Err(convert_error(io::ErrorKind::UnexpectedEof.into()));
     }
-    // Only its end shows whether the stream was whole.
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(blame)?;
+    // The stream can still break after the last entry, so it is read to its end.
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(convert_error)?;
     while let Some((relative, mode)) = unpacker.directory_modes.pop() {
-        let place = unpacker.resolve(&relative, Last::Keep, Operation::Write)?;
-        place.dir.set_mode(&place.name, mode).at(&place.shown)?;
+        let resolved = unpacker.resolve(&relative, FinalLink::NoFollow, Operation::Write)?;
+        resolved.dir.set_mode(&resolved.name, mode).at(&resolved.display_path)?;
     }
     Ok(unpacker.transfer)
 }
@@ -84,16 +84,24 @@ struct Unpacker<'a> {
     purpose: Purpose,
     /// Set last, since a directory may be closed to its owner.
     directory_modes: Vec<(PathBuf, u32)>,
-    shown: &'a Path,
+    display_path: &'a Path,
     top: Arc<Dir>,
     /// Archives keep a directory's files together, so most entries need no walk from the top.
-    last_parent: (PathBuf, Arc<Dir>),
-    meter: &'a Meter,
+    last_parent: CachedParent,
+    read_limit: &'a ReadLimit,
+    /// The first chunk of the current file.
     head: Vec<u8>,
-    /// The regular files so far, by a hash of their path, and whether each was a secret. Hard links may name only these.
+    /// The regular files so far, by a hash of their path, and whether each was a secret. Hard links may name only
+    /// these.
     files: HashMap<u64, bool>,
     hasher: RandomState,
     transfer: Transfer,
+}
+
+struct CachedParent {
+    /// From the top, as the archive names it.
+    relative: PathBuf,
+    dir: Arc<Dir>,
 }
 
 /// A regular file's header.
@@ -113,7 +121,7 @@ impl Unpacker<'_> {
         let name = entry.path_bytes();
         // The oldest archives mark a directory only by a slash.
         let kind = if kind.is_file() && name.ends_with(b"/") { EntryType::Directory } else { kind };
-        let relative = inside(&name, self.purpose)?;
+        let relative = entry_path(&name, self.purpose)?;
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
         let seconds = Duration::from_secs(entry.header().mtime().unwrap_or_default());
         let header = FileHeader {
@@ -123,53 +131,58 @@ impl Unpacker<'_> {
         };
         let outcome = match kind {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                self.meter.allow(u64::MAX);
+                self.read_limit.allow(u64::MAX);
                 let outcome = self.add_file(&relative, header, &mut *entry)?;
-                io::copy(entry, &mut io::sink()).map_err(|error| self.meter.blame(self.shown, error))?;
+                io::copy(entry, &mut io::sink())
+                    .map_err(|error| self.read_limit.convert_error(self.display_path, error))?;
                 outcome
             }
             EntryType::Directory => self.add_directory(&relative, header.mode)?,
-            EntryType::Symlink => self.add_link(&relative, path::from_bytes(&target))?,
-            EntryType::Link => self.add_copy(&relative, header, &inside(&target, self.purpose)?)?,
+            EntryType::Symlink => self.add_symlink(&relative, path::from_bytes(&target))?,
+            EntryType::Link => self.add_hard_link(&relative, header, &entry_path(&target, self.purpose)?)?,
             _ => Outcome::Skipped,
         };
         outcome.count(&relative, &mut self.transfer);
         Ok(())
     }
 
-    fn resolve(&mut self, relative: &Path, last: Last, access: Operation) -> Result<Place> {
-        let shown = self.shown.join(relative);
-        let (parent, name) = (relative.parent().unwrap_or(relative), relative.file_name().unwrap_or_default());
-        let cached = self.last_parent.0 == parent;
-        let (from, rest) = if cached { (&self.last_parent.1, name.as_ref()) } else { (&self.top, relative) };
-        let place = self.scope.resolve_in(from, rest, &shown, last, access)?;
-        if !place.real.starts_with(self.top.path()) {
+    fn resolve(&mut self, relative: &Path, final_link: FinalLink, access: Operation) -> Result<ResolvedPath> {
+        let display_path = self.display_path.join(relative);
+        let parent = relative.parent().unwrap_or(relative);
+        let cached = self.last_parent.relative == parent;
+        let resolved = if cached {
+            let name = relative.file_name().unwrap_or_default();
+            self.scope.resolve_in(&self.last_parent.dir, name.as_ref(), &display_path, final_link, access)?
+        } else {
+            self.scope.resolve_in(&self.top, relative, &display_path, final_link, access)?
+        };
+        if !resolved.real_path.starts_with(self.top.path()) {
             return Err(Error::Escapes { path: show(relative) });
         }
-        if !cached && last == Last::Keep && place.missing_parents().next().is_none() {
-            self.last_parent = (parent.to_owned(), place.dir.clone());
+        if !cached && final_link == FinalLink::NoFollow && resolved.missing_parents().next().is_none() {
+            self.last_parent = CachedParent { relative: parent.to_owned(), dir: resolved.dir.clone() };
         }
-        Ok(place)
+        Ok(resolved)
     }
 
     /// Where a file or link goes. It replaces a link of its name rather than being written through it.
-    fn resolve_leaf(&mut self, relative: &Path) -> Result<Place> {
-        let mut place = self.resolve(relative, Last::Keep, Operation::Write)?;
-        if place.kind() == Some(Kind::Directory) {
-            return Err(Error::NotAFile { path: show(&place.shown) });
+    fn resolve_leaf(&mut self, relative: &Path) -> Result<ResolvedPath> {
+        let mut resolved = self.resolve(relative, FinalLink::NoFollow, Operation::Write)?;
+        if resolved.kind() == Some(Kind::Directory) {
+            return Err(Error::NotAFile { path: show(&resolved.display_path) });
         }
-        place.make_parents()?;
-        Ok(place)
+        resolved.make_parents()?;
+        Ok(resolved)
     }
 
     fn add_directory(&mut self, relative: &Path, mode: u32) -> Result<Outcome> {
-        let mut place = self.resolve(relative, Last::Follow, Operation::Write)?;
-        if place.meta.is_none() {
-            self.scope.reserve(DIRECTORY_BYTES).at(&place.shown)?;
+        let mut resolved = self.resolve(relative, FinalLink::Follow, Operation::Write)?;
+        if resolved.meta.is_none() {
+            self.scope.reserve(DIRECTORY_BYTES).at(&resolved.display_path)?;
         }
         // The owner keeps every permission, or the directory's own entries could not be made.
-        let dir = place.make_directory(mode | 0o700)?;
-        self.last_parent = (relative.to_owned(), dir);
+        let dir = resolved.make_directory(mode | 0o700)?;
+        self.last_parent = CachedParent { relative: relative.to_owned(), dir };
         if self.purpose == Purpose::Restore {
             self.directory_modes.push((relative.to_owned(), mode));
         }
@@ -177,84 +190,89 @@ impl Unpacker<'_> {
     }
 
     fn add_file(&mut self, relative: &Path, header: FileHeader, mut content: impl Read) -> Result<Outcome> {
-        within_transfer_limit(self.transfer.bytes.saturating_add(header.size), self.shown)?;
-        let meter = self.meter;
-        let blame = |path: &Path, error| meter.blame(path, error);
+        check_transfer_limit(self.transfer.bytes.saturating_add(header.size), self.display_path)?;
+        let read_limit = self.read_limit;
+        let convert_error = |path: &Path, error| read_limit.convert_error(path, error);
         self.head.clear();
         let mut first_chunk = content.by_ref().take(limits::CHUNK_BYTES as u64);
-        first_chunk.read_to_end(&mut self.head).map_err(|error| blame(self.shown, error))?;
+        first_chunk.read_to_end(&mut self.head).map_err(|error| convert_error(self.display_path, error))?;
         let secret = self.purpose == (Purpose::Upload { skip_secrets: true }) && is_secret(relative, &self.head);
         self.files.insert(self.hasher.hash_one(relative), secret);
         if secret {
             return Ok(Outcome::Secret);
         }
 
-        let place = self.resolve_leaf(relative)?;
-        let shown = &place.shown;
-        if place.meta.is_none() && self.head.len() as u64 == header.size {
-            self.create_small_file(&place, header).at(shown)?;
+        let resolved = self.resolve_leaf(relative)?;
+        let display_path = &resolved.display_path;
+        if resolved.meta.is_none() && self.head.len() as u64 == header.size {
+            self.create_small_file(&resolved, header).at(display_path)?;
         } else {
             let is_exact = self.purpose == Purpose::Restore;
             let mode = if is_exact { FileMode::Exactly(header.mode) } else { FileMode::LessUmask(header.mode) };
-            let mut staged = Staged::new(self.scope, &place.dir, mode).at(shown)?;
-            let write =
-                |chunk: &[u8]| if is_exact { staged.write_sparse(chunk) } else { staged.write(chunk) }.at(shown);
-            if for_each_chunk(self.head.as_slice().chain(content), shown, blame, write)? != header.size {
-                return Err(blame(shown, io::ErrorKind::UnexpectedEof.into()));
+            let mut staged = StagedFile::new(self.scope, &resolved.dir, mode).at(display_path)?;
+            let write = |chunk: &[u8]| {
+                let outcome = if is_exact { staged.write_sparse(chunk) } else { staged.write(chunk) };
+                outcome.at(display_path)
+            };
+            let size = for_each_chunk(self.head.as_slice().chain(content), display_path, convert_error, write)?;
+            if size != header.size {
+                return Err(convert_error(display_path, io::ErrorKind::UnexpectedEof.into()));
             }
-            staged.file().set_modified(header.modified).at(shown)?;
-            staged.put(&place.dir, &place.name, Existing::Replace).at(shown)?;
+            staged.file().set_modified(header.modified).at(display_path)?;
+            staged.persist(&resolved.dir, &resolved.name, IfExists::Replace).at(display_path)?;
         }
-        Ok(Outcome::Carried { bytes: header.size })
+        Ok(Outcome::Transferred { bytes: header.size })
     }
 
     /// With no old file to keep and all the content at hand, staging would only double the work.
-    fn create_small_file(&self, place: &Place, header: FileHeader) -> io::Result<()> {
+    fn create_small_file(&self, resolved: &ResolvedPath, header: FileHeader) -> io::Result<()> {
         self.scope.reserve(self.head.len())?;
-        let mut file = place.dir.create_file(&place.name, header.mode)?;
+        let mut file = resolved.dir.create_file(&resolved.name, header.mode)?;
         if self.purpose == Purpose::Restore {
             file.set_permissions(Permissions::from_mode(header.mode))?;
         }
-        file.write_all(&self.head).and_then(|()| file.set_modified(header.modified)).inspect_err(|_| {
-            let _ = place.dir.remove(&place.name, Kind::File);
-        })
+        let outcome = file.write_all(&self.head).and_then(|()| file.set_modified(header.modified));
+        if outcome.is_err() {
+            let _ = resolved.dir.remove(&resolved.name, Kind::File);
+        }
+        outcome
     }
 
-    fn add_link(&mut self, relative: &Path, target: &Path) -> Result<Outcome> {
+    fn add_symlink(&mut self, relative: &Path, target: &Path) -> Result<Outcome> {
         path::validate(target)?;
-        let place = self.resolve_leaf(relative)?;
-        let depth = place.dir.path().iter().count().saturating_sub(self.top.path().iter().count());
+        let resolved = self.resolve_leaf(relative)?;
+        let depth = resolved.dir.path().iter().count().saturating_sub(self.top.path().iter().count());
         if self.purpose == Purpose::Download && !stays_inside(target, depth) {
             return Ok(Outcome::Skipped);
         }
-        self.scope.reserve(target.as_os_str().len()).at(&place.shown)?;
-        let link = Temporary::link(&place.dir, target).at(&place.shown)?;
-        link.put(&place.dir, &place.name, Existing::Replace).at(&place.shown)?;
+        self.scope.reserve(target.as_os_str().len()).at(&resolved.display_path)?;
+        let link = TempEntry::link(&resolved.dir, target).at(&resolved.display_path)?;
+        link.persist(&resolved.dir, &resolved.name, IfExists::Replace).at(&resolved.display_path)?;
         // The cached parent may have been reached through the link that this one replaced.
-        self.last_parent = (PathBuf::new(), self.top.clone());
-        Ok(Outcome::Carried { bytes: 0 })
+        self.last_parent = CachedParent { relative: PathBuf::new(), dir: self.top.clone() };
+        Ok(Outcome::Transferred { bytes: 0 })
     }
 
-    /// But in a restore, a hard link becomes a copy, so that no two paths with different rules ever share one file.
-    fn add_copy(&mut self, relative: &Path, header: FileHeader, original: &Path) -> Result<Outcome> {
-        match self.files.get(&self.hasher.hash_one(original)) {
-            None => Ok(Outcome::Skipped),
-            Some(true) => Ok(Outcome::Secret),
-            Some(false) if self.purpose == Purpose::Restore => {
-                let (from, to) = (self.resolve(original, Last::Keep, Operation::Read)?, self.resolve_leaf(relative)?);
-                from.dir.hard_link(&from.name, &to.dir, &to.name).at(&to.shown)?;
-                Ok(Outcome::Carried { bytes: 0 })
-            }
-            Some(false) => {
-                let (file, meta) = self.resolve(original, Last::Keep, Operation::Read)?.open_file()?;
-                self.add_file(relative, FileHeader { size: meta.size(), ..header }, file.take(meta.size()))
-            }
+    /// A hard link becomes a copy, so that two paths with different rules never share one file. Only a restore keeps it
+    /// as a link.
+    fn add_hard_link(&mut self, relative: &Path, header: FileHeader, original: &Path) -> Result<Outcome> {
+        let Some(&is_secret) = self.files.get(&self.hasher.hash_one(original)) else { return Ok(Outcome::Skipped) };
+        if is_secret {
+            return Ok(Outcome::Secret);
         }
+        let from = self.resolve(original, FinalLink::NoFollow, Operation::Read)?;
+        if self.purpose == Purpose::Restore {
+            let to = self.resolve_leaf(relative)?;
+            from.dir.hard_link(&from.name, &to.dir, &to.name).at(&to.display_path)?;
+            return Ok(Outcome::Transferred { bytes: 0 });
+        }
+        let (file, meta) = from.open_file()?;
+        self.add_file(relative, FileHeader { size: meta.size(), ..header }, file.take(meta.size()))
     }
 }
 
 /// An entry's path, which must be relative and have no `..`.
-fn inside(name: &[u8], purpose: Purpose) -> Result<PathBuf> {
+fn entry_path(name: &[u8], purpose: Purpose) -> Result<PathBuf> {
     let name = path::from_bytes(name);
     // Commands can make paths of any length, and what was saved must come back.
     if purpose != Purpose::Restore {

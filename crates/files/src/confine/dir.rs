@@ -20,13 +20,13 @@ use rustix::{
     io::Errno,
 };
 
-use super::{Existing, Identity, Kind, Meta, sys};
+use super::{Identity, IfExists, Kind, Meta, sys};
 use crate::limits;
 
 /// A failure that has no error number. It travels inside an [`io::Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{self:?}")]
-pub(crate) enum Refusal {
+pub(crate) enum ConfineError {
     Reserved,
     NotAFile,
     Changed,
@@ -35,19 +35,20 @@ pub(crate) enum Refusal {
     TooManyLinks,
 }
 
-impl Refusal {
+impl ConfineError {
     pub fn of(error: &io::Error) -> Option<Self> {
         error.get_ref()?.downcast_ref().copied()
     }
 }
 
-impl From<Refusal> for io::Error {
-    fn from(refusal: Refusal) -> Self {
+impl From<ConfineError> for io::Error {
+    fn from(refusal: ConfineError) -> Self {
         Self::other(refusal)
     }
 }
 
-/// No `Dir` is on procfs, or is the fenced directory: [`Dir::enter`] refuses both.
+/// An open directory. It is never on procfs and never the reserved directory, which holds the daemon's own state:
+/// [`Dir::enter`] refuses both.
 pub(crate) struct Dir {
     fd: OwnedFd,
     path: PathBuf,
@@ -55,12 +56,12 @@ pub(crate) struct Dir {
     /// `..` is answered from here, since the kernel's answer changes when the directory is moved.
     parent: Option<Arc<Dir>>,
     depth: usize,
-    fence: Option<Identity>,
+    reserved_identity: Option<Identity>,
 }
 
 impl Dir {
-    pub(super) fn root(fence: Option<Identity>) -> io::Result<Arc<Self>> {
-        Self::open_trusted("/".into(), fence)
+    pub(super) fn root(reserved_identity: Option<Identity>) -> io::Result<Arc<Self>> {
+        Self::open_trusted("/".into(), reserved_identity)
     }
 
     /// Opens a directory of the daemon's own, making it if need be.
@@ -69,10 +70,10 @@ impl Dir {
         Self::open_trusted(fs::canonicalize(path)?, None)
     }
 
-    fn open_trusted(path: PathBuf, fence: Option<Identity>) -> io::Result<Arc<Self>> {
-        let fd = rustix::fs::open(&path, sys::REFER | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    fn open_trusted(path: PathBuf, reserved_identity: Option<Identity>) -> io::Result<Arc<Self>> {
+        let fd = rustix::fs::open(&path, sys::PATH_ONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         let identity = Meta::of(&fd)?.identity;
-        Ok(Arc::new(Self { fd, path, identity, parent: None, depth: 0, fence }))
+        Ok(Arc::new(Self { fd, path, identity, parent: None, depth: 0, reserved_identity }))
     }
 
     pub fn path(&self) -> &Path {
@@ -89,16 +90,16 @@ impl Dir {
 
     pub fn enter(self: &Arc<Self>, name: &OsStr) -> io::Result<Arc<Self>> {
         if self.depth >= limits::DEPTH {
-            return Err(Refusal::TooDeep.into());
+            return Err(ConfineError::TooDeep.into());
         }
-        let (fd, meta) = self.open(name, sys::REFER | OFlags::DIRECTORY)?;
+        let (fd, meta) = self.open(name, sys::PATH_ONLY | OFlags::DIRECTORY)?;
         Ok(Arc::new(Self {
             fd,
             path: crate::path::join(&self.path, name.as_ref()),
             identity: meta.identity,
             parent: Some(self.clone()),
             depth: self.depth + 1,
-            fence: self.fence,
+            reserved_identity: self.reserved_identity,
         }))
     }
 
@@ -106,14 +107,14 @@ impl Dir {
     fn open(&self, name: &OsStr, flags: OFlags) -> io::Result<(OwnedFd, Meta)> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let fd = rustix::fs::openat(&self.fd, name, flags, Mode::empty()).map_err(|errno| match errno {
-            Errno::LOOP => Refusal::Changed.into(),
-            Errno::NXIO => Refusal::NotAFile.into(),
+            Errno::LOOP => ConfineError::Changed.into(),
+            Errno::NXIO => ConfineError::NotAFile.into(),
             errno => io::Error::from(errno),
         })?;
         let meta = Meta::of(&fd)?;
         let crosses_mount = meta.identity.device != self.identity.device;
-        if self.fence == Some(meta.identity) || (crosses_mount && sys::is_procfs(&fd)?) {
-            return Err(Refusal::Reserved.into());
+        if self.reserved_identity == Some(meta.identity) || (crosses_mount && sys::is_procfs(&fd)?) {
+            return Err(ConfineError::Reserved.into());
         }
         Ok((fd, meta))
     }
@@ -121,7 +122,7 @@ impl Dir {
     fn open_regular(&self, name: &OsStr, flags: OFlags) -> io::Result<(File, Meta)> {
         match self.open(name, flags)? {
             (fd, meta) if meta.kind == Kind::File => Ok((fd.into(), meta)),
-            _ => Err(Refusal::NotAFile.into()),
+            _ => Err(ConfineError::NotAFile.into()),
         }
     }
 
@@ -139,9 +140,12 @@ impl Dir {
         Ok(rustix::fs::openat(&self.fd, name, flags, sys::mode(mode))?.into())
     }
 
-    /// A file that vanishes unless [`Dir::name_file`] names it, where the system can do that.
+    /// Creates a file with `O_TMPFILE`, which vanishes unless [`Dir::name_file`] gives it a name. `None` where the
+    /// system cannot do that.
     pub(super) fn create_unnamed(&self, mode: u32) -> Option<File> {
-        let flags = sys::descriptor_links().and(sys::UNNAMED)? | OFlags::RDWR | OFlags::CLOEXEC;
+        // Giving it a name later needs `/proc/self/fd`.
+        sys::descriptor_links()?;
+        let flags = sys::TMPFILE? | OFlags::RDWR | OFlags::CLOEXEC;
         rustix::fs::openat(&self.fd, ".", flags, sys::mode(mode)).ok().map(File::from)
     }
 
@@ -153,10 +157,11 @@ impl Dir {
     pub fn stat(&self, name: &OsStr) -> io::Result<Meta> {
         let meta = Meta::from(rustix::fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?);
         let crosses_mount = meta.kind == Kind::Directory && meta.identity.device != self.identity.device;
-        let on_procfs =
-            || self.open(name, sys::REFER).is_err_and(|error| Refusal::of(&error) == Some(Refusal::Reserved));
-        if self.fence == Some(meta.identity) || (crosses_mount && on_procfs()) {
-            return Err(Refusal::Reserved.into());
+        let on_procfs = || {
+            self.open(name, sys::PATH_ONLY).is_err_and(|error| ConfineError::of(&error) == Some(ConfineError::Reserved))
+        };
+        if self.reserved_identity == Some(meta.identity) || (crosses_mount && on_procfs()) {
+            return Err(ConfineError::Reserved.into());
         }
         Ok(meta)
     }
@@ -164,7 +169,7 @@ impl Dir {
     pub fn read_link(&self, name: &OsStr) -> io::Result<PathBuf> {
         match rustix::fs::readlinkat(&self.fd, name, Vec::new()) {
             Ok(target) => Ok(OsString::from_vec(target.into_bytes()).into()),
-            Err(Errno::INVAL) => Err(Refusal::Changed.into()),
+            Err(Errno::INVAL) => Err(ConfineError::Changed.into()),
             Err(errno) => Err(errno.into()),
         }
     }
@@ -173,14 +178,15 @@ impl Dir {
     pub fn entries(&self) -> io::Result<Vec<(OsString, Kind)>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let mut entries = Vec::new();
-        for entry in rustix::fs::Dir::new(rustix::fs::openat(&self.fd, ".", flags, Mode::empty())?)? {
+        let readable = rustix::fs::openat(&self.fd, ".", flags, Mode::empty())?;
+        for entry in rustix::fs::Dir::new(readable)? {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             if name == "." || name == ".." {
                 continue;
             }
             if entries.len() == limits::DIRECTORY_ENTRIES {
-                return Err(Refusal::TooWide.into());
+                return Err(ConfineError::TooWide.into());
             }
             let kind = match entry.file_type() {
                 FileType::Unknown => self.stat(name).map_or(Kind::Other, |meta| meta.kind),
@@ -188,7 +194,7 @@ impl Dir {
             };
             entries.push((name.to_owned(), kind));
         }
-        entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        entries.sort_unstable_by(|(left, _), (right, _)| left.cmp(right));
         Ok(entries)
     }
 
@@ -211,12 +217,15 @@ impl Dir {
 
     /// `fchmodat` would follow a link, so this goes through a descriptor.
     pub fn set_mode(&self, name: &OsStr, mode: u32) -> io::Result<()> {
-        let (fd, meta) = self.open(name, sys::REFER)?;
+        let (fd, meta) = self.open(name, sys::PATH_ONLY)?;
         match (meta.kind, sys::descriptor_path(&fd)) {
-            (Kind::Link, _) => Err(Refusal::Changed.into()),
-            (Kind::Other, _) => Err(Refusal::NotAFile.into()),
+            (Kind::Link, _) => Err(ConfineError::Changed.into()),
+            (Kind::Other, _) => Err(ConfineError::NotAFile.into()),
             (_, Some(path)) => Ok(rustix::fs::chmod(path, sys::mode(mode))?),
-            (_, None) => Ok(rustix::fs::fchmod(self.open(name, OFlags::RDONLY)?.0, sys::mode(mode))?),
+            (_, None) => {
+                let (readable, _) = self.open(name, OFlags::RDONLY)?;
+                Ok(rustix::fs::fchmod(readable, sys::mode(mode))?)
+            }
         }
     }
 
@@ -225,8 +234,8 @@ impl Dir {
         Ok(rustix::fs::unlinkat(&self.fd, name, flags)?)
     }
 
-    pub fn rename(&self, name: &OsStr, to: &Self, new_name: &OsStr, existing: Existing) -> io::Result<()> {
-        if existing == Existing::Refuse {
+    pub fn rename(&self, name: &OsStr, to: &Self, new_name: &OsStr, if_exists: IfExists) -> io::Result<()> {
+        if if_exists == IfExists::Fail {
             match rustix::fs::renameat_with(&self.fd, name, &to.fd, new_name, RenameFlags::NOREPLACE) {
                 // Not every file system has the flag.
                 Err(Errno::INVAL | Errno::NOSYS) if to.stat(new_name).is_ok() => return Err(Errno::EXIST.into()),

@@ -30,7 +30,8 @@ pub(crate) struct Identity {
     pub inode: u64,
 }
 
-/// Differs once a file has been written or replaced, but for a write within the same tick of the kernel's clock.
+/// The parts of `stat` that change when a file is written or replaced. A second write within one tick of the kernel's
+/// clock can leave them the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
     pub inode: u64,
@@ -46,7 +47,7 @@ pub(crate) struct Meta {
     /// Permission bits only.
     pub mode: u32,
     pub identity: Identity,
-    pub has_other_names: bool,
+    pub has_hard_links: bool,
     pub stamp: Stamp,
 }
 
@@ -69,7 +70,7 @@ impl From<Stat> for Meta {
             kind: FileType::from_raw_mode(stat.st_mode).into(),
             mode: stat.st_mode as u32 & 0o7777,
             identity: Identity { device: stat.st_dev as u64, inode: stat.st_ino as u64 },
-            has_other_names: stat.st_nlink > 1,
+            has_hard_links: stat.st_nlink > 1,
             stamp: Stamp {
                 inode: stat.st_ino as u64,
                 size: stat.st_size as u64,

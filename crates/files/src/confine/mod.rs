@@ -1,9 +1,9 @@
 //! Reaching files while other processes rearrange them.
 //!
 //! A [`Dir`] is an open directory that knows its real path, and acts only on single names, never following a link. A
-//! [`Scope`] follows a path from one `Dir` to the next, reading links itself, and yields a [`Place`] once the guard has
-//! allowed its real location. A link that is swapped in afterwards makes the operation fail or is replaced by it, but is
-//! never followed.
+//! [`Scope`] follows a path from one `Dir` to the next, reading links itself, and yields a [`ResolvedPath`] once the
+//! guard has allowed its real location. A link that is swapped in afterwards makes the operation fail or is replaced by
+//! it, but is never followed.
 
 mod dir;
 mod meta;
@@ -13,9 +13,9 @@ mod sys;
 mod walk;
 
 pub(crate) use self::{
-    dir::{Dir, Refusal},
+    dir::{ConfineError, Dir},
     meta::{Identity, Kind, Meta, Stamp},
-    scope::{Last, Place, Scope},
-    staged::{Existing, FileMode, Staged, Temporary},
+    scope::{FinalLink, ResolvedPath, Scope},
+    staged::{FileMode, IfExists, StagedFile, TempEntry},
     walk::{Entry, Walk},
 };

@@ -10,7 +10,7 @@ use std::{
 
 use rustix::io::Errno;
 
-use super::{Dir, Identity, Kind, Meta, Refusal};
+use super::{ConfineError, Dir, Identity, Kind, Meta};
 use crate::{
     Error, Guard, Operation, Result, Unrestricted,
     error::At,
@@ -20,26 +20,27 @@ use crate::{
 
 /// What to do with a link at the end of a path.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Last {
+pub(crate) enum FinalLink {
     Follow,
-    Keep,
+    NoFollow,
 }
 
 /// The file system as one call may see it.
 pub(crate) struct Scope<'a> {
     guard: &'a dyn Guard,
     root: Arc<Dir>,
-    fenced_path: Option<&'a Path>,
+    reserved_path: Option<&'a Path>,
 }
 
-/// A location that the guard has allowed.
-pub(crate) struct Place {
+/// A path that has been followed to its real location, which the guard has allowed. Nothing need exist there.
+pub(crate) struct ResolvedPath {
     /// The path as the caller knows it, for messages.
-    pub shown: PathBuf,
-    pub real: PathBuf,
+    pub display_path: PathBuf,
+    /// Absolute, and through no link.
+    pub real_path: PathBuf,
     /// The deepest directory on the way that exists.
     pub dir: Arc<Dir>,
-    /// The directories between `dir` and `name`, which do not.
+    /// The directories between `dir` and `name`, which do not exist.
     missing: Vec<OsString>,
     pub name: OsString,
     /// What was there when the path was followed.
@@ -47,30 +48,34 @@ pub(crate) struct Place {
 }
 
 impl<'a> Scope<'a> {
-    /// The fenced directory is refused both by its path and by its identity, which a rename does not change.
-    pub fn new(guard: &'a dyn Guard, fenced_path: Option<&'a Path>, fence: Option<Identity>) -> Result<Self> {
-        Ok(Self { guard, root: Dir::root(fence).at(Path::new("/"))?, fenced_path })
+    /// The reserved directory is refused both by its path and by its identity, which a rename does not change.
+    pub fn new(
+        guard: &'a dyn Guard,
+        reserved_path: Option<&'a Path>,
+        reserved_identity: Option<Identity>,
+    ) -> Result<Self> {
+        Ok(Self { guard, root: Dir::root(reserved_identity).at(Path::new("/"))?, reserved_path })
     }
 
     pub fn unrestricted() -> Result<Self> {
         Self::new(&Unrestricted, None, None)
     }
 
-    pub fn allows(&self, access: Operation, real: &Path) -> bool {
-        !self.is_fenced(real) && self.guard.allows(access, real)
+    pub fn allows(&self, access: Operation, real_path: &Path) -> bool {
+        !self.is_reserved(real_path) && self.guard.allows(access, real_path)
     }
 
-    fn is_fenced(&self, real: &Path) -> bool {
-        self.fenced_path.is_some_and(|fenced| real.starts_with(fenced))
+    fn is_reserved(&self, real_path: &Path) -> bool {
+        self.reserved_path.is_some_and(|reserved| real_path.starts_with(reserved))
     }
 
-    pub fn check(&self, access: Operation, real: &Path, shown: &Path) -> Result<()> {
-        if self.is_fenced(real) {
-            Err(Error::Reserved { path: show(shown) })
-        } else if self.guard.allows(access, real) {
+    pub fn check(&self, access: Operation, real_path: &Path, display_path: &Path) -> Result<()> {
+        if self.is_reserved(real_path) {
+            Err(Error::Reserved { path: show(display_path) })
+        } else if self.guard.allows(access, real_path) {
             Ok(())
         } else {
-            Err(Error::Denied { access, path: show(shown) })
+            Err(Error::Denied { access, path: show(display_path) })
         }
     }
 
@@ -78,70 +83,86 @@ impl<'a> Scope<'a> {
         if self.guard.reserve(bytes as u64) { Ok(()) } else { Err(Errno::NOSPC.into()) }
     }
 
-    pub fn resolve(&self, path: &Path, last: Last, access: Operation) -> Result<Place> {
-        self.resolve_as(path, path, last, access)
+    pub fn resolve(&self, path: &Path, final_link: FinalLink, access: Operation) -> Result<ResolvedPath> {
+        self.resolve_as(path, path, final_link, access)
     }
 
-    /// Errors name `shown` instead of `path`.
-    pub fn resolve_as(&self, path: &Path, shown: &Path, last: Last, access: Operation) -> Result<Place> {
-        self.resolve_in(&self.root, path, shown, last, access)
+    /// Errors name `display_path` instead of `path`.
+    pub fn resolve_as(
+        &self,
+        path: &Path,
+        display_path: &Path,
+        final_link: FinalLink,
+        access: Operation,
+    ) -> Result<ResolvedPath> {
+        self.resolve_in(&self.root, path, display_path, final_link, access)
     }
 
-    /// Whatever stood in the way is reported only once the guard has allowed the location, so that a denied path gives
-    /// the same answer whether or not it exists.
+    /// Follows `path` from the directory `from`. An error on the way is reported only once the guard has allowed the
+    /// location, so that a denied path gives the same answer whether or not it exists.
     pub fn resolve_in(
         &self,
         from: &Arc<Dir>,
         path: &Path,
-        shown: &Path,
-        last: Last,
+        display_path: &Path,
+        final_link: FinalLink,
         access: Operation,
-    ) -> Result<Place> {
-        let mut trail = Trail::new(&self.root, from, path);
-        let meta = trail.follow(last).at(shown)?;
-        let Trail { dir, unreached: mut missing, obstacle, .. } = trail;
+    ) -> Result<ResolvedPath> {
+        let mut resolver = PathResolver::new(&self.root, from, path);
+        let meta = resolver.follow(final_link).at(display_path)?;
+        let PathResolver { dir, unreached: mut missing, deferred_error, .. } = resolver;
         let name = missing.pop().unwrap_or_else(|| ".".into());
         let mut parent = dir.path().to_owned();
         for directory in &missing {
             parent.push(directory);
             if access == Operation::Write {
-                self.check(access, &parent, shown)?;
+                self.check(access, &parent, display_path)?;
             }
         }
-        let real = path::join(&parent, name.as_ref());
-        self.check(access, &real, shown)?;
-        obstacle.map_or(Ok(()), Err).at(shown)?;
-        Ok(Place { shown: shown.to_owned(), real, dir, missing, name, meta })
+        let real_path = path::join(&parent, name.as_ref());
+        self.check(access, &real_path, display_path)?;
+        if let Some(error) = deferred_error {
+            return Err(Error::from_io(display_path, error));
+        }
+        Ok(ResolvedPath { display_path: display_path.to_owned(), real_path, dir, missing, name, meta })
     }
 }
 
-/// A path partly followed.
-struct Trail<'a> {
+/// Follows a path one name at a time, reading links itself.
+struct PathResolver<'a> {
     root: &'a Arc<Dir>,
     dir: Arc<Dir>,
     /// Components still to follow, the next one last.
     pending: Vec<OsString>,
-    /// Names below `dir` that were not entered. A `..` takes one back, so that it cannot probe what exists.
+    /// Names below `dir` that were not entered. A `..` just removes the last, so it cannot be used to probe what
+    /// exists.
     unreached: Vec<OsString>,
     /// Why the first of them was not entered, unless it is just missing or last.
-    obstacle: Option<io::Error>,
+    deferred_error: Option<io::Error>,
     links: usize,
 }
 
-impl<'a> Trail<'a> {
+impl<'a> PathResolver<'a> {
     fn new(root: &'a Arc<Dir>, from: &Arc<Dir>, path: &Path) -> Self {
-        let mut trail =
-            Self { root, dir: from.clone(), pending: Vec::new(), unreached: Vec::new(), obstacle: None, links: 0 };
-        trail.prepend(path);
-        trail
+        let mut resolver = Self {
+            root,
+            dir: from.clone(),
+            pending: Vec::new(),
+            unreached: Vec::new(),
+            deferred_error: None,
+            links: 0,
+        };
+        resolver.prepend(path);
+        resolver
     }
 
     fn prepend(&mut self, path: &Path) {
         self.pending.extend(path.iter().rev().filter(|name| *name != ".").map(OsStr::to_owned));
     }
 
-    /// Ends with the final name last in `unreached`, unless the path leads to the root. Returns what has that name.
-    fn follow(&mut self, last: Last) -> io::Result<Option<Meta>> {
+    /// Follows the whole path, and returns the metadata of what is at its end, if anything is. Afterwards the final
+    /// name is the last of `unreached`, unless the path leads to the root.
+    fn follow(&mut self, final_link: FinalLink) -> io::Result<Option<Meta>> {
         while let Some(name) = self.pending.pop() {
             if name == "/" {
                 self.dir = self.root.clone();
@@ -149,19 +170,26 @@ impl<'a> Trail<'a> {
                 self.go_up();
             } else if !self.unreached.is_empty() {
                 self.unreached.push(name);
-            } else if let Some(meta) = self.step(name, last)? {
+            } else if let Some(meta) = self.step(name, final_link)? {
                 return Ok(Some(meta));
             }
         }
         if !self.unreached.is_empty() {
             return Ok(None);
         }
+        // The path ended in a directory that was entered, as `a/..` does. Step back out, to name it from its parent.
         let meta = self.dir.stat(".".as_ref());
         if let Some(name) = self.dir.path().file_name().map(OsStr::to_owned) {
             self.go_up();
             self.unreached.push(name);
         }
-        Ok(meta.map_err(|error| self.obstacle = Some(error)).ok())
+        match meta {
+            Ok(meta) => Ok(Some(meta)),
+            Err(error) => {
+                self.deferred_error = Some(error);
+                Ok(None)
+            }
+        }
     }
 
     fn go_up(&mut self) {
@@ -171,12 +199,12 @@ impl<'a> Trail<'a> {
             self.dir = parent.clone();
         }
         if self.unreached.is_empty() {
-            self.obstacle = None;
+            self.deferred_error = None;
         }
     }
 
-    /// Takes one name in `dir`. Returns what it stands for if the path ends there.
-    fn step(&mut self, name: OsString, last: Last) -> io::Result<Option<Meta>> {
+    /// Follows one name in `dir`. Returns its metadata if the path ends there.
+    fn step(&mut self, name: OsString, final_link: FinalLink) -> io::Result<Option<Meta>> {
         let is_last = self.pending.is_empty();
         let mut not_entered = None;
         if !is_last {
@@ -189,16 +217,19 @@ impl<'a> Trail<'a> {
             }
         }
         let mut found = None;
-        self.obstacle = match self.dir.stat(&name) {
-            Ok(meta) if meta.kind == Kind::Link && (!is_last || last == Last::Follow) => match self.take_link(&name) {
-                Ok(()) => return Ok(None),
-                Err(error) => Some(error),
-            },
+        self.deferred_error = match self.dir.stat(&name) {
+            Ok(meta) if meta.kind == Kind::Link && (!is_last || final_link == FinalLink::Follow) => {
+                match self.follow_link(&name) {
+                    Ok(()) => return Ok(None),
+                    Err(error) => Some(error),
+                }
+            }
             Ok(meta) if is_last => {
                 found = Some(meta);
                 None
             }
-            // Another call made the directory between the two looks. Counting it as a link bounds the retries.
+            // The directory appeared between `enter` and `stat`, so try again. Counting it as a link bounds the
+            // retries.
             Ok(meta) if meta.kind == Kind::Directory && self.links < limits::LINKS => {
                 self.links += 1;
                 self.pending.push(name);
@@ -206,17 +237,17 @@ impl<'a> Trail<'a> {
             }
             Ok(_) => not_entered,
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            Err(error) if Refusal::of(&error) == Some(Refusal::Reserved) => return Err(error),
+            Err(error) if ConfineError::of(&error) == Some(ConfineError::Reserved) => return Err(error),
             Err(error) => Some(error),
         };
         self.unreached.push(name);
         Ok(found)
     }
 
-    fn take_link(&mut self, name: &OsStr) -> io::Result<()> {
+    fn follow_link(&mut self, name: &OsStr) -> io::Result<()> {
         self.links += 1;
         if self.links > limits::LINKS {
-            return Err(Refusal::TooManyLinks.into());
+            return Err(ConfineError::TooManyLinks.into());
         }
         let target = self.dir.read_link(name)?;
         self.prepend(&target);
@@ -224,56 +255,57 @@ impl<'a> Trail<'a> {
     }
 }
 
-impl Place {
-    pub fn existing(&self) -> Result<Meta> {
-        self.meta.ok_or_else(|| Error::NotFound { path: show(&self.shown) })
+impl ResolvedPath {
+    pub fn require_exists(&self) -> Result<Meta> {
+        self.meta.ok_or_else(|| Error::NotFound { path: show(&self.display_path) })
     }
 
     pub fn kind(&self) -> Option<Kind> {
         self.meta.map(|meta| meta.kind)
     }
 
-    /// Looks before it opens, because merely opening a device can have an effect.
+    /// Checks that it is a regular file first, because merely opening a device can have an effect.
     pub fn open_file(&self) -> Result<(File, Meta)> {
-        if self.existing()?.kind != Kind::File {
-            return Err(Error::NotAFile { path: show(&self.shown) });
+        if self.require_exists()?.kind != Kind::File {
+            return Err(Error::NotAFile { path: show(&self.display_path) });
         }
-        self.dir.open_file(&self.name).at(&self.shown)
+        self.dir.open_file(&self.name).at(&self.display_path)
     }
 
     pub fn open_directory(&self) -> Result<Arc<Dir>> {
-        self.existing()?;
-        self.dir.enter(&self.name).at(&self.shown)
+        self.require_exists()?;
+        self.dir.enter(&self.name).at(&self.display_path)
     }
 
     /// Fails if the file has been written or replaced since `seen`.
     pub fn expect_unchanged(&self, seen: &Meta) -> Result<()> {
         match self.dir.stat(&self.name) {
             Ok(now) if now.stamp == seen.stamp => Ok(()),
-            _ => Err(Error::Changed { path: show(&self.shown) }),
+            _ => Err(Error::Changed { path: show(&self.display_path) }),
         }
     }
 
-    /// The real paths of the directories that [`Place::make_parents`] would make, deepest first.
+    /// The real paths of the directories that [`ResolvedPath::make_parents`] would make, deepest first.
     pub fn missing_parents(&self) -> impl Iterator<Item = &Path> {
-        self.real.ancestors().skip(1).take(self.missing.len())
+        self.real_path.ancestors().skip(1).take(self.missing.len())
     }
 
-    /// Only for a place that was resolved for writing, which is when the guard is asked about these directories.
+    /// Makes the missing parent directories. The path must have been resolved for writing: only then was the guard
+    /// asked about them.
     pub fn make_parents(&mut self) -> Result<()> {
         for name in self.missing.drain(..) {
-            self.dir.make_directory(&name, 0o777).at(&self.shown)?;
-            self.dir = self.dir.enter(&name).at(&self.shown)?;
+            self.dir.make_directory(&name, 0o777).at(&self.display_path)?;
+            self.dir = self.dir.enter(&name).at(&self.display_path)?;
         }
         Ok(())
     }
 
-    /// Opens the directory at this place, making it if it is missing.
+    /// Opens the directory at this path, making it if it is missing.
     pub fn make_directory(&mut self, mode: u32) -> Result<Arc<Dir>> {
         if self.meta.is_none() {
             self.make_parents()?;
-            self.dir.make_directory(&self.name, mode).at(&self.shown)?;
+            self.dir.make_directory(&self.name, mode).at(&self.display_path)?;
         }
-        self.dir.enter(&self.name).at(&self.shown)
+        self.dir.enter(&self.name).at(&self.display_path)
     }
 }

@@ -15,9 +15,9 @@ use crate::limits;
 
 /// What to do if the name is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Existing {
+pub(crate) enum IfExists {
     Replace,
-    Refuse,
+    Fail,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,38 +26,39 @@ pub(crate) enum FileMode {
     LessUmask(u32),
 }
 
-/// A file or link under a name of its own, which is removed unless it is put in place.
-pub(crate) struct Temporary {
+/// A file or link under a temporary name. It is removed on drop, unless it has been renamed into place.
+pub(crate) struct TempEntry {
     dir: Arc<Dir>,
     name: Option<OsString>,
 }
 
-impl Temporary {
+impl TempEntry {
     /// A name that no other process can guess.
-    pub fn fresh_name() -> OsString {
+    pub fn random_name() -> OsString {
         format!(".thimble-{:016x}.tmp", RandomState::new().hash_one(())).into()
     }
 
     fn make<T>(dir: &Arc<Dir>, make: impl FnOnce(&OsStr) -> io::Result<T>) -> io::Result<(Self, T)> {
-        let name = Self::fresh_name();
+        let name = Self::random_name();
         let value = make(&name)?;
         Ok((Self { dir: dir.clone(), name: Some(name) }, value))
     }
 
     pub fn link(dir: &Arc<Dir>, target: &Path) -> io::Result<Self> {
-        Ok(Self::make(dir, |name| dir.make_link(name, target))?.0)
+        let (link, ()) = Self::make(dir, |name| dir.make_link(name, target))?;
+        Ok(link)
     }
 
-    pub fn put(mut self, dir: &Dir, name: &OsStr, existing: Existing) -> io::Result<()> {
+    pub fn persist(mut self, dir: &Dir, name: &OsStr, if_exists: IfExists) -> io::Result<()> {
         if let Some(own_name) = &self.name {
-            self.dir.rename(own_name, dir, name, existing)?;
+            self.dir.rename(own_name, dir, name, if_exists)?;
         }
         self.name = None;
         Ok(())
     }
 }
 
-impl Drop for Temporary {
+impl Drop for TempEntry {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
             let _ = self.dir.remove(name, Kind::File);
@@ -66,20 +67,20 @@ impl Drop for Temporary {
 }
 
 /// A file being written. Where the file system allows it has no name yet, so not even a crash leaves it behind.
-pub(crate) struct Staged<'a> {
+pub(crate) struct StagedFile<'a> {
     scope: &'a Scope<'a>,
     file: File,
-    temporary: Option<Temporary>,
+    temporary: Option<TempEntry>,
 }
 
-impl<'a> Staged<'a> {
+impl<'a> StagedFile<'a> {
     /// `dir` is on the file system where the file will go.
     pub fn new(scope: &'a Scope<'a>, dir: &Arc<Dir>, mode: FileMode) -> io::Result<Self> {
         let (FileMode::Exactly(bits) | FileMode::LessUmask(bits)) = mode;
         let staged = if let Some(file) = dir.create_unnamed(bits) {
             Self { scope, file, temporary: None }
         } else {
-            let (temporary, file) = Temporary::make(dir, |name| dir.create_file(name, bits))?;
+            let (temporary, file) = TempEntry::make(dir, |name| dir.create_file(name, bits))?;
             Self { scope, file, temporary: Some(temporary) }
         };
         if mode == FileMode::Exactly(bits) {
@@ -93,15 +94,19 @@ impl<'a> Staged<'a> {
     }
 
     pub fn write(&mut self, content: &[u8]) -> io::Result<()> {
-        content.chunks(limits::CHUNK_BYTES).try_for_each(|chunk| {
+        for chunk in content.chunks(limits::CHUNK_BYTES) {
             self.scope.reserve(chunk.len())?;
-            self.file.write_all(chunk)
-        })
+            self.file.write_all(chunk)?;
+        }
+        Ok(())
     }
 
     /// Leaves a hole if the content is all zeros.
     pub fn write_sparse(&mut self, content: &[u8]) -> io::Result<()> {
-        if content.chunks(4096).any(|page| page != &[0; 4096][..page.len()]) {
+        // Comparing a page at a time is faster than a byte at a time.
+        const ZERO_PAGE: &[u8] = &[0; 4096];
+        let is_all_zeros = content.chunks(ZERO_PAGE.len()).all(|page| page == &ZERO_PAGE[..page.len()]);
+        if !is_all_zeros {
             return self.write(content);
         }
         let end = self.file.stream_position()? + content.len() as u64;
@@ -109,12 +114,17 @@ impl<'a> Staged<'a> {
         self.file.seek(SeekFrom::Start(end)).map(drop)
     }
 
-    pub fn put(self, dir: &Arc<Dir>, name: &OsStr, existing: Existing) -> io::Result<()> {
+    /// Gives the file its final name, in one step.
+    pub fn persist(self, dir: &Arc<Dir>, name: &OsStr, if_exists: IfExists) -> io::Result<()> {
         let temporary = match self.temporary {
             Some(temporary) => temporary,
-            None if existing == Existing::Refuse => return dir.name_file(&self.file, name),
-            None => Temporary::make(dir, |name| dir.name_file(&self.file, name))?.0,
+            None if if_exists == IfExists::Fail => return dir.name_file(&self.file, name),
+            None => {
+                // `linkat` cannot replace a file, so the file gets a temporary name and is then renamed.
+                let (temporary, ()) = TempEntry::make(dir, |name| dir.name_file(&self.file, name))?;
+                temporary
+            }
         };
-        temporary.put(dir, name, existing)
+        temporary.persist(dir, name, if_exists)
     }
 }

@@ -20,15 +20,15 @@ mod platform {
     use rustix::fs::{OFlags, PROC_SUPER_MAGIC};
 
     /// Opens a file only to refer to it, which needs no permission on it and has no effect on a device.
-    pub const REFER: OFlags = OFlags::PATH;
+    pub const PATH_ONLY: OFlags = OFlags::PATH;
     /// Opens a new file that has no name yet.
-    pub const UNNAMED: Option<OFlags> = Some(OFlags::TMPFILE);
+    pub const TMPFILE: Option<OFlags> = Some(OFlags::TMPFILE);
 
     pub fn is_procfs(file: impl AsFd) -> io::Result<bool> {
         Ok(rustix::fs::fstatfs(file)?.f_type == PROC_SUPER_MAGIC)
     }
 
-    /// A directory in which each open descriptor is a link to its very file, if there is one.
+    /// The directory that has a link for each open descriptor. `None` if procfs is not mounted.
     pub fn descriptor_links() -> Option<&'static str> {
         const LINKS: &str = "/proc/self/fd";
         static MOUNTED: LazyLock<bool> =
@@ -48,8 +48,8 @@ mod platform {
 
     use rustix::fs::OFlags;
 
-    pub const REFER: OFlags = OFlags::RDONLY;
-    pub const UNNAMED: Option<OFlags> = None;
+    pub const PATH_ONLY: OFlags = OFlags::RDONLY;
+    pub const TMPFILE: Option<OFlags> = None;
 
     pub fn is_procfs(_: impl AsFd) -> io::Result<bool> {
         Ok(false)

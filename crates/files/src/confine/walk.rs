@@ -11,7 +11,7 @@ use std::{
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use super::{Dir, Kind, Refusal, Scope};
+use super::{ConfineError, Dir, Kind, Scope};
 use crate::{Operation, limits};
 
 /// A name that the guard has allowed.
@@ -25,7 +25,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    pub fn real(&self) -> PathBuf {
+    pub fn real_path(&self) -> PathBuf {
         self.dir.path().join(&self.name)
     }
 }
@@ -38,19 +38,19 @@ pub(crate) struct Walk<'a> {
     /// The directory that was yielded last, which is listed only if the caller does not skip it.
     next_level: Option<(Arc<Dir>, PathBuf)>,
     /// The rules of the directories above the top, outermost first. `None` if nothing is to be ignored.
-    outer_rules: Option<Vec<Rules>>,
+    outer_rules: Option<Vec<IgnoreFile>>,
     visited: usize,
     /// The directories that could not be listed, from the top of the walk. The top is among them if the walk gave up.
     pub unreadable: Vec<PathBuf>,
     /// Whether anything was left out because it is denied.
-    pub met_denied: bool,
+    pub saw_denied: bool,
 }
 
 struct Level {
     dir: Arc<Dir>,
     relative: PathBuf,
     entries: vec::IntoIter<(OsString, Kind)>,
-    rules: Option<Rules>,
+    rules: Option<IgnoreFile>,
 }
 
 impl<'a> Walk<'a> {
@@ -63,19 +63,19 @@ impl<'a> Walk<'a> {
             outer_rules: None,
             visited: 0,
             unreadable: Vec::new(),
-            met_denied: false,
+            saw_denied: false,
         }
     }
 
-    /// A walk for reading. With `skip_ignored` it leaves out `.git` and what `.gitignore` files name, counting those
-    /// above the top as far as the root of its repository, or outside a repository as far as `project`.
+    /// A walk for reading. With `skip_ignored` it leaves out `.git` and what `.gitignore` files name. Those above `top`
+    /// count too, up to the root of its repository or, outside a repository, up to `project`.
     pub fn reading(scope: &'a Scope<'a>, top: Arc<Dir>, skip_ignored: bool, project: &Path) -> Self {
         let outer_rules = skip_ignored.then(|| {
             let upward = || iter::successors(Some(&top), |dir| dir.parent());
             let repository = upward().find(|dir| dir.stat(".git".as_ref()).is_ok());
             let ceiling = repository.map_or(project, |dir| dir.path());
             let above = upward().skip(1).take_while(|dir| dir.path().starts_with(ceiling));
-            let mut rules: Vec<_> = above.filter_map(|dir| Rules::read(scope, dir)).collect();
+            let mut rules: Vec<_> = above.filter_map(|dir| IgnoreFile::read(scope, dir)).collect();
             rules.reverse();
             rules
         });
@@ -94,33 +94,40 @@ impl<'a> Walk<'a> {
 
     fn descend(&mut self, dir: Arc<Dir>, relative: PathBuf) {
         let Ok(entries) = dir.entries() else {
-            return self.unreadable.push(relative);
+            self.unreadable.push(relative);
+            return;
         };
-        let has_rules = self.outer_rules.is_some() && entries.iter().any(|(name, _)| name == Rules::FILE);
-        let rules = has_rules.then(|| Rules::read(self.scope, &dir)).flatten();
+        let has_rules = self.outer_rules.is_some() && entries.iter().any(|(name, _)| name == IgnoreFile::FILE);
+        let rules = if has_rules { IgnoreFile::read(self.scope, &dir) } else { None };
         self.levels.push(Level { dir, relative, entries: entries.into_iter(), rules });
     }
 
-    fn is_ignored(&self, entry: &Entry, real: &Path) -> bool {
+    fn is_ignored(&self, entry: &Entry, real_path: &Path) -> bool {
         let Some(outer_rules) = &self.outer_rules else { return false };
-        let rules = outer_rules.iter().chain(self.levels.iter().filter_map(|level| level.rules.as_ref()));
-        entry.name == ".git" || rules.rev().find_map(|rules| rules.ignores(real, entry.kind)).unwrap_or(false)
+        if entry.name == ".git" {
+            return true;
+        }
+        let inner_rules = self.levels.iter().filter_map(|level| level.rules.as_ref());
+        // The innermost file that has a matching line decides.
+        let mut innermost_first = outer_rules.iter().chain(inner_rules).rev();
+        innermost_first.find_map(|rules| rules.ignores(real_path, entry.kind)).unwrap_or(false)
     }
 
+    /// Whether to yield the entry. A directory is also opened, to be listed next.
     fn admit(&mut self, entry: &Entry) -> bool {
-        let real = entry.real();
-        if self.is_ignored(entry, &real) {
+        let real_path = entry.real_path();
+        if self.is_ignored(entry, &real_path) {
             return false;
         }
-        if !self.scope.allows(self.access, &real) {
-            self.met_denied = true;
+        if !self.scope.allows(self.access, &real_path) {
+            self.saw_denied = true;
             return false;
         }
         if entry.kind == Kind::Directory {
             match entry.dir.enter(&entry.name) {
                 Ok(dir) => self.next_level = Some((dir, entry.relative.clone())),
-                Err(error) if Refusal::of(&error) == Some(Refusal::Reserved) => {
-                    self.met_denied = true;
+                Err(error) if ConfineError::of(&error) == Some(ConfineError::Reserved) => {
+                    self.saw_denied = true;
                     return false;
                 }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return false,
@@ -157,12 +164,12 @@ impl Iterator for Walk<'_> {
 }
 
 /// One `.gitignore` file.
-struct Rules {
+struct IgnoreFile {
     base: PathBuf,
     patterns: Gitignore,
 }
 
-impl Rules {
+impl IgnoreFile {
     const FILE: &'static str = ".gitignore";
 
     fn read(scope: &Scope, dir: &Dir) -> Option<Self> {
@@ -170,9 +177,11 @@ impl Rules {
             return None;
         }
         let (file, meta) = dir.open_file(Self::FILE.as_ref()).ok()?;
+        if meta.size() > limits::GITIGNORE_BYTES as u64 {
+            return None;
+        }
         let mut content = Vec::new();
-        let size = Some(meta.size()).filter(|size| *size <= limits::GITIGNORE_BYTES as u64)?;
-        file.take(size).read_to_end(&mut content).ok()?;
+        file.take(meta.size()).read_to_end(&mut content).ok()?;
         let mut builder = GitignoreBuilder::new(".");
         for line in String::from_utf8_lossy(&content).trim_start_matches('\u{FEFF}').lines() {
             // A malformed line matches nothing, as in git.
@@ -181,9 +190,10 @@ impl Rules {
         Some(Self { base: dir.path().to_owned(), patterns: builder.build().ok()? })
     }
 
-    /// `None` if no line of this file speaks of the path.
-    fn ignores(&self, real: &Path, kind: Kind) -> Option<bool> {
-        let verdict = self.patterns.matched(real.strip_prefix(&self.base).ok()?, kind == Kind::Directory);
-        (!verdict.is_none()).then(|| verdict.is_ignore())
+    /// `None` if no line of this file matches the path.
+    fn ignores(&self, real_path: &Path, kind: Kind) -> Option<bool> {
+        let relative = real_path.strip_prefix(&self.base).ok()?;
+        let matched = self.patterns.matched(relative, kind == Kind::Directory);
+        if matched.is_none() { None } else { Some(matched.is_ignore()) }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use super::snapshot::Snapshot;
 use crate::{
     Error, Result,
-    confine::{Dir, Existing, FileMode, Kind, Scope, Staged},
+    confine::{Dir, FileMode, IfExists, Kind, Scope, StagedFile},
     error::At,
     limits,
     stream::Sha256,
@@ -18,40 +18,45 @@ use crate::{
 /// More than the largest snapshot that the limits allow.
 const FILE_BYTES: u64 = 256 << 20;
 
-pub(super) struct Marks(pub Arc<Dir>);
+pub(super) struct Marks {
+    pub dir: Arc<Dir>,
+}
 
 impl Marks {
     pub fn save(&self, scope: &Scope, name: &str, snapshot: &Snapshot) -> Result<()> {
-        let (file_name, path) = (file_name(name)?, self.0.path());
-        if self.0.stat(&file_name).is_err() && self.0.entries().at(path)?.len() >= limits::MARKS {
+        let file_name = file_name(name)?;
+        let path = self.dir.path();
+        let is_new = self.dir.stat(&file_name).is_err();
+        if is_new && self.dir.entries().at(path)?.len() >= limits::MARKS {
             return Err(Error::Invalid(format!("there are {} marks already; forget or replace one", limits::MARKS)));
         }
-        let mut staged = Staged::new(scope, &self.0, FileMode::Exactly(0o600)).at(path)?;
+        let mut staged = StagedFile::new(scope, &self.dir, FileMode::Exactly(0o600)).at(path)?;
         staged.write(&snapshot.encode()).at(path)?;
-        staged.put(&self.0, &file_name, Existing::Replace).at(path)
+        staged.persist(&self.dir, &file_name, IfExists::Replace).at(path)
     }
 
     pub fn load(&self, name: &str) -> Result<Snapshot> {
-        self.read(&file_name(name)?).map_err(|error| self.blame(name, error))
+        self.read(&file_name(name)?).map_err(|error| self.convert_error(name, error))
     }
 
     pub fn forget(&self, name: &str) -> Result<()> {
-        self.0.remove(&file_name(name)?, Kind::File).map_err(|error| self.blame(name, error))
+        self.dir.remove(&file_name(name)?, Kind::File).map_err(|error| self.convert_error(name, error))
     }
 
-    /// One at a time, leaving out any that is damaged.
+    /// Every mark's snapshot, loaded one at a time. A damaged one is left out.
     pub fn all(&self) -> io::Result<impl Iterator<Item = Snapshot>> {
-        Ok(self.0.entries()?.into_iter().filter_map(|(file_name, _)| self.read(&file_name).ok()))
+        Ok(self.dir.entries()?.into_iter().filter_map(|(file_name, _)| self.read(&file_name).ok()))
     }
 
     fn read(&self, file_name: &OsStr) -> io::Result<Snapshot> {
         let mut bytes = Vec::new();
-        self.0.open_file(file_name)?.0.take(FILE_BYTES).read_to_end(&mut bytes)?;
+        let (file, _) = self.dir.open_file(file_name)?;
+        file.take(FILE_BYTES).read_to_end(&mut bytes)?;
         Snapshot::decode(&bytes).ok_or_else(|| io::Error::other("the mark is damaged; set it again"))
     }
 
-    fn blame(&self, name: &str, error: io::Error) -> Error {
-        match Error::from_io(self.0.path(), error) {
+    fn convert_error(&self, name: &str, error: io::Error) -> Error {
+        match Error::from_io(self.dir.path(), error) {
             Error::NotFound { .. } => Error::NoSuchMark { name: name.to_owned() },
             other => other,
         }

@@ -17,13 +17,13 @@ pub(super) struct Snapshot {
 /// A file or link.
 #[derive(Clone)]
 pub(super) struct Record {
-    /// From the workspace.
+    /// The path, relative to the workspace.
     pub name: Box<[u8]>,
-    /// In git's terms.
+    /// One of the modes in [`crate::patch::git_mode`].
     pub mode: u32,
     pub stamp: Stamp,
     /// The stamp was old enough when the file was read that any later write must change it.
-    pub settled: bool,
+    pub stamp_is_reliable: bool,
     /// `None` if the file could not be read.
     pub content: Option<Content>,
 }
@@ -47,7 +47,8 @@ const FORMAT: &[u8] = b"thimble mark 1\n";
 
 impl Snapshot {
     pub fn get(&self, name: &[u8]) -> Option<&Record> {
-        self.records.binary_search_by(|record| (*record.name).cmp(name)).ok().map(|index| &self.records[index])
+        let index = self.records.binary_search_by(|record| (*record.name).cmp(name)).ok()?;
+        Some(&self.records[index])
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -65,9 +66,17 @@ impl Snapshot {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let input = &mut bytes.strip_prefix(FORMAT)?;
-        let directories = (0..input.try_get_u64().ok()?).map(|_| Some(path::from_bytes(take_name(input)?).to_owned()));
-        let unreadable = directories.collect::<Option<_>>()?;
-        let records = (0..input.try_get_u64().ok()?).map(|_| Record::decode(input)).collect::<Option<_>>()?;
+        let directory_count = input.try_get_u64().ok()?;
+        let mut unreadable = Vec::new();
+        for _ in 0..directory_count {
+            let name = take_name(input)?;
+            unreadable.push(path::from_bytes(name).to_owned());
+        }
+        let record_count = input.try_get_u64().ok()?;
+        let mut records = Vec::new();
+        for _ in 0..record_count {
+            records.push(Record::decode(input)?);
+        }
         Some(Self { records, unreadable })
     }
 }
@@ -80,7 +89,7 @@ impl Record {
         out.put_u64(self.stamp.size);
         out.put_i64(self.stamp.modified_nanos);
         out.put_i64(self.stamp.changed_nanos);
-        out.put_u8(self.settled.into());
+        out.put_u8(self.stamp_is_reliable.into());
         out.put_u8(self.content.is_some().into());
         if let Some(content) = &self.content {
             out.put_slice(&content.sha256.0);
@@ -99,7 +108,7 @@ impl Record {
             modified_nanos: input.try_get_i64().ok()?,
             changed_nanos: input.try_get_i64().ok()?,
         };
-        let settled = take_flag(input)?;
+        let stamp_is_reliable = take_flag(input)?;
         let mut content = None;
         if take_flag(input)? {
             content = Some(Content {
@@ -109,7 +118,7 @@ impl Record {
                 is_text: take_flag(input)?,
             });
         }
-        Some(Self { name, mode, stamp, settled, content })
+        Some(Self { name, mode, stamp, stamp_is_reliable, content })
     }
 }
 
@@ -119,7 +128,8 @@ fn put_name(out: &mut Vec<u8>, name: &[u8]) {
 }
 
 fn take_name<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
-    input.split_off(..=memchr::memchr(0, input)?)?.strip_suffix(b"\0")
+    let nul = memchr::memchr(0, input)?;
+    input.split_off(..=nul)?.strip_suffix(b"\0")
 }
 
 fn take_flag(input: &mut &[u8]) -> Option<bool> {

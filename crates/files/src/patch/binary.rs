@@ -3,6 +3,7 @@
 use std::{
     fmt,
     io::{self, Read, Write},
+    ops::Range,
 };
 
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
@@ -14,12 +15,12 @@ const DIGITS: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnop
 /// A line begins with the letter for how many bytes it holds, from 1 to 52.
 const LENGTHS: &[u8; 52] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 
-/// Git's name for a file's content, without which it refuses a binary patch.
+/// Git's object id for a file's content. Git refuses a binary patch that lacks it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct BlobId(pub [u8; 20]);
 
 impl BlobId {
-    /// To be fed `size` bytes.
+    /// A hasher that has taken git's header for `size` bytes of content, and must now be given that content.
     pub fn hasher(size: u64) -> Context {
         let mut context = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
         context.update(format!("blob {size}\0").as_bytes());
@@ -41,7 +42,7 @@ impl fmt::Display for BlobId {
 
 pub(super) struct BinaryHunk {
     pub is_delta: bool,
-    /// Once inflated.
+    /// The size of the data once it is inflated.
     pub size: usize,
     pub deflated: Vec<u8>,
 }
@@ -52,14 +53,17 @@ impl BinaryHunk {
         let mut data = Vec::new();
         let most = self.size.min(limits::LOADED_BYTES) as u64 + 1;
         ZlibDecoder::new(self.deflated.as_slice()).take(most).read_to_end(&mut data).ok()?;
-        let data = (data.len() == self.size).then_some(data)?;
+        if data.len() != self.size {
+            return None;
+        }
         if self.is_delta { apply_delta(old, &data) } else { Some(data) }
     }
 }
 
 /// A delta is two sizes, then instructions to copy from the old content or to insert new bytes.
 fn apply_delta(old: &[u8], mut delta: &[u8]) -> Option<Vec<u8>> {
-    let (old_size, new_size) = (take_size(&mut delta)?, take_size(&mut delta)?);
+    let old_size = take_size(&mut delta)?;
+    let new_size = take_size(&mut delta)?;
     if old_size != old.len() || new_size > limits::LOADED_BYTES {
         return None;
     }
@@ -68,14 +72,12 @@ fn apply_delta(old: &[u8], mut delta: &[u8]) -> Option<Vec<u8>> {
         let piece = if instruction & 0x80 == 0 {
             delta.split_off(..usize::from(instruction))?
         } else {
-            // Each of the low bits says whether one byte of the offset or the length follows.
-            let mut number = |bits: std::ops::Range<u8>| {
-                bits.enumerate()
-                    .filter(|(_, bit)| instruction >> bit & 1 == 1)
-                    .try_fold(0, |sum, (place, _)| Some(sum | usize::from(*delta.split_off_first()?) << (8 * place)))
+            let offset = take_copy_field(&mut delta, instruction, 0..4)?;
+            let length = match take_copy_field(&mut delta, instruction, 4..7)? {
+                0 => 0x10000,
+                length => length,
             };
-            let (offset, length) = (number(0..4)?, number(4..7)?);
-            old.get(offset..)?.get(..if length == 0 { 0x10000 } else { length })?
+            old.get(offset..)?.get(..length)?
         };
         if piece.len() > new_size - new.len() {
             return None;
@@ -85,6 +87,20 @@ fn apply_delta(old: &[u8], mut delta: &[u8]) -> Option<Vec<u8>> {
     (new.len() == new_size).then_some(new)
 }
 
+/// Reads the offset or the length of a copy instruction, low byte first. Each of the instruction's `bits` says whether
+/// one byte follows in the delta. A byte that does not is zero.
+fn take_copy_field(delta: &mut &[u8], instruction: u8, bits: Range<u8>) -> Option<usize> {
+    let mut value = 0;
+    for (byte_index, bit) in bits.enumerate() {
+        if instruction & (1 << bit) != 0 {
+            let byte = *delta.split_off_first()?;
+            value |= usize::from(byte) << (8 * byte_index);
+        }
+    }
+    Some(value)
+}
+
+/// Reads a varint: seven bits in each byte, low bits first, with the high bit set on all but the last.
 fn take_size(delta: &mut &[u8]) -> Option<usize> {
     let mut size = 0;
     for shift in (0..usize::BITS).step_by(7) {
@@ -97,6 +113,7 @@ fn take_size(delta: &mut &[u8]) -> Option<usize> {
     None
 }
 
+/// Appends what one line of base 85 holds to `bytes`. `None` if the line is damaged.
 pub(super) fn decode_line(line: &[u8], bytes: &mut Vec<u8>) -> Option<()> {
     let (letter, digits) = line.split_first()?;
     let length = memchr::memchr(*letter, LENGTHS)? + 1;
@@ -105,9 +122,11 @@ pub(super) fn decode_line(line: &[u8], bytes: &mut Vec<u8>) -> Option<()> {
     }
     let end = bytes.len() + length;
     for group in digits.chunks(5) {
-        let value = group.iter().try_fold(0_u32, |value, digit| {
-            value.checked_mul(85)?.checked_add(memchr::memchr(*digit, DIGITS)?.try_into().ok()?)
-        })?;
+        let mut value = 0_u32;
+        for digit in group {
+            let digit_value = u32::try_from(memchr::memchr(*digit, DIGITS)?).ok()?;
+            value = value.checked_mul(85)?.checked_add(digit_value)?;
+        }
         bytes.extend(value.to_be_bytes());
     }
     bytes.truncate(end);
@@ -132,10 +151,11 @@ impl<W: Write> LineEncoder<W> {
 
     fn write_line(&mut self) -> io::Result<()> {
         let Some(last) = self.pending.len().checked_sub(1) else { return Ok(()) };
+        // Room for the length letter, five digits for every four bytes, and the newline.
         let mut line = [b'\n'; 2 + LENGTHS.len() / 4 * 5];
         line[0] = LENGTHS[last];
         self.pending.resize(self.pending.len().next_multiple_of(4), 0);
-        let groups = self.pending.as_chunks::<4>().0;
+        let (groups, _) = self.pending.as_chunks::<4>();
         for (group, digits) in groups.iter().zip(line[1..].chunks_mut(5)) {
             let mut value = u32::from_be_bytes(*group);
             for digit in digits.iter_mut().rev() {

@@ -16,10 +16,11 @@ pub(super) struct Hunk {
     pub after: Vec<u8>,
 }
 
-type Spelling = fn(&[u8]) -> Cow<'_, [u8]>;
+type LineEndingConversion = fn(&[u8]) -> Cow<'_, [u8]>;
 
 /// A hunk is tried as it is written, and then with the other line ending.
-const SPELLINGS: [Spelling; 3] = [|lines| lines.into(), |lines| text::to_crlf(lines).into(), text::to_lf];
+const LINE_ENDING_CONVERSIONS: [LineEndingConversion; 3] =
+    [|lines| lines.into(), |lines| text::to_crlf(lines).into(), text::to_lf];
 
 /// The error says which hunk does not fit.
 pub(super) fn apply(content: &[u8], hunks: &[Hunk]) -> Result<Vec<u8>, String> {
@@ -35,9 +36,11 @@ pub(super) fn apply(content: &[u8], hunks: &[Hunk]) -> Result<Vec<u8>, String> {
     let mut lines_passed = 0;
     for (index, hunk) in hunks.iter().enumerate() {
         let expected = start_of_line(rest, hunk.lines_before.saturating_sub(lines_passed));
-        let fit = SPELLINGS.iter().find_map(|spell| {
-            let (before, after) = (spell(&hunk.before), spell(&hunk.after));
-            Some((locate(rest, &before, &after, expected)?, before.len(), after))
+        let fit = LINE_ENDING_CONVERSIONS.iter().find_map(|convert| {
+            let before = convert(&hunk.before);
+            let after = convert(&hunk.after);
+            let start = locate(rest, &before, &after, expected)?;
+            Some((start, before.len(), after))
         });
         let (start, length, after) = fit.ok_or_else(|| {
             let line = hunk.lines_before.saturating_add(1);
@@ -57,8 +60,10 @@ fn start_of_line(content: &[u8], lines_before: usize) -> usize {
     memchr_iter(b'\n', content).nth(last).map_or(content.len(), |newline| newline + 1)
 }
 
+/// The offset of the lines `before` in `content`: the occurrence nearest to `expected` that starts a line.
 fn locate(content: &[u8], before: &[u8], after: &[u8], expected: usize) -> Option<usize> {
     let fits = |start: usize| (start == 0 || content[start - 1] == b'\n') && content[start..].starts_with(before);
+    // Only the last line of a file can lack a newline.
     let ends_the_file = [before, after].iter().any(|lines| lines.last().is_some_and(|last| *last != b'\n'));
     if ends_the_file {
         return content.len().checked_sub(before.len()).filter(|start| fits(*start));
@@ -70,9 +75,16 @@ fn locate(content: &[u8], before: &[u8], after: &[u8], expected: usize) -> Optio
         return None;
     }
     let needle = [b"\n", before].concat();
-    let reach = |start: usize| content.len().min(start + before.len());
-    let earlier = memmem::rfind(&content[..reach(expected)], &needle).map(|newline| newline + 1);
-    let earlier = earlier.or_else(|| fits(0).then_some(0));
-    let horizon = earlier.map_or(content.len(), |earlier| reach(expected + (expected - earlier)));
-    memmem::find(&content[expected..horizon], &needle).map(|newline| expected + newline + 1).or(earlier)
+    let end_of_match_at = |start: usize| content.len().min(start + before.len());
+    let earlier = match memmem::rfind(&content[..end_of_match_at(expected)], &needle) {
+        Some(newline) => Some(newline + 1),
+        None => fits(0).then_some(0),
+    };
+    // A later match wins only if it is no further away than the earlier one.
+    let search_end = match earlier {
+        Some(earlier) => end_of_match_at(expected + (expected - earlier)),
+        None => content.len(),
+    };
+    let later = memmem::find(&content[expected..search_end], &needle).map(|newline| expected + newline + 1);
+    later.or(earlier)
 }

@@ -1,7 +1,7 @@
 //! Patches in the unified and git formats: reading them, applying them, and writing them.
 //!
 //! `parse` turns text into [`parse::FilePatch`]es, `plan` works out in memory what every file becomes, and `commit`
-//! makes it so or undoes what it began. `render` writes the format that `parse` reads.
+//! writes that to disk, all or nothing. `render` writes the format that `parse` reads.
 
 mod binary;
 mod commit;
@@ -17,7 +17,7 @@ use thimble_proto::v1::{ApplyPatchRequest, ApplyPatchResponse};
 
 pub(crate) use self::binary::BlobId;
 use self::plan::Plan;
-use crate::{Files, Guard, Operation, Result, confine::Last, path::show};
+use crate::{Files, Guard, Operation, Result, confine::FinalLink, path::show};
 
 /// The modes that git knows.
 pub(crate) mod git_mode {
@@ -31,13 +31,15 @@ impl Files {
         let patches = parse::parse(&request.patch)?;
         let base = self.absolute(&request.directory)?;
         let scope = self.scope(guard)?;
-        let _changing = self.changing.lock();
+        let _write_lock = self.write_lock.lock();
         let mut plan = Plan::new(&scope, &base);
-        patches.iter().try_for_each(|patch| plan.add(patch))?;
+        for patch in &patches {
+            plan.add(patch)?;
+        }
         let changes = plan.finish();
         commit::commit(&scope, &changes)?;
-        if let Ok(base) = scope.resolve(&base, Last::Follow, Operation::Read) {
-            commit::remove_emptied_directories(&scope, &changes, &base.real);
+        if let Ok(base) = scope.resolve(&base, FinalLink::Follow, Operation::Read) {
+            commit::remove_emptied_directories(&scope, &changes, &base.real_path);
         }
         Ok(ApplyPatchResponse { files: plan::report(&changes) })
     }
@@ -54,7 +56,9 @@ pub fn patch_targets(patch: &[u8]) -> Result<Vec<(Operation, String)>> {
                 targets.insert((Operation::Delete, show(old)));
             }
         }
-        targets.extend(patch.new_path.map(|new| (Operation::Write, show(new))));
+        if let Some(new) = &patch.new_path {
+            targets.insert((Operation::Write, show(new)));
+        }
     }
     Ok(targets.into_iter().collect())
 }

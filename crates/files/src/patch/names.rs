@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+/// The letter after a backslash, and the byte that it stands for.
 const ESCAPES: [(u8, u8); 9] = [
     (b'a', 7),
     (b'b', 8),
@@ -27,11 +28,8 @@ pub(super) fn quote(prefix: &str, name: &[u8]) -> Vec<u8> {
             text.push(byte);
         }
     }
-    if text.len() == prefix.len() + name.len() && !name.ends_with(b" ") {
-        text
-    } else {
-        [b"\"", &*text, b"\""].concat()
-    }
+    let has_escapes = text.len() != prefix.len() + name.len();
+    if has_escapes || name.ends_with(b" ") { [b"\"", &*text, b"\""].concat() } else { text }
 }
 
 /// Splits a name from what follows it: after the closing quote, or else from the first tab.
@@ -42,24 +40,29 @@ pub(super) fn unquote(text: &[u8]) -> Option<(Vec<u8>, &[u8])> {
     };
     let mut name = Vec::new();
     loop {
-        let byte;
-        (byte, rest) = match rest {
+        let (byte, after) = match rest {
             [] | [b'\\'] => return None,
             [b'"', rest @ ..] => return Some((name, rest)),
             [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', rest @ ..] => {
                 ((high - b'0') << 6 | (middle - b'0') << 3 | (low - b'0'), rest)
             }
-            [b'\\', letter, rest @ ..] => (ESCAPES.iter().find(|(known, _)| known == letter)?.1, rest),
+            [b'\\', letter, rest @ ..] => {
+                let (_, byte) = ESCAPES.iter().find(|(known, _)| known == letter)?;
+                (*byte, rest)
+            }
             [byte, rest @ ..] => (*byte, rest),
         };
         name.push(byte);
+        rest = after;
     }
 }
 
 /// The file that a `diff --git` line names twice. `None` if its two names differ, as those of a rename do.
 pub(super) fn from_git_header(text: &[u8]) -> Option<Vec<u8>> {
-    let (old, new) = text.split_at(text.len() / 2);
-    let (old, new) = (unquote(old)?.0, unquote(new.strip_prefix(b" ")?)?.0);
+    // Names can contain spaces, but two that are the same meet in the middle of the line.
+    let (first_half, second_half) = text.split_at(text.len() / 2);
+    let (old, _) = unquote(first_half)?;
+    let (new, _) = unquote(second_half.strip_prefix(b" ")?)?;
     shared_name(&old, &new).map(<[u8]>::to_vec)
 }
 
@@ -68,7 +71,13 @@ pub(super) fn shared_name<'a>(old: &'a [u8], new: &[u8]) -> Option<&'a [u8]> {
     if old == new {
         return Some(old);
     }
-    let below_first = |name: &[u8]| memchr::memchr(b'/', name).filter(|slash| *slash > 0).map(|slash| slash + 1);
-    let (old, new) = (&old[below_first(old)?..], &new[below_first(new)?..]);
+    let old = without_first_directory(old)?;
+    let new = without_first_directory(new)?;
     (old == new).then_some(old)
+}
+
+/// `None` for a name that is absolute or has no directory.
+fn without_first_directory(name: &[u8]) -> Option<&[u8]> {
+    let slash = memchr::memchr(b'/', name)?;
+    if slash == 0 { None } else { Some(&name[slash + 1..]) }
 }

@@ -18,10 +18,10 @@ pub(super) struct FilePatch {
     /// `None` if the file is deleted.
     pub new_path: Option<PathBuf>,
     pub is_copy: bool,
-    /// In git's terms.
+    /// One of the modes in [`git_mode`].
     pub old_mode: Option<u32>,
     pub new_mode: Option<u32>,
-    /// Git's name for the old content in hexadecimal, perhaps abbreviated.
+    /// Git's object id for the old content in hexadecimal, perhaps abbreviated.
     pub old_id: String,
     pub hunks: Vec<Hunk>,
     pub binary: Option<BinaryHunk>,
@@ -43,12 +43,12 @@ pub(super) fn parse(patch: &[u8]) -> Result<Vec<FilePatch>> {
     let mut parser = Parser { rest: patch, line_number: 1 };
     let mut files = Vec::new();
     while !parser.rest.is_empty() {
-        // An editor puts one before a patch, and so before each of several that were joined.
+        // An editor may put a byte-order mark before a patch, and so before each of several that were joined.
         parser.rest = parser.rest.strip_prefix(text::BYTE_ORDER_MARK).unwrap_or(parser.rest);
         if let Some(header) = parser.field("diff --git ") {
             files.push(parser.git_section(header)?);
-        } else if let Some(sides) = parser.sides()? {
-            files.push(parser.plain_section(&sides)?);
+        } else if let Some(name_lines) = parser.name_lines()? {
+            files.push(parser.plain_section(&name_lines)?);
         } else {
             parser.skip_prose()?;
         }
@@ -68,17 +68,19 @@ pub(super) fn parse(patch: &[u8]) -> Result<Vec<FilePatch>> {
 }
 
 /// A `---` or `+++` line.
-struct Side {
+struct NameLine {
     /// `None` for /dev/null.
     name: Option<Vec<u8>>,
     /// `diff -N` dates a missing file to 1970, in local time.
     dated_at_epoch: bool,
 }
 
-impl Side {
+impl NameLine {
+    /// Whether this line could be about the `expected` file, under a prefix such as `a/`.
     fn may_be(&self, expected: Option<&Vec<u8>>) -> bool {
-        let names = self.name.as_ref().zip(expected);
-        names.is_none_or(|(name, expected)| path::from_bytes(name).ends_with(path::from_bytes(expected)))
+        let Some(name) = &self.name else { return true };
+        let Some(expected) = expected else { return true };
+        path::from_bytes(name).ends_with(path::from_bytes(expected))
     }
 }
 
@@ -102,14 +104,19 @@ impl<'a> Parser<'a> {
 
     /// Takes the next line if it begins with `label`, and returns the rest of it.
     fn field(&mut self, label: &str) -> Option<&'a [u8]> {
-        self.rest.starts_with(label.as_bytes()).then(|| &text::without_ending(self.take())[label.len()..])
+        if !self.rest.starts_with(label.as_bytes()) {
+            return None;
+        }
+        let line = text::without_ending(self.take());
+        Some(&line[label.len()..])
     }
 
     fn invalid(&self, cause: &str) -> Error {
         Error::Invalid(format!("the patch is not valid near its line {}: {cause}", self.line_number))
     }
 
-    /// Skipping a change would make a patch seem applied when it is not.
+    /// Skips a line outside any file's section. One that looks like a change is an error, since skipping it would make
+    /// the patch seem applied when it is not.
     fn skip_prose(&mut self) -> Result<()> {
         if self.rest.starts_with(b"@@ -") {
             return Err(self.invalid("this hunk follows no `---` and `+++` lines, or the hunk before it is miscounted"));
@@ -121,56 +128,75 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn at_sides(&self) -> bool {
+    fn at_name_lines(&self) -> bool {
         self.rest.starts_with(b"--- ") && self.rest[self.peek().len()..].starts_with(b"+++ ")
     }
 
-    fn sides(&mut self) -> Result<Option<[Side; 2]>> {
-        if self.at_sides() { Ok(Some([self.side("--- ")?, self.side("+++ ")?])) } else { Ok(None) }
+    fn name_lines(&mut self) -> Result<Option<[NameLine; 2]>> {
+        if !self.at_name_lines() {
+            return Ok(None);
+        }
+        let old = self.name_line("--- ")?;
+        let new = self.name_line("+++ ")?;
+        Ok(Some([old, new]))
     }
 
-    fn side(&mut self, label: &str) -> Result<Side> {
+    fn name_line(&mut self, label: &str) -> Result<NameLine> {
         let field = self.field(label).unwrap_or_default();
-        let (name, date) = self.name(field)?;
+        let (name, date) = self.name_and_rest(field)?;
         let dated_at_epoch = date.starts_with(b"\t1970-01-01 ") || date.starts_with(b"\t1969-12-31 ");
-        Ok(Side { name: (name != b"/dev/null").then_some(name), dated_at_epoch })
+        Ok(NameLine { name: (name != b"/dev/null").then_some(name), dated_at_epoch })
     }
 
-    fn name(&self, field: &'a [u8]) -> Result<(Vec<u8>, &'a [u8])> {
+    fn name(&self, field: &'a [u8]) -> Result<Vec<u8>> {
+        let (name, _) = self.name_and_rest(field)?;
+        Ok(name)
+    }
+
+    fn name_and_rest(&self, field: &'a [u8]) -> Result<(Vec<u8>, &'a [u8])> {
         let name = names::unquote(field).filter(|(name, _)| !name.is_empty());
         name.ok_or_else(|| self.invalid("a file's name is missing or badly quoted"))
     }
 
-    fn plain_section(&mut self, sides: &[Side; 2]) -> Result<FilePatch> {
+    fn plain_section(&mut self, name_lines: &[NameLine; 2]) -> Result<FilePatch> {
         let hunks = self.hunks()?;
-        let [old, new] = sides;
+        let [old, new] = name_lines;
         let created = old.name.is_none() || (old.dated_at_epoch && hunks.iter().all(|hunk| hunk.before.is_empty()));
         let deleted = new.name.is_none() || (new.dated_at_epoch && hunks.iter().all(|hunk| hunk.after.is_empty()));
-        let name = name_in(sides).filter(|_| !(created && deleted)).ok_or_else(|| self.invalid("it names no file"))?;
-        let path = path::from_bytes(name);
-        let (old_path, new_path) = ((!created).then(|| path.into()), (!deleted).then(|| path.into()));
+        let path = match name_in(name_lines) {
+            Some(name) if !(created && deleted) => path::from_bytes(name),
+            Some(_) | None => return Err(self.invalid("it names no file")),
+        };
+        let old_path = if created { None } else { Some(path.to_owned()) };
+        let new_path = if deleted { None } else { Some(path.to_owned()) };
         Ok(FilePatch { old_path, new_path, hunks, ..FilePatch::default() })
     }
 
     fn git_section(&mut self, header: &[u8]) -> Result<FilePatch> {
         let mut patch = FilePatch::default();
-        let (mut from, mut to) = (None, None);
-        let (mut created, mut deleted) = (false, false);
+        // The two names of a rename or a copy.
+        let mut from = None;
+        let mut to = None;
+        let mut created = false;
+        let mut deleted = false;
         loop {
             if let Some(mode) = self.field("old mode ") {
                 patch.old_mode = Some(self.mode(mode)?);
             } else if let Some(mode) = self.field("new mode ") {
                 patch.new_mode = Some(self.mode(mode)?);
             } else if let Some(mode) = self.field("deleted file mode ") {
-                (patch.old_mode, deleted) = (Some(self.mode(mode)?), true);
+                patch.old_mode = Some(self.mode(mode)?);
+                deleted = true;
             } else if let Some(mode) = self.field("new file mode ") {
-                (patch.new_mode, created) = (Some(self.mode(mode)?), true);
+                patch.new_mode = Some(self.mode(mode)?);
+                created = true;
             } else if let Some(name) = self.field("rename from ") {
-                from = Some(self.name(name)?.0);
+                from = Some(self.name(name)?);
             } else if let Some(name) = self.field("copy from ") {
-                (from, patch.is_copy) = (Some(self.name(name)?.0), true);
+                from = Some(self.name(name)?);
+                patch.is_copy = true;
             } else if let Some(name) = self.field("rename to ").or_else(|| self.field("copy to ")) {
-                to = Some(self.name(name)?.0);
+                to = Some(self.name(name)?);
             } else if let Some(index) = self.field("index ") {
                 let id = index.iter().take_while(|byte| byte.is_ascii_hexdigit());
                 patch.old_id = id.copied().map(char::from).collect();
@@ -185,22 +211,29 @@ impl<'a> Parser<'a> {
         let mut name = names::from_git_header(header);
         // A section without hunks may be followed by a plain one for another file.
         let mut ahead = self.clone();
-        let is_own = |[old, new]: &[Side; 2]| {
+        let is_own = |[old, new]: &[NameLine; 2]| {
             old.may_be(from.as_ref().or(name.as_ref())) && new.may_be(to.as_ref().or(name.as_ref()))
         };
-        if let Some(sides) = ahead.sides()?.filter(is_own) {
+        if let Some(name_lines) = ahead.name_lines()?.filter(is_own) {
             *self = ahead;
-            created |= sides[0].name.is_none();
-            deleted |= sides[1].name.is_none();
-            name = name.or_else(|| name_in(&sides).map(<[u8]>::to_vec));
+            let [old, new] = &name_lines;
+            created |= old.name.is_none();
+            deleted |= new.name.is_none();
+            name = name.or_else(|| name_in(&name_lines).map(<[u8]>::to_vec));
             patch.hunks = self.hunks()?;
         } else if self.field("GIT binary patch").is_some() {
             patch.binary = Some(self.binary_hunk()?);
         }
         let to_path = |name: Vec<u8>| path::from_bytes(&name).to_owned();
-        patch.old_path = from.or_else(|| name.clone()).filter(|_| !created).map(to_path);
-        patch.new_path = to.or(name).filter(|_| !deleted).map(to_path);
-        if patch.old_path.is_none() != created || patch.new_path.is_none() != deleted || (created && deleted) {
+        if !created {
+            patch.old_path = from.or_else(|| name.clone()).map(to_path);
+        }
+        if !deleted {
+            patch.new_path = to.or(name).map(to_path);
+        }
+        let lacks_old_name = !created && patch.old_path.is_none();
+        let lacks_new_name = !deleted && patch.new_path.is_none();
+        if lacks_old_name || lacks_new_name || (created && deleted) {
             return Err(self.invalid("the file's header does not say which file it changes"));
         }
         Ok(patch)
@@ -223,10 +256,12 @@ impl<'a> Parser<'a> {
         if hunks.is_empty() {
             return Err(self.invalid("a line such as `@@ -1,3 +1,4 @@` must follow the file's names"));
         }
-        // What looks like more of the hunk, unless it is the next file or the signature of a mailed patch.
+        // A `+` or `-` line after the last hunk means that the hunk was miscounted, unless the line starts the next
+        // file or the signature of a mailed patch.
         let mut after =
             text::lines(self.rest).map(text::without_ending).skip_while(|line| matches!(line, [] | [b' ', ..]));
-        let (next, second) = (after.next().unwrap_or_default(), after.next().unwrap_or_default());
+        let next = after.next().unwrap_or_default();
+        let second = after.next().unwrap_or_default();
         let is_next_file = next.starts_with(b"--- ") && second.starts_with(b"+++ ");
         if matches!(next, [b'+' | b'-', ..]) && next != b"-- " && !is_next_file {
             return Err(self.invalid("the hunk has more lines than its `@@` line counts; count them again"));
@@ -236,9 +271,11 @@ impl<'a> Parser<'a> {
 
     fn hunk(&mut self, header: &[u8]) -> Result<Hunk> {
         let mut words = header.split(|byte| *byte == b' ');
-        let ranges = words.next().and_then(range).zip(words.next().and_then(|word| range(word.strip_prefix(b"+")?)));
-        let ((start, mut old_left), (_, mut new_left)) =
-            ranges.ok_or_else(|| self.invalid("a hunk begins with a line such as `@@ -1,3 +1,4 @@`"))?;
+        let bad_header = || self.invalid("a hunk begins with a line such as `@@ -1,3 +1,4 @@`");
+        let old_range = words.next();
+        let new_range = words.next().and_then(|word| word.strip_prefix(b"+"));
+        let (start, mut old_left) = old_range.and_then(range).ok_or_else(bad_header)?;
+        let (_, mut new_left) = new_range.and_then(range).ok_or_else(bad_header)?;
         // An empty range names the line before it.
         let lines_before = if old_left == 0 { start } else { start.saturating_sub(1) };
         let mut hunk = Hunk { lines_before, old_lines: old_left, before: Vec::new(), after: Vec::new() };
@@ -251,40 +288,56 @@ impl<'a> Parser<'a> {
                 empty @ (b"\n" | b"\r\n") => (true, true, empty),
                 _ => return Err(self.invalid("the hunk has fewer lines than its `@@` line counts; count them again")),
             };
-            (old_left, new_left) = (old_left.checked_sub(in_old.into()).zip(new_left.checked_sub(in_new.into())))
-                .ok_or_else(|| self.invalid("the hunk's lines do not agree with its `@@` line; count them again"))?;
+            if (in_old && old_left == 0) || (in_new && new_left == 0) {
+                return Err(self.invalid("the hunk's lines do not agree with its `@@` line; count them again"));
+            }
             self.take();
             let content = content.strip_suffix(b"\n").unwrap_or(content);
+            // The next line may be `\ No newline at end of file`.
             let ending: &[u8] = if self.field("\\").is_some() { b"" } else { b"\n" };
-            for (included, side) in [(in_old, &mut hunk.before), (in_new, &mut hunk.after)] {
-                if included {
-                    side.extend(content.iter().chain(ending));
-                }
+            if in_old {
+                old_left -= 1;
+                hunk.before.extend(content.iter().chain(ending));
+            }
+            if in_new {
+                new_left -= 1;
+                hunk.after.extend(content.iter().chain(ending));
             }
         }
         Ok(hunk)
     }
 
-    /// The reverse hunk that may follow passes for prose.
+    /// Reads the forward hunk of a binary patch. A reverse hunk after it is later skipped, like any text between files.
     fn binary_hunk(&mut self) -> Result<BinaryHunk> {
         let is_delta = self.rest.starts_with(b"delta ");
         let size = self.field(if is_delta { "delta " } else { "literal " }).and_then(|size| number(size, 10));
         let size = size.ok_or_else(|| self.invalid("a binary patch begins with `literal SIZE` or `delta SIZE`"))?;
         let mut deflated = Vec::new();
-        while let line @ [_, ..] = text::without_ending(self.take()) {
+        loop {
+            let line = text::without_ending(self.take());
+            if line.is_empty() {
+                break;
+            }
             binary::decode_line(line, &mut deflated).ok_or_else(|| self.invalid("the binary data is damaged"))?;
         }
         Ok(BinaryHunk { is_delta, size, deflated })
     }
 }
 
+/// The file that the `---` and `+++` lines mean.
 /// Of two unrelated names, such as `main.c.orig` and `main.c`, the new one is meant.
-fn name_in([old, new]: &[Side; 2]) -> Option<&[u8]> {
-    let (old, new) = (old.name.as_deref(), new.name.as_deref());
-    let shared = old.zip(new).and_then(|(old, new)| names::shared_name(old, new));
-    shared
-        .or_else(|| new.map(|name| name.strip_prefix(b"b/").unwrap_or(name)))
-        .or_else(|| old.map(|name| name.strip_prefix(b"a/").unwrap_or(name)))
+fn name_in([old, new]: &[NameLine; 2]) -> Option<&[u8]> {
+    if let Some(old) = &old.name
+        && let Some(new) = &new.name
+        && let Some(shared) = names::shared_name(old, new)
+    {
+        return Some(shared);
+    }
+    if let Some(name) = new.name.as_deref() {
+        return Some(name.strip_prefix(b"b/").unwrap_or(name));
+    }
+    let name = old.name.as_deref()?;
+    Some(name.strip_prefix(b"a/").unwrap_or(name))
 }
 
 fn number(text: &[u8], radix: u32) -> Option<usize> {
@@ -294,5 +347,10 @@ fn number(text: &[u8], radix: u32) -> Option<usize> {
 /// `START,COUNT`, or `START` for one line.
 fn range(text: &[u8]) -> Option<(usize, usize)> {
     let mut parts = text.splitn(2, |byte| *byte == b',');
-    Some((number(parts.next()?, 10)?, parts.next().map_or(Some(1), |count| number(count, 10))?))
+    let start = number(parts.next()?, 10)?;
+    let count = match parts.next() {
+        Some(count) => number(count, 10)?,
+        None => 1,
+    };
+    Some((start, count))
 }

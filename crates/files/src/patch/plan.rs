@@ -11,12 +11,12 @@ use thimble_proto::v1::FileChange;
 use super::{BlobId, git_mode, hunks, parse::FilePatch};
 use crate::{
     Error, Operation, Result,
-    confine::{FileMode, Kind, Last, Place, Scope, Stamp},
+    confine::{FileMode, FinalLink, Kind, ResolvedPath, Scope, Stamp},
     error::At,
     limits,
     path::{self, show},
     reply::{Page, file_change},
-    stream::{Sha256, load, within_load_limit},
+    stream::{Sha256, check_load_limit, load},
 };
 
 /// What a file or link holds.
@@ -29,8 +29,8 @@ pub(super) struct Version {
 
 pub(super) struct Change {
     /// As the patch names it.
-    pub named: PathBuf,
-    pub shown: PathBuf,
+    pub path_in_patch: PathBuf,
+    pub display_path: PathBuf,
     pub before: Option<(Version, Stamp)>,
     pub after: Option<Version>,
 }
@@ -53,88 +53,107 @@ impl<'a> Plan<'a> {
     }
 
     pub fn add(&mut self, patch: &FilePatch) -> Result<()> {
-        let named = patch.old_path.as_deref().or(patch.new_path.as_deref()).unwrap_or(self.base);
+        let path_in_patch = patch.old_path.as_deref().or(patch.new_path.as_deref()).unwrap_or(self.base);
         let in_place = patch.old_path == patch.new_path;
-        // A patch for a file goes through a link to it. Anything else is about the name itself.
-        let last = if in_place && patch.old_mode != Some(git_mode::LINK) { Last::Follow } else { Last::Keep };
-        let old = patch.old_path.as_deref().map_or(Ok(None), |old_path| self.take_old(patch, old_path, last))?;
-        let content = patched(patch, old.as_ref().map(|old| old.content.clone()).unwrap_or_default());
-        let content = content.map_err(|cause| failed(named, &cause))?;
-        within_load_limit(content.len(), named)?;
-        self.hold(content.len(), named)?;
+        // A change to a file's content follows a link to it. Creating, deleting, renaming or copying does not, and
+        // neither does a change to a link.
+        let final_link =
+            if in_place && patch.old_mode != Some(git_mode::LINK) { FinalLink::Follow } else { FinalLink::NoFollow };
+        let old = match &patch.old_path {
+            Some(old_path) => self.take_old(patch, old_path, final_link)?,
+            None => None,
+        };
+        let old_content = old.as_ref().map(|old| old.content.clone()).unwrap_or_default();
+        let content = patched(patch, old_content).map_err(|cause| patch_failed(path_in_patch, &cause))?;
+        check_load_limit(content.len(), path_in_patch)?;
+        self.count_bytes_held(content.len(), path_in_patch)?;
 
         let Some(new_path) = &patch.new_path else {
             let had_content = patch.binary.is_some() || !patch.hunks.is_empty();
             let cause = if had_content { "more is in it than the patch deletes" } else { "it is not empty" };
-            return if content.is_empty() { Ok(()) } else { Err(failed(named, cause)) };
+            return if content.is_empty() { Ok(()) } else { Err(patch_failed(path_in_patch, cause)) };
         };
-        let change = self.look_up(new_path, last, Operation::Write)?.1;
+        let (_, change) = self.look_up(new_path, final_link, Operation::Write)?;
         if change.after.is_some() && !in_place {
-            return Err(failed(new_path, "it already exists"));
+            return Err(patch_failed(new_path, "it already exists"));
         }
         change.after = Some(Version { content, mode: new_mode(patch.new_mode, old.as_ref()) });
         Ok(())
     }
 
-    /// What the patch starts from, which it may also remove.
-    fn take_old(&mut self, patch: &FilePatch, named: &Path, last: Last) -> Result<Option<Version>> {
+    /// The version that the patch starts from. If the patch deletes or renames the file, its removal is planned too.
+    fn take_old(&mut self, patch: &FilePatch, path_in_patch: &Path, final_link: FinalLink) -> Result<Option<Version>> {
         let scope = self.scope;
-        let (real, change) = self.look_up(named, last, Operation::Read)?;
+        let (real_path, change) = self.look_up(path_in_patch, final_link, Operation::Read)?;
         // Git describes a copy by the file as it was, even if the same patch changes that file too.
-        let original = change.before.as_ref().filter(|_| patch.is_copy).map(|(version, _)| version);
-        let old = original.or(change.after.as_ref()).cloned();
+        let old = match &change.before {
+            Some((original, _)) if patch.is_copy => Some(original.clone()),
+            Some(_) | None => change.after.clone(),
+        };
         if old.is_none() && !patch.may_create() {
-            return Err(failed(named, "there is no such file"));
+            return Err(patch_failed(path_in_patch, "there is no such file"));
         }
         if patch.removes_old() {
-            scope.check(Operation::Delete, &real, &change.shown)?;
+            scope.check(Operation::Delete, &real_path, &change.display_path)?;
             change.after = None;
-            self.removed.insert(named.to_owned(), real);
+            self.removed.insert(path_in_patch.to_owned(), real_path);
         }
         Ok(old)
     }
 
-    fn look_up(&mut self, named: &Path, last: Last, access: Operation) -> Result<(PathBuf, &mut Change)> {
-        let shown = path::join(self.base, named);
+    /// The real path of a file and the change planned for it so far. The file is read when it is first named.
+    fn look_up(
+        &mut self,
+        path_in_patch: &Path,
+        final_link: FinalLink,
+        access: Operation,
+    ) -> Result<(PathBuf, &mut Change)> {
+        let display_path = path::join(self.base, path_in_patch);
         let mut before = None;
-        let real = if let Some(real) = self.below_removed(named) {
-            self.scope.check(access, &real, &shown)?;
-            real
+        let real_path = if let Some(real_path) = self.below_removed(path_in_patch) {
+            self.scope.check(access, &real_path, &display_path)?;
+            real_path
         } else {
-            let place = self.scope.resolve(&shown, last, access)?;
-            if !self.changes.contains_key(&place.real) {
-                before = self.read(&place)?;
+            let resolved = self.scope.resolve(&display_path, final_link, access)?;
+            if !self.changes.contains_key(&resolved.real_path) {
+                before = self.read(&resolved)?;
             }
-            place.real
+            resolved.real_path
         };
         let after = before.as_ref().map(|(version, _)| version.clone());
-        let change = Change { named: named.to_owned(), shown, before, after };
-        Ok((real.clone(), self.changes.entry(real).or_insert(change)))
+        let change = Change { path_in_patch: path_in_patch.to_owned(), display_path, before, after };
+        Ok((real_path.clone(), self.changes.entry(real_path).or_insert(change)))
     }
 
-    /// A path below a file or link that the patch removes is in a directory that will take its place.
-    fn below_removed(&self, named: &Path) -> Option<PathBuf> {
-        named.ancestors().skip(1).find_map(|ancestor| {
-            let below = named.strip_prefix(ancestor).ok().filter(|below| below.iter().all(|name| name != ".."))?;
+    /// The real path of `path_in_patch`, if it lies below a file or link that the patch removes. A directory will
+    /// replace that, so the path cannot be followed on disk yet.
+    fn below_removed(&self, path_in_patch: &Path) -> Option<PathBuf> {
+        path_in_patch.ancestors().skip(1).find_map(|ancestor| {
+            let below = path_in_patch.strip_prefix(ancestor).ok()?;
+            if below.iter().any(|name| name == "..") {
+                return None;
+            }
             Some(self.removed.get(ancestor)?.join(below))
         })
     }
 
-    /// A directory counts as nothing here. Whether it may give way to a file is seen once the deletions are done.
-    fn read(&mut self, place: &Place) -> Result<Option<(Version, Stamp)>> {
-        let Some(meta) = place.meta.filter(|meta| meta.kind != Kind::Directory) else { return Ok(None) };
-        self.scope.check(Operation::Read, &place.real, &place.shown)?;
+    /// `None` for a directory too. Whether a file may replace it is checked in `commit`, once the deletions are done.
+    fn read(&mut self, resolved: &ResolvedPath) -> Result<Option<(Version, Stamp)>> {
+        let Some(meta) = resolved.meta.filter(|meta| meta.kind != Kind::Directory) else { return Ok(None) };
+        self.scope.check(Operation::Read, &resolved.real_path, &resolved.display_path)?;
         if meta.kind == Kind::Link {
-            let target = place.dir.read_link(&place.name).at(&place.shown)?;
-            return Ok(Some((Version { content: path::as_bytes(&target).to_vec().into(), mode: None }, meta.stamp)));
+            let target = resolved.dir.read_link(&resolved.name).at(&resolved.display_path)?;
+            let version = Version { content: path::as_bytes(&target).to_vec().into(), mode: None };
+            return Ok(Some((version, meta.stamp)));
         }
-        let (file, meta) = place.open_file()?;
-        let content = load(&file, &meta, &place.shown)?;
-        self.hold(content.len(), &place.shown)?;
-        Ok(Some((Version { content: content.into(), mode: Some(FileMode::Exactly(meta.mode)) }, meta.stamp)))
+        let (file, meta) = resolved.open_file()?;
+        let content = load(&file, &meta, &resolved.display_path)?;
+        self.count_bytes_held(content.len(), &resolved.display_path)?;
+        let version = Version { content: content.into(), mode: Some(FileMode::Exactly(meta.mode)) };
+        Ok(Some((version, meta.stamp)))
     }
 
-    fn hold(&mut self, bytes: usize, path: &Path) -> Result<()> {
+    fn count_bytes_held(&mut self, bytes: usize, path: &Path) -> Result<()> {
         self.bytes_held += bytes;
         if self.bytes_held > limits::PATCH_BYTES {
             return Err(Error::too_large(path, limits::PATCH_BYTES, "bytes in the files of one patch"));
@@ -142,40 +161,48 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    /// Without the files that end as they began.
+    /// The planned changes, without the files that end as they began.
     pub fn finish(mut self) -> Changes {
         self.changes.retain(|_, change| change.before.as_ref().map(|(version, _)| version) != change.after.as_ref());
         self.changes
     }
 }
 
-pub(super) fn failed(named: &Path, cause: &str) -> Error {
-    Error::PatchFailed { path: show(named), cause: cause.to_owned() }
+pub(super) fn patch_failed(path_in_patch: &Path, cause: &str) -> Error {
+    Error::PatchFailed { path: show(path_in_patch), cause: cause.to_owned() }
 }
 
 fn patched(patch: &FilePatch, old: Bytes) -> Result<Bytes, String> {
     let Some(binary) = &patch.binary else {
         return if patch.hunks.is_empty() { Ok(old) } else { hunks::apply(&old, &patch.hunks).map(Bytes::from) };
     };
-    // A binary hunk has no context, so only the name of the old content can show that it is for this file.
+    // A binary hunk has no context, so only the old content's object id can show that it is for this file.
     if patch.old_path.is_some() && BlobId::of(&old).to_string() != patch.old_id {
         return Err("its content is not what the binary patch was made from".into());
     }
     binary.apply(&old).map(Bytes::from).ok_or_else(|| "the binary data is damaged or too large".into())
 }
 
+/// The mode of the patched file, or `None` for a link.
 /// Git knows only whether a file is executable, so the other bits of an existing mode are kept.
 fn new_mode(asked: Option<u32>, old: Option<&Version>) -> Option<FileMode> {
-    match (asked, old.map(|old| old.mode)) {
-        (Some(git_mode::LINK), _) => None,
-        (None, Some(unchanged)) => unchanged,
-        (Some(git_mode::EXECUTABLE), Some(Some(FileMode::Exactly(bits)))) => {
-            Some(FileMode::Exactly(bits | (bits & 0o444) >> 2))
-        }
-        (Some(_), Some(Some(FileMode::Exactly(bits)))) => Some(FileMode::Exactly(bits & !0o111)),
-        (Some(git_mode::EXECUTABLE), _) => Some(FileMode::LessUmask(0o777)),
-        _ => Some(FileMode::LessUmask(0o666)),
+    if asked == Some(git_mode::LINK) {
+        return None;
     }
+    if asked.is_none()
+        && let Some(old) = old
+    {
+        return old.mode;
+    }
+    let is_executable = asked == Some(git_mode::EXECUTABLE);
+    let mode = match old.and_then(|old| old.mode) {
+        // Whoever may read the file may now execute it.
+        Some(FileMode::Exactly(bits)) if is_executable => FileMode::Exactly(bits | ((bits & 0o444) >> 2)),
+        Some(FileMode::Exactly(bits)) => FileMode::Exactly(bits & !0o111),
+        Some(FileMode::LessUmask(_)) | None if is_executable => FileMode::LessUmask(0o777),
+        Some(FileMode::LessUmask(_)) | None => FileMode::LessUmask(0o666),
+    };
+    Some(mode)
 }
 
 pub(super) fn report(changes: &Changes) -> Vec<FileChange> {
@@ -183,7 +210,7 @@ pub(super) fn report(changes: &Changes) -> Vec<FileChange> {
     let mut page = Page::new(0, limits::REPLY_BYTES);
     for change in changes.values() {
         let before = change.before.as_ref().map(|(version, _)| hash(version));
-        page.push(file_change(&change.named, before, change.after.as_ref().map(hash)));
+        page.push(file_change(&change.path_in_patch, before, change.after.as_ref().map(hash)));
     }
     page.items
 }

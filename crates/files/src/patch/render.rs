@@ -32,15 +32,19 @@ impl Section<'_> {
             (Some(old), None) => writeln!(out, "deleted file mode {old:o}")?,
             (None, None) => {}
         }
-        ids.map_or(Ok(()), |[old, new]| writeln!(out, "index {old}..{new}{same_mode}"))
+        if let Some([old, new]) = ids {
+            writeln!(out, "index {old}..{new}{same_mode}")?;
+        }
+        Ok(())
     }
 
+    /// The names of the old and the new side.
     fn labels(&self) -> [Vec<u8>; 2] {
-        [("a/", self.old_mode), ("b/", self.new_mode)]
-            .map(|(prefix, mode)| mode.map_or_else(|| b"/dev/null".to_vec(), |_| quote(prefix, self.path)))
+        let label = |prefix, exists| if exists { quote(prefix, self.path) } else { b"/dev/null".to_vec() };
+        [label("a/", self.old_mode.is_some()), label("b/", self.new_mode.is_some())]
     }
 
-    /// Stands in for the content where the patch is only to be read.
+    /// Says that a binary file differs, without its content. Such a patch can be read but not applied.
     pub fn binary_notice(&self, out: &mut impl Write) -> io::Result<()> {
         let [old, new] = self.labels();
         out.write_all(&[b"Binary files ", &*old, b" and ", &new, b" differ\n"].concat())
@@ -59,14 +63,17 @@ impl Section<'_> {
         let mut diff = Diff::compute(Algorithm::Myers, &input);
         diff.postprocess_lines(&input);
         let edits: Vec<_> = diff.hunks().collect();
-        edits
-            .chunk_by(|edit, next| next.before.start - edit.before.end <= 2 * CONTEXT_LINES)
-            .try_for_each(|edits| hunk(out, &input, edits))
+        // Edits whose lines of context would touch share a hunk.
+        for nearby in edits.chunk_by(|edit, next| next.before.start - edit.before.end <= 2 * CONTEXT_LINES) {
+            hunk(out, &input, nearby)?;
+        }
+        Ok(())
     }
 }
 
 fn hunk(out: &mut impl Write, input: &InternedInput<&[u8]>, edits: &[imara_diff::Hunk]) -> io::Result<()> {
-    let (Some(first), Some(last)) = (edits.first(), edits.last()) else { return Ok(()) };
+    let Some(first) = edits.first() else { return Ok(()) };
+    let last = edits.last().unwrap_or(first);
     let leading = first.before.start.min(CONTEXT_LINES);
     let old_lines = u32::try_from(input.before.len()).unwrap_or(u32::MAX);
     let trailing = (old_lines - last.before.end).min(CONTEXT_LINES);
@@ -93,6 +100,7 @@ fn hunk(out: &mut impl Write, input: &InternedInput<&[u8]>, edits: &[imara_diff:
     lines(b' ', position..old.end)
 }
 
+/// A range as an `@@` line gives it. Lines count from 1, and an empty range names the line before it.
 fn span(lines: &Range<u32>) -> String {
     match lines.len() {
         0 => format!("{},0", lines.start),
@@ -102,9 +110,9 @@ fn span(lines: &Range<u32>) -> String {
 }
 
 /// A binary hunk that holds the whole of the new content, which is written to it.
-pub(crate) struct Literal<W: Write>(ZlibEncoder<LineEncoder<W>>);
+pub(crate) struct BinaryHunkWriter<W: Write>(ZlibEncoder<LineEncoder<W>>);
 
-impl<W: Write> Literal<W> {
+impl<W: Write> BinaryHunkWriter<W> {
     pub fn begin(mut out: W, size: u64) -> io::Result<Self> {
         writeln!(out, "GIT binary patch\nliteral {size}")?;
         Ok(Self(ZlibEncoder::new(LineEncoder::new(out), Compression::fast())))
@@ -115,6 +123,8 @@ impl<W: Write> Literal<W> {
     }
 
     pub fn finish(self) -> io::Result<()> {
-        self.0.finish()?.finish()?.write_all(b"\n")
+        let line_encoder = self.0.finish()?;
+        let mut out = line_encoder.finish()?;
+        out.write_all(b"\n")
     }
 }

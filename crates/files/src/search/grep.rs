@@ -16,14 +16,14 @@ use thimble_proto::v1::{GrepLine, GrepMatch, GrepRequest, GrepResponse};
 
 use super::{
     glob::next_match,
-    pattern::{Dialect, Pattern},
+    pattern::{GlobOptions, Pattern},
 };
 use crate::{
     Error, Files, Guard, Operation, Result,
-    confine::{Entry, Kind, Last, Walk},
+    confine::{Entry, FinalLink, Kind, Walk},
     limits,
     path::{self, show},
-    reply::{Page, encoded_size, noted},
+    reply::{Page, encoded_size, listed_paths},
     text,
 };
 
@@ -31,24 +31,26 @@ impl Files {
     pub fn grep(&self, guard: &dyn Guard, request: &GrepRequest) -> Result<GrepResponse> {
         let top = self.absolute(&request.path)?;
         let query = Query::new(request)?;
-        let dialect = Dialect { any_depth: true, include_hidden: false };
-        let filter = (!request.glob.is_empty()).then(|| Pattern::new(&request.glob, &top, dialect)).transpose()?;
+        let glob_options = GlobOptions { any_depth: true, include_hidden: false };
+        let filter =
+            if request.glob.is_empty() { None } else { Some(Pattern::new(&request.glob, &top, glob_options)?) };
         let scope = self.scope(guard)?;
-        let place = scope.resolve(&top, Last::Follow, Operation::Read)?;
+        let resolved = scope.resolve(&top, FinalLink::Follow, Operation::Read)?;
 
-        let mut findings = Findings::default();
-        if place.kind() == Some(Kind::Directory) {
-            let walk = Walk::reading(&scope, place.open_directory()?, request.skip_ignored, &self.workspace);
-            let job = Mutex::new(Job { walk, filter, taken: 0, findings });
-            on_every_core(|| query.search_tree(&job, &top));
-            let job = job.into_inner();
-            findings = job.findings;
-            findings.unreadable.extend(job.walk.unreadable.iter().map(|relative| path::join(&top, relative)));
+        let mut results = SearchResults::default();
+        if resolved.kind() == Some(Kind::Directory) {
+            let walk = Walk::reading(&scope, resolved.open_directory()?, request.skip_ignored, &self.workspace);
+            let shared = Mutex::new(SharedSearch { walk, filter, taken: 0, results });
+            on_every_core(|| query.search_tree(&shared, &top));
+            let shared = shared.into_inner();
+            results = shared.results;
+            results.unreadable.extend(shared.walk.unreadable.iter().map(|relative| path::join(&top, relative)));
         } else {
-            let (file, _) = place.open_file()?;
-            findings.add(0, query.search(&mut query.searcher(), Ok(file), &top, Path::new("")));
+            let (file, _) = resolved.open_file()?;
+            let found = query.search(&mut query.searcher(), Ok(file), &top, Path::new(""));
+            results.add(0, found);
         }
-        Ok(findings.into_reply(request.max_matches))
+        Ok(results.into_reply(request.max_matches))
     }
 }
 
@@ -104,18 +106,18 @@ impl Query {
     }
 
     /// One match more than the reply takes is needed to tell that it is truncated.
-    fn is_satisfied(&self, matches: usize, bytes: usize) -> bool {
+    fn has_enough(&self, matches: usize, bytes: usize) -> bool {
         matches > self.max_matches || bytes > limits::REPLY_BYTES
     }
 
-    fn search_tree(&self, job: &Mutex<Job>, top: &Path) {
+    fn search_tree(&self, shared: &Mutex<SharedSearch>, top: &Path) {
         let mut searcher = self.searcher();
         loop {
-            let Some((order, entry)) = job.lock().take(self) else { return };
+            let Some((order, entry)) = shared.lock().take(self) else { return };
             let file = entry.dir.open_file(&entry.name).map(|(file, _)| file);
             let found = self.search(&mut searcher, file, top, &entry.relative);
             if found.failed || !found.matches.is_empty() {
-                job.lock().findings.add(order, found);
+                shared.lock().results.add(order, found);
             }
         }
     }
@@ -126,9 +128,16 @@ impl Query {
         file: io::Result<File>,
         top: &'a Path,
         relative: &'a Path,
-    ) -> Found<'a> {
-        let mut found =
-            Found { query: self, top, relative, matches: Vec::new(), before: Vec::new(), bytes: 0, failed: false };
+    ) -> FileMatches<'a> {
+        let mut found = FileMatches {
+            query: self,
+            top,
+            relative,
+            matches: Vec::new(),
+            before: Vec::new(),
+            bytes: 0,
+            failed: false,
+        };
         let outcome = file.and_then(|file| searcher.search_file(&self.matcher, &file, &mut found));
         found.failed = outcome.is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
         found
@@ -136,17 +145,17 @@ impl Query {
 }
 
 /// What the threads share.
-struct Job<'a> {
+struct SharedSearch<'a> {
     walk: Walk<'a>,
     filter: Option<Pattern>,
     taken: usize,
-    findings: Findings,
+    results: SearchResults,
 }
 
-impl Job<'_> {
-    /// The next file and its place in the order.
+impl SharedSearch<'_> {
+    /// The next file to search, and its position in the walk.
     fn take(&mut self, query: &Query) -> Option<(usize, Entry)> {
-        while !query.is_satisfied(self.findings.matches.len(), self.findings.bytes) {
+        while !query.has_enough(self.results.matches.len(), self.results.bytes) {
             let entry = match &self.filter {
                 Some(filter) => next_match(&mut self.walk, filter)?,
                 None => self.walk.next()?,
@@ -161,15 +170,15 @@ impl Job<'_> {
 }
 
 #[derive(Default)]
-struct Findings {
-    /// With the order of their files.
+struct SearchResults {
+    /// Each with the position of its file in the walk.
     matches: Vec<(usize, GrepMatch)>,
     bytes: usize,
     unreadable: Vec<PathBuf>,
 }
 
-impl Findings {
-    fn add(&mut self, order: usize, found: Found) {
+impl SearchResults {
+    fn add(&mut self, order: usize, found: FileMatches) {
         if found.failed && self.unreadable.len() < limits::LISTED_PATHS {
             self.unreadable.push(found.path());
         }
@@ -183,12 +192,12 @@ impl Findings {
         let mut page = Page::new(max_matches, limits::REPLY_BYTES);
         let complete = self.matches.into_iter().all(|(_, found)| page.push(found));
         let truncated = !complete || self.bytes > limits::REPLY_BYTES;
-        GrepResponse { matches: page.items, truncated, unreadable: noted(self.unreadable) }
+        GrepResponse { matches: page.items, truncated, unreadable: listed_paths(self.unreadable) }
     }
 }
 
 /// The matches in one file.
-struct Found<'a> {
+struct FileMatches<'a> {
     query: &'a Query,
     top: &'a Path,
     relative: &'a Path,
@@ -199,7 +208,7 @@ struct Found<'a> {
     failed: bool,
 }
 
-impl Found<'_> {
+impl FileMatches<'_> {
     fn path(&self) -> PathBuf {
         path::join(self.top, self.relative)
     }
@@ -209,15 +218,16 @@ impl Found<'_> {
         let truncated = text.len() > limits::GREP_LINE_BYTES;
         if truncated {
             let first_match = self.query.matcher.find(text).ok().flatten().map_or(0, |found| found.start());
-            let start =
-                first_match.saturating_sub(limits::GREP_LINE_BYTES / 4).min(text.len() - limits::GREP_LINE_BYTES);
+            // The part that is kept starts a little before the first match, if the line is long enough after it.
+            let latest_start = text.len() - limits::GREP_LINE_BYTES;
+            let start = first_match.saturating_sub(limits::GREP_LINE_BYTES / 4).min(latest_start);
             text = &text[start..start + limits::GREP_LINE_BYTES];
         }
         GrepLine { number: number.unwrap_or_default(), text: text.to_vec().into(), truncated }
     }
 }
 
-impl Sink for Found<'_> {
+impl Sink for FileMatches<'_> {
     type Error = io::Error;
 
     fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
@@ -229,7 +239,7 @@ impl Sink for Found<'_> {
         };
         self.bytes += encoded_size(&found);
         self.matches.push(found);
-        Ok(!self.query.is_satisfied(self.matches.len(), self.bytes))
+        Ok(!self.query.has_enough(self.matches.len(), self.bytes))
     }
 
     fn context(&mut self, _: &Searcher, context: &SinkContext<'_>) -> io::Result<bool> {

@@ -7,7 +7,7 @@ use ::glob::MatchOptions;
 use crate::{Error, Result, limits, path::show};
 
 #[derive(Clone, Copy)]
-pub(super) struct Dialect {
+pub(super) struct GlobOptions {
     /// A pattern without a slash matches the last name of a path, whatever comes before.
     pub any_depth: bool,
     /// Wildcards match a leading dot.
@@ -15,7 +15,7 @@ pub(super) struct Dialect {
 }
 
 pub(super) struct Pattern {
-    /// What the braces stand for.
+    /// One list of segments for each pattern that the braces expand to.
     alternatives: Vec<Vec<Segment>>,
     options: MatchOptions,
     /// The pattern ends in a slash.
@@ -31,56 +31,61 @@ enum Segment {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Verdict {
+pub(super) struct PathMatch {
     pub matches: bool,
     pub may_match_below: bool,
 }
 
 impl Pattern {
     /// `top` is the directory to search, with which an absolute pattern may begin.
-    pub fn new(text: &str, top: &Path, dialect: Dialect) -> Result<Self> {
+    pub fn new(text: &str, top: &Path, glob_options: GlobOptions) -> Result<Self> {
         let invalid = |cause: &str| Error::Invalid(format!("the glob {text:.200} is not valid: {cause}"));
         if text.is_empty() || text.len() > limits::PATH_BYTES {
             return Err(invalid("it is empty or too long; `**` matches everything"));
         }
         let text = text.strip_prefix(&show(top)).filter(|rest| rest.starts_with('/')).unwrap_or(text);
-        let floats = dialect.any_depth && !text.trim_end_matches('/').contains('/');
+        let matches_at_any_depth = glob_options.any_depth && !text.trim_end_matches('/').contains('/');
         let mut alternatives = Vec::new();
         for alternative in expand_braces(text).ok_or_else(|| invalid("its braces stand for too many patterns"))? {
-            let mut segments = Vec::from_iter(floats.then_some(Segment::Descend { into_hidden: true }));
+            let mut segments = Vec::new();
+            if matches_at_any_depth {
+                segments.push(Segment::Descend { into_hidden: true });
+            }
             for name in alternative.split('/') {
                 match name {
                     "" | "." => {}
                     ".." => return Err(invalid("it cannot contain `..`; set the path to search instead")),
-                    "**" => segments.push(Segment::Descend { into_hidden: dialect.include_hidden }),
+                    "**" => segments.push(Segment::Descend { into_hidden: glob_options.include_hidden }),
                     name => segments.push(Segment::Name(name_pattern(name).map_err(|error| invalid(error.msg))?)),
                 }
             }
             alternatives.push(segments);
         }
-        let options = MatchOptions { require_literal_leading_dot: !dialect.include_hidden, ..MatchOptions::new() };
+        let options = MatchOptions { require_literal_leading_dot: !glob_options.include_hidden, ..MatchOptions::new() };
         Ok(Self { alternatives, options, only_directories: text.ends_with('/') })
     }
 
-    pub fn judge(&self, relative: &Path) -> Verdict {
+    pub fn match_path(&self, relative: &Path) -> PathMatch {
         let path = show(relative);
-        let mut verdict = Verdict::default();
+        let mut path_match = PathMatch::default();
         for segments in &self.alternatives {
             let reached = self.reached(segments, &path);
-            verdict.matches |= reached[segments.len()];
-            verdict.may_match_below |= reached[..segments.len()].contains(&true);
+            path_match.matches |= reached[segments.len()];
+            path_match.may_match_below |= reached[..segments.len()].contains(&true);
         }
-        verdict
+        path_match
     }
 
-    /// For each count of leading segments, whether those can stand for the whole of `path`.
+    /// Element `n` of the result says whether the first `n` segments can match the whole of `path`.
     fn reached(&self, segments: &[Segment], path: &str) -> Vec<bool> {
         let mut reached = vec![false; segments.len() + 1];
         reached[0] = true;
         for name in path.split('/') {
+            // `**` can match no name at all.
             for (index, segment) in segments.iter().enumerate() {
                 reached[index + 1] |= reached[index] && matches!(segment, Segment::Descend { .. });
             }
+            // Each position now consumes `name`. Going backwards keeps one name from matching two segments.
             reached[segments.len()] = false;
             for (index, segment) in segments.iter().enumerate().rev() {
                 if !std::mem::take(&mut reached[index]) {
@@ -121,9 +126,14 @@ fn expand_braces(text: &str) -> Option<Vec<String>> {
     let mut pending = vec![text.to_owned()];
     while let Some(text) = pending.pop() {
         match first_group(&text).as_deref() {
-            Some(marks @ [open, .., close]) => pending.extend(
-                marks.windows(2).map(|ends| [&text[..*open], &text[ends[0] + 1..ends[1]], &text[close + 1..]].concat()),
-            ),
+            Some(marks @ [open, .., close]) => {
+                let before = &text[..*open];
+                let after = &text[close + 1..];
+                for ends in marks.windows(2) {
+                    let choice = &text[ends[0] + 1..ends[1]];
+                    pending.push([before, choice, after].concat());
+                }
+            }
             _ => expanded.push(text),
         }
         if expanded.len() + pending.len() > limits::GLOB_ALTERNATIVES {
@@ -142,7 +152,11 @@ fn first_group(text: &str) -> Option<Vec<usize>> {
         match byte {
             b'\\' => drop(bytes.next()),
             b'{' => open_groups.push(vec![position]),
-            b',' => open_groups.last_mut().into_iter().for_each(|marks| marks.push(position)),
+            b',' => {
+                if let Some(marks) = open_groups.last_mut() {
+                    marks.push(position);
+                }
+            }
             b'}' => {
                 // The outermost group goes first, or its other branches would be repeated for each inner one.
                 if let Some(mut marks) = open_groups.pop().filter(|marks| marks.len() > 1)

@@ -12,12 +12,14 @@ use crate::sandbox::{Broken, Sandbox, failure, noise, request, seeded, tree, tre
 
 const KEY: &str = "-----BEGIN PRIVATE KEY-----\nnot really\n-----END PRIVATE KEY-----\n";
 
-/// Writes names as they are, which the `tar` crate's builder would refuse to do. The text is content or a link's target.
+/// Writes names as they are, which the `tar` crate's builder would refuse to do. The text is content or a link's
+/// target.
 fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     let mut builder = tar::Builder::new(Vec::new());
     for (kind, name, text) in entries {
         let is_link = kind.is_symlink() || kind.is_hard_link();
-        let (target, content) = if is_link { (*text, "") } else { ("", *text) };
+        let target = if is_link { *text } else { "" };
+        let content = if is_link { "" } else { *text };
         let mut header = tar::Header::new_gnu();
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
@@ -49,7 +51,8 @@ fn project() -> Sandbox {
 
 #[test]
 fn tar_reads_what_is_downloaded() {
-    let (from, to) = (project(), Sandbox::new());
+    let from = project();
+    let to = Sandbox::new();
     let expected = from.tree();
     from.put("hidden/file", "denied");
     let mut archive = Vec::new();
@@ -125,15 +128,11 @@ fn secrets_are_left_out_on_either_side_unless_asked_for() {
     let plain =
         [(".env.example", ""), ("a/.env/bin", ""), ("ca.pem", "-----BEGIN CERTIFICATE-----"), ("key.rs", &quoting)];
     let from = Sandbox::with(&[&secrets[..], &plain].concat());
-    let (mut everything, mut filtered) = (Vec::new(), Vec::new());
+    let mut everything = Vec::new();
+    let mut filtered = Vec::new();
     pack(&from.workspace, &mut everything, PackOptions::default()).unwrap();
-    let packed = pack(
-        &from.workspace,
-        &mut filtered,
-        PackOptions { skip_secrets: true, skip_ignored: false, ..PackOptions::default() },
-    )
-    .unwrap()
-    .transfer;
+    let options = PackOptions { skip_secrets: true, skip_ignored: false, ..PackOptions::default() };
+    let packed = pack(&from.workspace, &mut filtered, options).unwrap().transfer;
     assert_eq!(packed.secrets, secrets.map(|(name, _)| name));
 
     let to = Sandbox::new();
@@ -183,6 +182,12 @@ fn an_endless_header_is_not_held_in_memory() {
     assert_eq!(failure(unpack(endless, &Sandbox::new().workspace)), Reason::InvalidArgument);
 }
 
+/// Symbolic links are twice as likely as the others.
+fn entry_type() -> impl Strategy<Value = EntryType> {
+    use EntryType::{Directory, Link, Regular, Symlink};
+    select(&[Regular, Directory, Symlink, Symlink, Link][..])
+}
+
 fn short_path() -> impl Strategy<Value = String> {
     vec(select(&["a", "a", "b", "b", ".", "..", "outside", "secret"][..]), 1..4).prop_map(|names| names.join("/"))
 }
@@ -192,10 +197,7 @@ proptest! {
 
     #[test]
     fn no_archive_writes_or_links_outside_a_local_directory(
-        entries in vec(
-            (select(&[EntryType::Regular, EntryType::Directory, EntryType::Symlink, EntryType::Symlink, EntryType::Link][..]), short_path(), short_path()),
-            1..8,
-        ),
+        entries in vec((entry_type(), short_path(), short_path()), 1..8),
     ) {
         let sandbox = Sandbox::new();
         // One at a time, so that a refused entry does not spare the later ones.
@@ -213,7 +215,8 @@ proptest! {
 
 #[test]
 fn a_restore_keeps_modes_and_hard_links_and_leaves_holes() {
-    let (from, to) = (project(), Sandbox::new());
+    let from = project();
+    let to = Sandbox::new();
     from.put("closed/shared", "one file");
     fs::hard_link(from.at("closed/shared"), from.at("void/alias")).unwrap();
     fs::File::create(from.at("holes")).unwrap().set_len(8 << 20).unwrap();
@@ -221,7 +224,8 @@ fn a_restore_keeps_modes_and_hard_links_and_leaves_holes() {
     for (path, mode) in modes {
         from.set_mode(path, mode);
     }
-    let (mut archive, options) = (Vec::new(), PackOptions { keep_hard_links: true, ..PackOptions::default() });
+    let mut archive = Vec::new();
+    let options = PackOptions { keep_hard_links: true, ..PackOptions::default() };
     pack(&from.workspace, &mut archive, options).unwrap();
     restore(archive.as_slice(), &to.workspace).unwrap();
     let found = |path| fs::metadata(to.at(path)).unwrap();
@@ -245,7 +249,8 @@ fn an_archive_that_must_be_whole_fails_rather_than_leave_a_directory_out() {
 
 #[test]
 fn a_path_longer_than_the_kernel_takes_is_restored() {
-    let (from, to) = (Sandbox::new(), Sandbox::new());
+    let from = Sandbox::new();
+    let to = Sandbox::new();
     let descend =
         |step: &str, last: &str| format!("d=$(printf %0250d 0); for _ in $(seq 20); do {step} cd -P $d; done; {last}");
     from.run(&["bash", "-ec", &descend("mkdir $d;", "echo deep > file")], b"");

@@ -80,8 +80,8 @@ fn malformed_paths_are_refused() {
     let sandbox = Sandbox::with(&[("file", "")]);
     sandbox.link("loop", "loop");
     let cases = ["loop", "nul\0", &"n".repeat(300), &"d/".repeat(3000), "file/below", "", "missing"];
-    let (invalid, others) =
-        ([Reason::InvalidArgument; 4], [Reason::NotADirectory, Reason::NotAFile, Reason::FileNotFound]);
+    let invalid = [Reason::InvalidArgument; 4];
+    let others = [Reason::NotADirectory, Reason::NotAFile, Reason::FileNotFound];
     assert_eq!(cases.map(|path| sandbox.read(path).unwrap_err())[..], [&invalid[..], &others].concat());
 }
 
@@ -212,7 +212,8 @@ fn a_link_swapped_in_right_after_the_check_is_not_followed() {
     for (swapped, target) in [("dir", "outside"), (path, "outside/secret")] {
         for call in ["read", "chmod", "write", "append", "edit", "delete"] {
             let sandbox = Sandbox::with(&[(path, "public")]);
-            let (files, guard) = (&sandbox.files, &Swapper(&sandbox, swapped, target));
+            let files = &sandbox.files;
+            let guard = &Swapper(&sandbox, swapped, target);
             match call {
                 "read" => {
                     let content = files.read(guard, request!(ReadRequest { path: path })).unwrap_or_default().content;
@@ -270,7 +271,8 @@ proptest! {
         let path = paths[2].join("/");
         if let Ok(real) = sandbox.at(&path).canonicalize() {
             let reply = sandbox.files.stat(&sandbox.guard, request!(StatRequest { path: path }));
-            let expected = real.starts_with(&sandbox.workspace).then(|| encode(real.as_os_str())).ok_or(Reason::PolicyDenied);
+            let is_inside = real.starts_with(&sandbox.workspace);
+            let expected = if is_inside { Ok(encode(real.as_os_str())) } else { Err(Reason::PolicyDenied) };
             prop_assert_eq!(reply.map(|reply| reply.real_path).map_err(|error| error.reason()), expected);
         }
     }

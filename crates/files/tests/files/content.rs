@@ -143,7 +143,8 @@ fn concurrent_edits_and_appends_lose_nothing() {
         for editor in 0..4 {
             threads.spawn(move || {
                 for _ in 0..50 {
-                    let (old, new) = (format!("<{editor}>"), format!("e<{editor}>"));
+                    let old = format!("<{editor}>");
+                    let new = format!("e<{editor}>");
                     files.edit(guard, request!(EditRequest { path: "file", old_text: old, new_text: new })).unwrap();
                     for path in ["file", "new/log"] {
                         files.write(guard, request!(WriteRequest { path: path, content: "a", append: true })).unwrap();
@@ -152,7 +153,8 @@ fn concurrent_edits_and_appends_lose_nothing() {
             });
         }
     });
-    let (edits, appends) = ("e".repeat(50), "a".repeat(200));
+    let edits = "e".repeat(50);
+    let appends = "a".repeat(200);
     let file = format!("{edits}<0>{edits}<1>{edits}<2>{edits}<3>{appends}");
     assert_eq!(sandbox.tree(), tree(&[("file", &file), ("new/log", &appends)]));
 }

@@ -39,7 +39,8 @@ fn changed_paths(sandbox: &Sandbox, command: impl FnOnce()) -> Vec<String> {
 /// Both `git apply` and `ApplyPatch` must turn what `set_up` makes into what `sandbox` now holds.
 fn assert_diff_reproduces(sandbox: &Sandbox, set_up: impl Fn(&Sandbox)) {
     let patch = diff(sandbox);
-    let [by_git, by_us] = [Sandbox::new(), Sandbox::new()];
+    let by_git = Sandbox::new();
+    let by_us = Sandbox::new();
     set_up(&by_git);
     set_up(&by_us);
     if !patch.is_empty() {
@@ -238,7 +239,7 @@ proptest! {
     ) {
         let mut sandbox = Sandbox::new();
         sandbox.files = Files::new(sandbox.workspace.clone(), sandbox.root.join("state"));
-sandbox.files.limit_store(store_limit);
+        sandbox.files.limit_store(store_limit);
         lay_out(&sandbox, &before);
         mark(&sandbox);
         sandbox.restart();

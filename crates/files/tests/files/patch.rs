@@ -92,11 +92,13 @@ fn a_change_to_nothing_makes_a_missing_file() {
 #[test]
 fn what_git_writes_is_applied() {
     let lines = |tag: &str| (0..40).map(|line| format!("{tag} {line}\n")).collect::<Vec<_>>().concat();
-    let [from, to] = [(); 2].map(|()| {
+    let project = || {
         let sandbox = Sandbox::with(&[("moved", &lines("m")), ("copied", &lines("c")), ("run", ""), ("dir/gone", "x")]);
         sandbox.put("blob", noise(100_000));
         sandbox
-    });
+    };
+    let from = project();
+    let to = project();
     from.run(&["git", "init"], b"");
     from.run(&["git", "add", "."], b"");
     let base = String::from_utf8(from.run(&["git", "write-tree"], b"")).unwrap();

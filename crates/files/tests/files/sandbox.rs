@@ -163,7 +163,9 @@ pub fn tree(entries: &[(&str, &str)]) -> Tree {
 pub fn tree_of(top: &Path) -> Tree {
     let mut tree = Tree::new();
     for entry in fs::read_dir(top).unwrap().map(Result::unwrap).filter(|entry| entry.file_name() != ".git") {
-        let (name, path, meta) = (encode(&entry.file_name()), entry.path(), entry.metadata().unwrap());
+        let name = encode(&entry.file_name());
+        let path = entry.path();
+        let meta = entry.metadata().unwrap();
         let description = if meta.is_symlink() {
             format!("-> {}", encode(fs::read_link(path).unwrap().as_os_str()))
         } else if meta.is_file() {
