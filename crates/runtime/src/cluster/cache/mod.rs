@@ -1,5 +1,11 @@
-//! A watched, indexed copy of one kind of object. Writes go through it, so that it never lags behind its own.
+//! A watched, indexed copy of one kind of object.
+//!
+//! Writes go through the cache, which stores their replies, so a read always sees this process's own writes. `state`
+//! decides how those replies are ordered against the watch.
 
+mod state;
+#[cfg(test)]
+mod tests;
 mod writes;
 
 use std::{
@@ -21,16 +27,17 @@ use serde::de::DeserializeOwned;
 use thimble_model::{entitlements::Size, lenient::Lenient, text::with_causes};
 use tokio::sync::watch;
 
+use self::state::{Observation, Origin, State, Update, version_of};
 use super::{
     Subscription, Topic,
     kubernetes::{Kubernetes, Scope},
 };
 use crate::metrics;
 
-/// A watch is begun again this often, which bounds how long a stalled one goes unnoticed.
+/// A watch is restarted this often, which bounds how long a stalled one goes unnoticed.
 const WATCH_SECONDS: u32 = 20;
 
-/// The form in which a kind is kept.
+/// The form in which a kind of object is cached. It is made from `Source`, which the API server sends.
 pub trait Cached: Sized + Send + Sync + 'static {
     type Source: Resource<DynamicType = (), Scope: Scope> + Clone + Debug + DeserializeOwned + Send + 'static;
 
@@ -44,17 +51,17 @@ pub trait Cached: Sized + Send + Sync + 'static {
         false
     }
 
-    /// Whom a change concerns.
+    /// The topics whose subscribers a change wakes.
     fn topics(_: &Change<'_, Self>) -> Vec<Topic> {
         Vec::new()
     }
 
-    /// The terms by which it can be found.
+    /// The index terms by which [`Cache::find`] finds it.
     fn index(&self) -> Vec<String> {
         Vec::new()
     }
 
-    /// What it adds to the tally of each of its terms.
+    /// The resources that it adds to [`Cache::tally`] for each of its index terms.
     fn weight(&self) -> Option<Size> {
         None
     }
@@ -81,6 +88,7 @@ pub struct Change<'a, T> {
 }
 
 impl<T> Change<'_, T> {
+    /// The old and the new version, where they exist.
     pub fn both(&self) -> impl Iterator<Item = &T> {
         self.old.into_iter().chain(self.new)
     }
@@ -97,38 +105,13 @@ pub struct Cache<T> {
     listed: watch::Sender<bool>,
 }
 
-struct State<T> {
-    entries: HashMap<Key, Entry<T>>,
-    index: HashMap<String, HashMap<Key, Arc<T>>>,
-    weights: HashMap<String, Size>,
-    /// For each namespace that has been listed, the latest resource version that its watch has given.
-    watched: HashMap<String, u64>,
-}
-
-struct Entry<T> {
-    uid: Option<String>,
-    version: u64,
-    seen: Instant,
-    /// We deleted it, and the watch may still bring older news of it.
-    buried: bool,
-    /// It counts as gone, but a finalizer still holds its name.
-    held: bool,
-    object: Option<Arc<T>>,
-    unreadable: Option<String>,
-}
-
 impl<T: Cached> Cache<T> {
     pub fn new(kubernetes: &Kubernetes, namespaces: &[String], config: watcher::Config) -> Arc<Self> {
         Arc::new(Self {
             kubernetes: kubernetes.clone(),
             namespaces: namespaces.to_vec(),
             config: config.timeout(WATCH_SECONDS),
-            state: RwLock::new(State {
-                entries: HashMap::new(),
-                index: HashMap::new(),
-                weights: HashMap::new(),
-                watched: HashMap::new(),
-            }),
+            state: RwLock::new(State::new()),
             listeners: RwLock::default(),
             listed: watch::Sender::new(false),
         })
@@ -136,11 +119,8 @@ impl<T: Cached> Cache<T> {
 
     /// Watches one object.
     pub fn named(kubernetes: &Kubernetes, namespace: &str, name: &str) -> Arc<Self> {
-        Self::new(
-            kubernetes,
-            &[namespace.to_owned()],
-            watcher::Config::default().fields(&format!("metadata.name={name}")),
-        )
+        let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
+        Self::new(kubernetes, &[namespace.to_owned()], config)
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<T>> {
@@ -149,12 +129,12 @@ impl<T: Cached> Cache<T> {
 
     /// Why the object's latest version could not be read.
     pub fn unreadable(&self, key: &Key) -> Option<String> {
-        self.state.read().entries.get(key)?.unreadable.clone()
+        self.state.read().entries.get(key)?.read_error.clone()
     }
 
     /// Whether the name is taken by an object that counts as gone.
     pub fn is_held(&self, key: &Key) -> bool {
-        self.state.read().entries.get(key).is_some_and(|entry| entry.held)
+        self.state.read().entries.get(key).is_some_and(|entry| entry.is_held)
     }
 
     /// Wakes at a change to any of its objects.
@@ -175,10 +155,12 @@ impl<T: Cached> Cache<T> {
         self.state.read().index.get(term).map_or(0, HashMap::len)
     }
 
-    /// How many objects have the term and what they weigh together, at one moment and without a look at each.
+    /// How many objects have the term and the sum of their weights, both at the same moment and in constant time.
     pub fn tally(&self, term: &str) -> (usize, Size) {
         let state = self.state.read();
-        (state.index.get(term).map_or(0, HashMap::len), state.weights.get(term).copied().unwrap_or_default())
+        let count = state.index.get(term).map_or(0, HashMap::len);
+        let weight = state.weights.get(term).copied().unwrap_or_default();
+        (count, weight)
     }
 
     pub fn unreadable_uids(&self) -> Vec<String> {
@@ -186,7 +168,7 @@ impl<T: Cached> Cache<T> {
         state
             .entries
             .values()
-            .filter(|entry| entry.unreadable.is_some())
+            .filter(|entry| entry.read_error.is_some())
             .filter_map(|entry| entry.uid.clone())
             .collect()
     }
@@ -195,6 +177,7 @@ impl<T: Cached> Cache<T> {
         self.state.read().entries.values().filter_map(|entry| entry.object.clone()).collect()
     }
 
+    /// The object of a cache that watches just one.
     pub fn only(&self) -> Option<Arc<T>> {
         self.state.read().entries.values().find_map(|entry| entry.object.clone())
     }
@@ -207,6 +190,7 @@ impl<T: Cached> Cache<T> {
         self.listeners.write().push(Box::new(listener));
     }
 
+    /// Waits until every namespace has been listed once.
     pub async fn listed(&self) {
         let _ = self.listed.subscribe().wait_for(|&listed| listed).await;
     }
@@ -220,20 +204,26 @@ impl<T: Cached> Cache<T> {
         let api =
             <T::Source as Resource>::Scope::api::<Lenient<T::Source>>(self.kubernetes.client().clone(), namespace);
         let mut events = watcher::watcher(api, self.config.clone()).boxed();
-        let (mut list_began, mut newest) = (Instant::now(), 0);
+        let mut list_began = Instant::now();
+        let mut newest_listed = 0;
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::Init) => (list_began, newest) = (Instant::now(), 0),
-                Ok(Event::InitApply(source)) => {
-                    newest = newest.max(version_of(source.meta()));
-                    drop(self.store(source, Origin::List(list_began)));
+                Ok(Event::Init) => {
+                    list_began = Instant::now();
+                    newest_listed = 0;
                 }
-                Ok(Event::InitDone) => self.finish_list(namespace, list_began, newest),
-                Ok(Event::Apply(source)) => drop(self.store(source, Origin::Watch)),
+                Ok(Event::InitApply(source)) => {
+                    newest_listed = newest_listed.max(version_of(source.meta()));
+                    let _ = self.store(source, Origin::List { began: list_began });
+                }
+                Ok(Event::InitDone) => self.finish_list(namespace, list_began, newest_listed),
+                Ok(Event::Apply(source)) => {
+                    let _ = self.store(source, Origin::Watch);
+                }
                 Ok(Event::Delete(source)) => {
+                    let key = Key::of(source.meta());
                     let version = version_of(source.meta());
-                    self.state.write().watched.insert(namespace.to_owned(), version);
-                    self.remove(&Key::of(source.meta()), |entry| entry.version <= version);
+                    self.update(&key, |state| state.apply_watched_deletion(namespace, &key, version));
                 }
                 Err(error) => {
                     let kind = T::Source::kind(&());
@@ -245,116 +235,42 @@ impl<T: Cached> Cache<T> {
         }
     }
 
-    fn finish_list(&self, namespace: &str, began: Instant, newest: u64) {
-        for key in self.keys().iter().filter(|key| key.0 == namespace) {
-            self.remove(key, |entry| entry.seen < began);
+    fn finish_list(&self, namespace: &str, began: Instant, newest_version: u64) {
+        let keys = self.state.read().keys_in(namespace);
+        for key in &keys {
+            self.update(key, |state| state.remove_missing(key, began));
         }
         let mut state = self.state.write();
-        state.watched.insert(namespace.to_owned(), newest);
-        self.listed.send_replace(state.watched.len() == self.namespaces.len());
+        state.mark_listed(namespace, newest_version);
+        self.listed.send_replace(state.watch_versions.len() == self.namespaces.len());
     }
 
-    fn store(&self, mut source: Lenient<T::Source>, origin: Origin) -> Result<Arc<T>, String> {
-        source.meta_mut().managed_fields = None;
-        if let Some(annotations) = &mut source.meta_mut().annotations {
-            annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+    /// Returns the object as it was given, even if the cache keeps a newer version.
+    fn store(&self, source: Lenient<T::Source>, origin: Origin) -> Result<Arc<T>, String> {
+        let observation = Observation::new(source);
+        let key = &observation.key;
+        let was_stored = self.update(key, |state| state.store(&observation, origin, Instant::now()));
+        if was_stored && !observation.is_held && observation.parsed.is_err() {
+            // The cause is left out of the log, as it may quote a Secret.
+            tracing::warn!(kind = %T::Source::kind(&()), namespace = key.0, name = key.1, "an object cannot be read");
         }
-        let (key, version) = (Key::of(source.meta()), version_of(source.meta()));
-        let uid = source.meta().uid.clone();
-        let held = T::is_gone(source.meta());
-        let read = source.into_result().and_then(T::read).map(Arc::new);
+        observation.parsed
+    }
+
+    /// Runs `edit` under the lock, and then notifies listeners and subscribers. Returns whether the entry changed.
+    fn update(&self, key: &Key, edit: impl FnOnce(&mut State<T>) -> Option<Update<T>>) -> bool {
         let mut state = self.state.write();
-        let known = state.entries.get(&key);
-        let is_news = match origin {
-            _ if known.is_some_and(|known| known.buried && known.uid == uid) => false,
-            // A list is the truth even if versions went back, as they do when etcd is restored.
-            Origin::List(began) => known.is_none_or(|known| known.seen < began || known.version < version),
-            Origin::Watch => known.is_none_or(|known| known.version < version),
-            // What the watch has passed may since have been deleted.
-            Origin::Write => known.map(|known| known.version).or(state.watched.get(&key.0).copied()) < Some(version),
-        };
-        if matches!(origin, Origin::Watch) {
-            state.watched.insert(key.0.clone(), version);
-        }
-        if is_news {
-            let kept = state.entries.get(&key).filter(|_| T::OUTLIVES_BAD_EDIT).and_then(|known| known.object.clone());
-            let object = read.clone().ok().or(kept).filter(|_| !held);
-            let unreadable = read.as_ref().err().filter(|_| !held).cloned();
-            if unreadable.is_some() {
-                // Without the cause, which may quote a Secret.
-                tracing::warn!(kind = %T::Source::kind(&()), namespace = key.0, name = key.1, "an object cannot be read");
-            }
-            let entry =
-                Entry { uid, version, seen: Instant::now(), buried: false, held, object: object.clone(), unreadable };
-            let old = state.replace(&key, Some(entry));
-            drop(state);
-            self.announce(&Change { key: &key, old: old.as_deref(), new: object.as_deref() });
-        }
-        read
-    }
+        let Some(update) = edit(&mut state) else { return false };
+        // Listeners may read the cache.
+        drop(state);
 
-    fn remove(&self, key: &Key, is_gone: impl Fn(&Entry<T>) -> bool) {
-        let mut state = self.state.write();
-        if state.entries.get(key).is_some_and(is_gone) {
-            let old = state.replace(key, None);
-            drop(state);
-            self.announce(&Change { key, old: old.as_deref(), new: None });
+        let change = Change { key, old: update.old.as_deref(), new: update.new.as_deref() };
+        for listener in self.listeners.read().iter() {
+            listener(&change);
         }
-    }
-
-    fn bury(&self, key: &Key, uid: &str) {
-        let mut state = self.state.write();
-        if let Some(known) = state.entries.get(key).filter(|known| known.uid.as_deref() == Some(uid)) {
-            let grave = Entry { uid: known.uid.clone(), buried: true, object: None, unreadable: None, ..*known };
-            let old = state.replace(key, Some(grave));
-            drop(state);
-            self.announce(&Change { key, old: old.as_deref(), new: None });
-        }
-    }
-
-    fn announce(&self, change: &Change<'_, T>) {
-        self.listeners.read().iter().for_each(|listener| listener(change));
-        let mut topics = T::topics(change);
+        let mut topics = T::topics(&change);
         topics.push(Topic::Kind(TypeId::of::<T>()));
         self.kubernetes.subscribers.publish(&topics);
+        true
     }
-}
-
-#[derive(Clone, Copy)]
-enum Origin {
-    List(Instant),
-    Watch,
-    Write,
-}
-
-impl<T: Cached> State<T> {
-    fn replace(&mut self, key: &Key, entry: Option<Entry<T>>) -> Option<Arc<T>> {
-        let old = self.entries.remove(key).and_then(|old| old.object);
-        for term in old.iter().flat_map(|old| old.index()) {
-            if self.index.get_mut(&term).is_some_and(|found| found.remove(key).is_some() && found.is_empty()) {
-                self.index.remove(&term);
-                self.weights.remove(&term);
-            } else if let Some((sum, weight)) = self.weights.get_mut(&term).zip(old.as_deref().and_then(T::weight)) {
-                *sum = *sum - weight;
-            }
-        }
-        if let Some(entry) = entry {
-            for (object, term) in
-                entry.object.iter().flat_map(|new| new.index().into_iter().map(move |term| (new, term)))
-            {
-                if let Some(weight) = object.weight() {
-                    let sum = self.weights.entry(term.clone()).or_default();
-                    *sum = *sum + weight;
-                }
-                self.index.entry(term).or_default().insert(key.clone(), object.clone());
-            }
-            self.entries.insert(key.clone(), entry);
-        }
-        old
-    }
-}
-
-/// The API server's versions of one kind are increasing integers.
-fn version_of(metadata: &ObjectMeta) -> u64 {
-    metadata.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0)
 }
