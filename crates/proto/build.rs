@@ -19,8 +19,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     let public = descriptors.file.iter().filter(|file| file.package() == "thimble.v1");
-    let addressed: String = public.flat_map(|file| &file.message_type).filter_map(implement_addressed).collect();
-    fs::write(out.join("addressed.rs"), addressed)?;
+    let public_messages = public.flat_map(|file| &file.message_type);
+    let addressed_impls: String = public_messages.filter_map(implement_addressed).collect();
+    fs::write(out.join("addressed.rs"), addressed_impls)?;
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names().bytes(["."]).btree_map(["."]);
     tonic_prost_build::configure()
@@ -29,7 +30,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// The source of `Addressed` for a request that names a thread.
+/// The source code that implements `Addressed`, if the message is a request that names a tenant and a thread.
 fn implement_addressed(message: &DescriptorProto) -> Option<String> {
     let name = message.name();
     let has = |field: &str| message.field.iter().any(|own| own.name() == field);

@@ -11,7 +11,7 @@ use thimble_policy::Verdict;
 
 use super::redact;
 
-/// Holds what belongs to no tenant, such as a failed authentication. No tenant's id can be this.
+/// The tenant of records that belong to none, such as a failed authentication. It is not a valid tenant id.
 pub const NO_TENANT: &str = "_";
 const MAX_TEXT: usize = 16 << 10;
 /// How much of its command a result repeats.
@@ -49,6 +49,7 @@ impl Kind {
     }
 }
 
+/// Declares [`Record`], with each of the given fields left out of the JSON unless it is set.
 macro_rules! record {
     ($($(#[$doc:meta])* $field:ident: $type:ty,)+) => {
         #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -142,7 +143,8 @@ impl Record {
     }
 
     pub fn approval(approval: &SandboxApproval, event: &str) -> Self {
-        let (asked, decision) = (approval.spec.clone(), approval.decision());
+        let asked = approval.spec.clone();
+        let decision = approval.decision();
         Self {
             event: event.to_owned(),
             approval: approval.name_any(),
@@ -168,13 +170,13 @@ impl Record {
 
     /// One line of JSON with no secret that we can recognize, and nothing that a terminal would act on.
     pub fn into_line(mut self) -> String {
-        let most = if self.kind == Kind::Result { MAX_REPEATED } else { MAX_TEXT };
+        let max_command = if self.kind == Kind::Result { MAX_REPEATED } else { MAX_TEXT };
         if self.command.len() > MAX_TEXT {
             self.command_sha256 = thimble_model::names::sha256(self.command.as_bytes());
         }
         // Cut after redacting, or the cut could leave half a token that no longer looks like one.
         for text in [&mut self.command, &mut self.edited_command].into_iter().filter(|text| !text.is_empty()) {
-            *text = clip(&redact::command(text), most);
+            *text = clip(&redact::command(text), max_command);
         }
         for text in [&mut self.intent, &mut self.message].into_iter().filter(|text| !text.is_empty()) {
             *text = clip(&redact::prose(text), MAX_TEXT);
@@ -197,7 +199,7 @@ impl Record {
         if rules.is_empty() { String::new() } else { format!("({})", rules.join(", ")) }
     }
 
-    /// For people.
+    /// A short description for people to read.
     pub fn summary(&self) -> String {
         let exit = self.exit_code.map(|code| format!("exit {code}")).unwrap_or_default();
         let target = if self.port == 0 { self.host.clone() } else { format!("{}:{}", self.host, self.port) };

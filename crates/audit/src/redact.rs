@@ -1,7 +1,8 @@
 //! Hides the secrets that can be recognized, and nothing that runs.
 //!
-//! Patterns find what looks like a secret. But whoever writes a command also chooses what looks like one, so in a
-//! command a find is hidden only if the policy's parser sees the same programs and words without it.
+//! Patterns find what looks like a secret. But whoever writes a command could make a part that runs look like one, to
+//! keep it out of the audit trail. So in a command, a match is hidden only if the policy's parser sees the same
+//! programs and words without it.
 
 use std::{borrow::Cow, ops::Range, sync::LazyLock};
 
@@ -9,11 +10,11 @@ use regex::Regex;
 use thimble_policy::{Command, Outline, Request};
 
 pub const MARK: &str = "[redacted]";
-/// How many finds of one command are checked one by one, after they have failed the check together.
+/// How many matches in one command are checked one by one, after they have failed the check together.
 const MAX_CHECKED: usize = 6;
 
-/// Each is a secret as a whole.
-const SHAPES: [&str; 17] = [
+/// The formats of well-known tokens. The whole match is the secret.
+const TOKEN_FORMATS: [&str; 17] = [
     r"gh[pousr]_[A-Za-z0-9]{20,}",
     r"github_pat_[A-Za-z0-9_]{20,}",
     r"gl(?:pat|rt|dt|ptt)-[A-Za-z0-9_-]{16,}",
@@ -50,13 +51,18 @@ fn patterns() -> Vec<String> {
     let key_line = "(?:[A-Za-z0-9+/=]{16,}|(?:Proc-Type|DEK-Info): [A-Za-z0-9,-]+)";
     let key_end = format!("(?:{KEY_BREAK}[A-Za-z0-9+/=]+){{0,2}}{KEY_BREAK}-----END [A-Z ]*-----");
     vec![
-        SHAPES.join("|"),
+        TOKEN_FORMATS.join("|"),
+        // A private key in PEM.
         format!("-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:{KEY_BREAK}{key_line})*(?:{key_end})?"),
+        // The password in a URL.
         r#"://[^/\s:@]*:([^/\s@'"`$]+)@"#.to_owned(),
+        // An HTTP header.
         format!("(?i-u:authorization|cookie|x-api-key|[a-z]-token): *(?i-u:(?:bearer|basic|token) +)?{BARE}"),
+        // An assignment: in a shell, quoted as in JSON or code, and on a line of its own as in YAML or INI.
         format!("{SECRET_NAME}={value}"),
         format!(r#"{SECRET_NAME}(?:\\?["'][ \t]*:|[ \t]*[:=])[ \t]*{QUOTED}"#),
         format!(r"(?m:^)[ \t-]*[A-Za-z_-]*{SECRET_NAME}(?::| =)[ \t]+{BARE}[ \t\r]*(?m:$)"),
+        // A long flag of any program, and then the flags of particular programs.
         format!("--[a-z-]*(?:password|passwd|passphrase|token|secret|(?:api|access|secret)-key) +{value}"),
         format!(r#"{}[ =]?['"]?[^\s:'"]*:{BARE}"#, flag_of("curl", "-[a-zA-Z]*[uU]|--user|--proxy-user")),
         format!("{}{value}", flag_of("mysql[a-z]*|mariadb[a-z-]*", "-p")),
@@ -70,87 +76,105 @@ fn compile(pattern: &str) -> Regex {
     Regex::new(pattern).expect("a valid pattern")
 }
 
-/// Where the secrets seem to be, in order and apart from each other.
-fn find(text: &str) -> Vec<Range<usize>> {
-    // Nearly every text has none, which one pass tells.
+/// The byte ranges that look like secrets, in order and without overlaps.
+fn find_secrets(text: &str) -> Vec<Range<usize>> {
+    // Nearly every text has none, and one combined pattern tells that in a single pass.
     static ANY: LazyLock<Regex> = LazyLock::new(|| compile(&patterns().join("|")));
     static EACH: LazyLock<Vec<Regex>> = LazyLock::new(|| patterns().iter().map(|pattern| compile(pattern)).collect());
     if !ANY.is_match(text) {
         return Vec::new();
     }
     let matches = EACH.iter().flat_map(|pattern| pattern.captures_iter(text));
-    let mut finds: Vec<_> = matches.filter_map(|groups| Some(groups.iter().flatten().last()?.range())).collect();
-    // A header's scheme passes for its value where that is a variable.
+    let last_groups = matches.filter_map(|groups| groups.iter().flatten().last());
+    // In `Authorization: Bearer $TOKEN` the pattern takes `Bearer` for the value, since a variable is not literal text.
     let is_no_secret =
         |found: &str| [MARK, "bearer", "basic", "token"].iter().any(|word| word.eq_ignore_ascii_case(found));
-    finds.retain(|find| !is_no_secret(&text[find.clone()]));
-    finds.sort_by_key(|find| find.start);
-    finds.dedup_by(|later, earlier| {
-        let overlaps = later.start < earlier.end;
-        if overlaps {
-            earlier.end = earlier.end.max(later.end);
-        }
-        overlaps
-    });
-    finds
+    let secrets = last_groups.filter(|group| !is_no_secret(group.as_str()));
+    merge_overlapping(secrets.map(|group| group.range()).collect())
 }
 
-fn replace<'a>(text: &'a str, finds: &[Range<usize>], with: &str) -> Cow<'a, str> {
-    if finds.is_empty() {
+fn merge_overlapping(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    ranges.sort_by_key(|range| range.start);
+    let mut merged: Vec<Range<usize>> = Vec::new();
+    for range in ranges {
+        match merged.last_mut() {
+            Some(last) if range.start < last.end => last.end = last.end.max(range.end),
+            _ => merged.push(range),
+        }
+    }
+    merged
+}
+
+fn replace<'a>(text: &'a str, secrets: &[Range<usize>], with: &str) -> Cow<'a, str> {
+    if secrets.is_empty() {
         return text.into();
     }
     let mut replaced = String::with_capacity(text.len());
-    let mut done = 0;
-    for find in finds.iter().filter(|find| !find.is_empty()) {
-        replaced.extend([&text[done..find.start], with]);
-        done = find.end;
+    let mut copied_until = 0;
+    for secret in secrets.iter().filter(|secret| !secret.is_empty()) {
+        replaced.push_str(&text[copied_until..secret.start]);
+        replaced.push_str(with);
+        copied_until = secret.end;
     }
-    (replaced + &text[done..]).into()
+    replaced.push_str(&text[copied_until..]);
+    replaced.into()
 }
 
-/// The start of a find that is part of one word however it is quoted.
-fn first_word(text: &str, find: &Range<usize>) -> Range<usize> {
-    let length = text[find.clone()].find(|c: char| c.is_whitespace() || "'\"`$;&|<>()\\".contains(c));
-    find.start..length.map_or(find.end, |length| find.start + length)
+/// A secret up to its first space or shell metacharacter. That much lies within one word, however it is quoted.
+fn first_word(text: &str, secret: &Range<usize>) -> Range<usize> {
+    let ends_word = |c: char| c.is_whitespace() || "'\"`$;&|<>()\\".contains(c);
+    let length = text[secret.clone()].find(ends_word).unwrap_or(secret.len());
+    secret.start..secret.start + length
 }
 
-/// For text that nothing runs, such as a message.
+/// Redacts text that nothing runs, such as a message.
 pub fn prose(text: &str) -> Cow<'_, str> {
-    replace(text, &find(text), MARK)
+    replace(text, &find_secrets(text), MARK)
 }
 
-/// For what may be code in any language, such as stdin. Only a private key is hidden beyond its first word.
+/// Redacts what may be code in any language, such as stdin. Only a private key is hidden beyond its first word.
 pub fn data(text: &str) -> Cow<'_, str> {
-    let narrow =
-        |find: Range<usize>| if text[find.start..].starts_with("-----") { find } else { first_word(text, &find) };
-    replace(text, &find(text).into_iter().map(narrow).collect::<Vec<_>>(), MARK)
+    let mut secrets = find_secrets(text);
+    for secret in &mut secrets {
+        let is_private_key = text[secret.start..].starts_with("-----");
+        if !is_private_key {
+            *secret = first_word(text, secret);
+        }
+    }
+    replace(text, &secrets, MARK)
 }
 
+/// Redacts a shell command.
 pub fn command(text: &str) -> Cow<'_, str> {
-    let finds = find(text);
-    if finds.is_empty() {
+    let secrets = find_secrets(text);
+    if secrets.is_empty() {
         return text.into();
     }
     // A contrived script takes long to analyze, which other tenants' calls must not wait for.
-    replace(text, &thimble_runtime::service::without_stalling(|| harmless(text, finds)), MARK)
+    let hidden = thimble_runtime::service::without_stalling(|| safe_to_hide(text, secrets));
+    replace(text, &hidden, MARK)
 }
 
-/// The finds, or the first words of them, that hide no program and no other word.
-fn harmless(text: &str, finds: Vec<Range<usize>>) -> Vec<Range<usize>> {
+/// The secrets, or the first words of them, that can be hidden without hiding a program or another word.
+fn safe_to_hide(text: &str, secrets: Vec<Range<usize>>) -> Vec<Range<usize>> {
     let outline = |text: &str| Outline::of(&Request::new(Command::Text(text)));
-    let whole = outline(text);
-    let hides_nothing = |finds: &[Range<usize>]| outline(&replace(text, finds, "x")) == whole;
-    if hides_nothing(&finds) {
-        return finds;
+    let original = outline(text);
+    let keeps_outline = |hidden: &[Range<usize>]| outline(&replace(text, hidden, "x")) == original;
+    if keeps_outline(&secrets) {
+        return secrets;
     }
-    let mut kept = Vec::new();
-    for find in finds.iter().take(MAX_CHECKED) {
-        let is_harmless = |part: &Range<usize>| hides_nothing(&[&kept[..], std::slice::from_ref(part)].concat());
-        let part = [find.clone(), first_word(text, find)].into_iter().find(is_harmless);
-        kept.extend(part);
+    let mut hidden = Vec::new();
+    for secret in secrets.iter().take(MAX_CHECKED) {
+        for candidate in [secret.clone(), first_word(text, secret)] {
+            hidden.push(candidate);
+            if keeps_outline(&hidden) {
+                break;
+            }
+            hidden.pop();
+        }
     }
-    kept.extend(finds.iter().skip(MAX_CHECKED).map(|find| first_word(text, find)));
-    kept
+    hidden.extend(secrets.iter().skip(MAX_CHECKED).map(|secret| first_word(text, secret)));
+    hidden
 }
 
 /// Whether a variable's name says that its value is a secret.

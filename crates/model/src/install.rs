@@ -11,7 +11,7 @@ pub mod proxy {
     pub const TLS_PORT: u16 = 8443;
     /// All that a sandbox may reach.
     pub const SANDBOX_PORTS: [u16; 4] = [DNS_PORT, HTTP_PORT, TLS_PORT, thimble_proto::pod::PROXY_PORT];
-    /// Open to all, and so out of a sandbox's reach only by the sandbox's own NetworkPolicy.
+    /// For testing isolation. The proxy accepts anyone here, so only a sandbox's own NetworkPolicy can keep it out.
     pub const CANARY_PORT: u16 = 8099;
 }
 
@@ -39,8 +39,9 @@ pub mod key {
     pub const AUDIT: &str = "audit";
 }
 
-/// In Thimble's namespace it holds the CA for clients, and in each sandbox namespace those that sandboxes trust.
+/// In Thimble's namespace: the CA by which clients verify the gateway.
 pub const CA_CONFIG_MAP: &str = "thimble-ca";
+/// In each sandbox namespace: the CAs that sandboxes trust.
 pub const TRUST_CONFIG_MAP: &str = "thimble-trust";
 
 /// The label of every NetworkPolicy that the operator writes.

@@ -67,7 +67,8 @@ impl<'de, K: DeserializeOwned> Deserialize<'de> for Lenient<K> {
     }
 }
 
-/// Without its position. The error goes into the object's status, which moves the position, and so would never settle.
+/// The error without its line and column. It is written to the object's status, and that write moves the position, so
+/// a message with the position would cause one status update after another.
 fn describe(error: &serde_json::Error) -> String {
     let position = format!(" at line {} column {}", error.line(), error.column());
     match error.to_string().trim_end_matches(&position) {

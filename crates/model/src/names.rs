@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 #[error("must be {0}")]
 pub struct NameError(&'static str);
 
+/// Declares a validated string from its type's name, the rule as errors state it, a function that returns the
+/// canonical form of a valid text, and its JSON schema.
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident, $rule:literal, $check:expr, $schema:tt) => {
         $(#[$doc])*
@@ -69,8 +71,9 @@ name!(
     Id,
     "1 to 63 letters, digits, '.', '_' or '-', beginning with a letter or digit",
     |text| {
-        let fits = text.len() <= 63 && text.starts_with(|c: char| c.is_ascii_alphanumeric());
-        (fits && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b))).then(|| text.to_owned())
+        let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric());
+        let has_valid_bytes = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b));
+        (text.len() <= 63 && starts_well && has_valid_bytes).then(|| text.to_owned())
     },
     {"type": "string", "maxLength": 63, "pattern": "^[A-Za-z0-9][A-Za-z0-9._-]*$"}
 );
@@ -90,7 +93,11 @@ name!(
     /// The name of a Kubernetes object.
     ObjectName,
     "1 to 63 lower-case letters, digits, '.' or '-', beginning with a letter or digit",
-    |text| (text.parse::<Id>().is_ok() && !text.contains(|c: char| c == '_' || c.is_uppercase())).then(|| text.to_owned()),
+    |text| {
+        let is_id = text.parse::<Id>().is_ok();
+        let has_forbidden_character = text.contains(|c: char| c == '_' || c.is_uppercase());
+        (is_id && !has_forbidden_character).then(|| text.to_owned())
+    },
     {"type": "string", "maxLength": 63, "pattern": "^[a-z0-9][a-z0-9.-]*$"}
 );
 
@@ -99,8 +106,9 @@ name!(
     Variable,
     "letters, digits or '_', not beginning with a digit",
     |text| {
-        let fits = text.len() <= 256 && text.starts_with(|c: char| !c.is_ascii_digit());
-        (fits && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')).then(|| text.to_owned())
+        let starts_well = text.starts_with(|c: char| !c.is_ascii_digit());
+        let has_valid_bytes = text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
+        (text.len() <= 256 && starts_well && has_valid_bytes).then(|| text.to_owned())
     },
     {"type": "string"}
 );
@@ -116,7 +124,8 @@ name!(
             (1..=63).contains(&label.len()) && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b))
         };
         // Resolvers read a name that ends in a number as an address.
-        let ends_in_word = name.rsplit('.').next().is_some_and(|last| last.starts_with(|c: char| c.is_ascii_alphabetic()));
+        let last_label = name.rsplit('.').next().unwrap_or_default();
+        let ends_in_word = last_label.starts_with(|c: char| c.is_ascii_alphabetic());
         (text.len() <= 253 && ends_in_word && name.split('.').all(is_label)).then_some(text)
     },
     {
@@ -133,7 +142,10 @@ impl Host {
 
     /// Whether every name that `other` stands for is one of this one's.
     pub fn covers(&self, other: &Self) -> bool {
-        self.strip_prefix('*').map_or(self == other, |suffix| other.ends_with(suffix))
+        match self.strip_prefix('*') {
+            Some(suffix) => other.ends_with(suffix),
+            None => self == other,
+        }
     }
 }
 
@@ -141,7 +153,7 @@ pub fn sha256(data: &[u8]) -> String {
     hex::encode(digest::digest(&digest::SHA256, data))
 }
 
-/// 96 bits that stand for a list of parts, in hexadecimal.
+/// A 96-bit hash of a list, in hexadecimal. Each part's length is hashed too, so `ab, c` differs from `a, bc`.
 pub fn short_hash<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
     let mut hash = digest::Context::new(&digest::SHA256);
     for part in parts {

@@ -23,6 +23,7 @@ pub fn template(spec: &str) -> SandboxTemplate {
     from_yaml(&format!("{{metadata: {{name: default, namespace: ns, uid: t}}, spec: {{image: i, {spec}}}}}"))
 }
 
+/// The entitlements of a new session with this spec, under a template whose spec is `offer`.
 pub fn terms(spec: &str, offer: &str) -> Entitlements {
     terms_of(&session(spec, ""), offer)
 }

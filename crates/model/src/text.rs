@@ -12,10 +12,15 @@ pub fn is_hidden(c: char) -> bool {
 
 /// The text on one line, with hidden characters written as escapes.
 pub fn visible(text: &str) -> String {
-    text.chars().fold(String::with_capacity(text.len()), |mut shown, c| {
-        let _ = if is_hidden(c) { write!(shown, "{}", c.escape_default()) } else { shown.write_char(c) };
-        shown
-    })
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_hidden(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
 }
 
 /// The same JSON, with hidden characters written as escapes.
@@ -23,14 +28,17 @@ pub fn escape_json(json: String) -> String {
     if !json.contains(is_hidden) {
         return json;
     }
-    json.chars().fold(String::new(), |mut escaped, c| {
-        let _ = if is_hidden(c) {
-            c.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(escaped, "\\u{unit:04x}"))
+    let mut escaped = String::new();
+    for c in json.chars() {
+        if is_hidden(c) {
+            for unit in c.encode_utf16(&mut [0; 2]) {
+                let _ = write!(escaped, "\\u{unit:04x}");
+            }
         } else {
-            escaped.write_char(c)
-        };
-        escaped
-    })
+            escaped.push(c);
+        }
+    }
+    escaped
 }
 
 /// At most `bytes` of the text, marked if it was cut.

@@ -14,7 +14,7 @@ pub struct Address<'a> {
 pub trait Addressed {
     fn address(&self) -> Address<'_>;
 
-    /// Leaves only what the request asks for.
+    /// Clears the tenant, the thread and the options, which leaves only what the request asks the sandbox to do.
     fn clear_address(&mut self);
 }
 

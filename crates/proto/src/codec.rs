@@ -12,48 +12,65 @@ use prost::{
     Message, Name,
     encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
 };
-use prost_types::{
-    DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet, field_descriptor_proto::Label,
-};
+use prost_types::{DescriptorProto, FileDescriptorProto, FileDescriptorSet, field_descriptor_proto::Label};
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 
 use crate::{DESCRIPTORS, Reason};
 
 const MAX_ITEMS: usize = 250_000;
 
-/// For each message, its fields by number: whether it repeats, and the message that it holds, if any.
-type Shapes = HashMap<String, HashMap<i32, (bool, String)>>;
+struct Field {
+    is_repeated: bool,
+    /// The full name of its type, if that is a message or an enum.
+    type_name: String,
+}
 
-fn files() -> Vec<FileDescriptorProto> {
+/// The fields of each message by number. A message's name is in full, with a leading dot.
+type Messages = HashMap<String, HashMap<i32, Field>>;
+
+static MESSAGES: LazyLock<Messages> = LazyLock::new(|| {
+    let mut messages = Messages::new();
+    for file in proto_files() {
+        let scope = format!(".{}", file.package());
+        for message in &file.message_type {
+            add_message(&mut messages, &scope, message);
+        }
+    }
+    messages
+});
+
+fn proto_files() -> Vec<FileDescriptorProto> {
     FileDescriptorSet::decode(DESCRIPTORS).unwrap_or_default().file
 }
 
-static SHAPES: LazyLock<Shapes> = LazyLock::new(|| {
-    fn add(shapes: &mut Shapes, scope: &str, message: &DescriptorProto) {
-        let name = format!("{scope}.{}", message.name());
-        let shape = |field: &FieldDescriptorProto| {
-            (field.number(), (field.label() == Label::Repeated, field.type_name().to_owned()))
-        };
-        message.nested_type.iter().for_each(|nested| add(shapes, &name, nested));
-        shapes.insert(name, message.field.iter().map(shape).collect());
+fn add_message(messages: &mut Messages, scope: &str, message: &DescriptorProto) {
+    let name = format!("{scope}.{}", message.name());
+    for nested in &message.nested_type {
+        add_message(messages, &name, nested);
     }
-    let mut shapes = Shapes::new();
-    for file in files() {
-        file.message_type.iter().for_each(|message| add(&mut shapes, &format!(".{}", file.package()), message));
+    let mut fields = HashMap::new();
+    for field in &message.field {
+        let is_repeated = field.label() == Label::Repeated;
+        fields.insert(field.number(), Field { is_repeated, type_name: field.type_name().to_owned() });
     }
-    shapes
-});
+    messages.insert(name, fields);
+}
 
-/// How many items all of a message's lists hold. No message of ours contains itself, so the depth is bounded.
+/// How many items all of a message's lists hold, or `None` if it is malformed. No message of ours contains itself, so
+/// the depth of the recursion is bounded.
 fn count_items(message: &str, mut wire: &[u8]) -> Option<usize> {
-    let Some(fields) = SHAPES.get(message) else { return Some(0) };
+    let Some(fields) = MESSAGES.get(message) else { return Some(0) };
     let mut items = 0;
     while !wire.is_empty() {
         let (number, kind) = decode_key(&mut wire).ok()?;
         let field = i32::try_from(number).ok().and_then(|number| fields.get(&number));
-        if let Some((repeats, inner)) = field.filter(|_| kind == WireType::LengthDelimited) {
+        if let Some(field) = field
+            && kind == WireType::LengthDelimited
+        {
             let length = decode_varint(&mut wire).ok()?.try_into().ok()?;
-            items += usize::from(*repeats) + count_items(inner, wire.split_off(..length)?)?;
+            let content = wire.split_off(..length)?;
+            items += usize::from(field.is_repeated);
+            items += count_items(&field.type_name, content)?;
         } else {
             skip_field(kind, number, &mut wire, DecodeContext::default()).ok()?;
         }
@@ -61,16 +78,24 @@ fn count_items(message: &str, mut wire: &[u8]) -> Option<usize> {
     Some(items)
 }
 
-/// The messages that some call streams.
+/// The full names, without a leading dot, of the messages that some call streams.
 static STREAMED: LazyLock<HashSet<String>> = LazyLock::new(|| {
-    let files = files();
-    let methods = files.iter().flat_map(|file| &file.service).flat_map(|service| &service.method);
-    let sides =
-        methods.flat_map(|it| [(it.client_streaming(), it.input_type()), (it.server_streaming(), it.output_type())]);
-    sides.filter(|(streams, _)| *streams).map(|(_, name)| name[1..].to_owned()).collect()
+    let files = proto_files();
+    let services = files.iter().flat_map(|file| &file.service);
+    let mut streamed = HashSet::new();
+    for method in services.flat_map(|service| &service.method) {
+        if method.client_streaming() {
+            streamed.insert(method.input_type()[1..].to_owned());
+        }
+        if method.server_streaming() {
+            streamed.insert(method.output_type()[1..].to_owned());
+        }
+    }
+    streamed
 });
 
 pub struct BoundedCodec<T, U> {
+    /// How many messages of this call have been decoded.
     decoded: u64,
     types: PhantomData<(T, U)>,
 }
@@ -112,11 +137,12 @@ impl<T, U: Message + Name + Default> Decoder for BoundedCodec<T, U> {
 
     fn decode(&mut self, wire: &mut DecodeBuf<'_>) -> tonic::Result<Option<U>> {
         self.decoded += 1;
-        // tonic reads a call that has one answer to its end, however many follow.
+        // tonic would read a unary call to its end, however many messages the peer sent after the first.
         if self.decoded == 2 && !STREAMED.contains(&U::full_name()) {
             return Err(Reason::SandboxFault.because("A call that has one message had more.").into());
         }
-        Ok(Some(decode(wire.copy_to_bytes(wire.remaining()))?))
+        let bytes = wire.copy_to_bytes(wire.remaining());
+        Ok(Some(decode(bytes)?))
     }
 }
 
@@ -124,11 +150,13 @@ fn decode<U: Message + Name + Default>(wire: bytes::Bytes) -> crate::Result<U> {
     // A reply that cannot be read is not the caller's fault.
     let is_request = U::NAME.ends_with("Request") || U::NAME == "SessionRef";
     let blame = |reason| if is_request { reason } else { Reason::SandboxFault };
-    if wire.len() > 2 * MAX_ITEMS
-        && count_items(&format!(".{}", U::full_name()), &wire).is_none_or(|items| items > MAX_ITEMS)
-    {
-        return Err(blame(Reason::TooLarge)
-            .because(format!("A message must be well formed, with at most {MAX_ITEMS} items in its lists.")));
+    // An item takes at least two bytes, so a shorter message cannot have too many.
+    if wire.len() > 2 * MAX_ITEMS {
+        let items = count_items(&format!(".{}", U::full_name()), &wire);
+        if items.is_none_or(|items| items > MAX_ITEMS) {
+            let message = format!("A message must be well formed, with at most {MAX_ITEMS} items in its lists.");
+            return Err(blame(Reason::TooLarge).because(message));
+        }
     }
     U::decode(wire).map_err(|error| blame(Reason::InvalidArgument).because(error.to_string()))
 }

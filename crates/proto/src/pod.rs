@@ -12,13 +12,13 @@ pub const INTERNAL_CA: &str = "internal-ca.crt";
 pub const EGRESS_CA: &str = "egress-ca.crt";
 /// The daemon's own files, which outlive a restart of the container.
 pub const STATE_DIR: &str = "/.thimble/state";
-/// The used request ids and the marks, which go wherever the session's files go.
+/// The daemon's files that are saved and restored with the session's, such as the request ids that have been used.
 pub const KEPT_DIR: &str = "/.thimble/state/kept";
 pub const UID_VARIABLE: &str = "THIMBLE_POD_UID";
 pub const CONTEXT_HEADER: &str = "thimble-context-bin";
 /// What the probe asks a proxy for. The answer's body is the UID of the pod that the proxy sees calling.
 pub const WHOAMI_PATH: &str = "/.thimble/whoami";
-/// With `ADDRESS:PORT` added, asks a proxy about a connection that does not go through it. 403 says that it cannot work.
+/// With `ADDRESS:PORT` appended, asks a proxy whether the sandbox may connect there directly. 403 means no.
 pub const DIRECT_PATH: &str = "/.thimble/direct?";
 pub const PROXY_PORT: u16 = 3128;
 /// The TCP ports of the proxies' Service.

@@ -7,6 +7,7 @@ use tonic_types::{ErrorDetails, StatusExt};
 
 const DOMAIN: &str = "thimble.dev";
 
+/// Each group, `Code: Variant = "TEXT", ...;`, lists the reasons that have one gRPC code.
 macro_rules! reasons {
     ($($code:ident: $($name:ident = $text:literal),+;)+) => {
         /// The `reason` of a `google.rpc.ErrorInfo`.
@@ -71,7 +72,7 @@ pub struct Refusal {
 
 impl Reason {
     pub fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { reason: self, message: bounded(message.into()), metadata: Vec::new(), retry_after: None }
+        Refusal { reason: self, message: shorten(message.into()), metadata: Vec::new(), retry_after: None }
     }
 
     /// The reason in a gRPC error, if it is one of Thimble's.
@@ -96,7 +97,7 @@ impl Refusal {
     /// Adds to its metadata.
     #[must_use]
     pub fn with(mut self, key: &'static str, value: impl Into<String>) -> Self {
-        self.metadata.push((key, bounded(value.into())));
+        self.metadata.push((key, shorten(value.into())));
         self
     }
 
@@ -126,16 +127,19 @@ impl From<Refusal> for Status {
 /// For a stream of requests that fails: a message could not be read, or the connection broke.
 impl From<Status> for Refusal {
     fn from(status: Status) -> Self {
-        let otherwise = if status.code() == Code::OutOfRange { Reason::TooLarge } else { Reason::Interrupted };
-        Reason::of(&status).unwrap_or(otherwise).because(status.message())
+        let fallback = if status.code() == Code::OutOfRange { Reason::TooLarge } else { Reason::Interrupted };
+        Reason::of(&status).unwrap_or(fallback).because(status.message())
     }
 }
 
-/// A status travels in headers, escaped and twice over, and many clients accept only 8 KiB of them.
-fn bounded(text: String) -> String {
+/// Cuts the middle out of a long text. A gRPC status travels in headers, which hold its message twice and escaped, and
+/// many clients accept only 8 KiB of headers.
+fn shorten(text: String) -> String {
     const HALF: usize = 500;
     if text.len() <= 2 * HALF {
         return text;
     }
-    format!("{} ... {}", &text[..text.floor_char_boundary(HALF)], &text[text.ceil_char_boundary(text.len() - HALF)..])
+    let start = &text[..text.floor_char_boundary(HALF)];
+    let end = &text[text.ceil_char_boundary(text.len() - HALF)..];
+    format!("{start} ... {end}")
 }

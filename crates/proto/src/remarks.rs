@@ -11,8 +11,12 @@ impl ExecResponse {
             (self.out_of_memory, "the command ran out of memory"),
             (self.out_of_disk, "the command ran out of disk"),
         ];
-        let mut remarks: Vec<_> =
-            causes.iter().filter(|(holds, _)| *holds).map(|(_, cause)| (*cause).to_owned()).collect();
+        let mut remarks = Vec::new();
+        for (applies, cause) in causes {
+            if applies {
+                remarks.push(cause.to_owned());
+            }
+        }
         if !self.edited_command.is_empty() {
             remarks.push(format!("an approver ran this instead: {}", self.edited_command));
         }

@@ -1,4 +1,5 @@
-//! A TCP connection for TLS to run on. rustls reads 4 KiB at a time, which would be a system call each in a transfer.
+//! A TCP connection that reads ahead, for TLS to run on. rustls reads 4 KiB at a time, and in a large transfer each of
+//! those reads would otherwise be a system call.
 
 use std::{
     io::{self, IoSlice},
@@ -18,31 +19,37 @@ const READ_AHEAD: usize = 128 << 10;
 /// It has a buffer only while data keeps coming, since a gateway holds thousands of quiet connections.
 pub struct Socket {
     tcp: TcpStream,
-    ahead: Option<BytesMut>,
+    /// Set if the last read filled the caller's buffer, which suggests that more is coming.
+    read_ahead: Option<BytesMut>,
 }
 
 impl From<TcpStream> for Socket {
     fn from(tcp: TcpStream) -> Self {
-        Self { tcp, ahead: None }
+        Self { tcp, read_ahead: None }
     }
 }
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { tcp, ahead } = self.get_mut();
-        let Some(mut held) = ahead.take() else {
+        let Self { tcp, read_ahead } = self.get_mut();
+        let Some(mut buffer) = read_ahead.take() else {
             ready!(Pin::new(tcp).poll_read(context, out))?;
-            *ahead = (out.remaining() == 0).then(BytesMut::new);
+            if out.remaining() == 0 {
+                *read_ahead = Some(BytesMut::new());
+            }
             return Poll::Ready(Ok(()));
         };
-        if held.is_empty() {
-            held.reserve(READ_AHEAD);
-            ready!(pin!(tcp.read_buf(&mut held)).poll(context))?;
+        if buffer.is_empty() {
+            buffer.reserve(READ_AHEAD);
+            // If there is nothing to read, this returns and so frees the buffer.
+            ready!(pin!(tcp.read_buf(&mut buffer)).poll(context))?;
         }
-        let length = held.len().min(out.remaining());
-        out.put_slice(&held[..length]);
-        held.advance(length);
-        *ahead = (out.remaining() == 0).then_some(held);
+        let length = buffer.len().min(out.remaining());
+        out.put_slice(&buffer[..length]);
+        buffer.advance(length);
+        if out.remaining() == 0 {
+            *read_ahead = Some(buffer);
+        }
         Poll::Ready(Ok(()))
     }
 }
@@ -94,7 +101,8 @@ mod tests {
         let mut near = Socket::from(listener.accept().await.unwrap().0);
         for (total, step) in [(1, 1), (4096, 4096), (50_000, 7), (3 * READ_AHEAD + 1, 4096), (3 * READ_AHEAD, 1 << 20)]
         {
-            let (sent, mut received): (Vec<u8>, _) = ((0..251).cycle().take(total).collect(), vec![0; total]);
+            let sent: Vec<u8> = (0..251).cycle().take(total).collect();
+            let mut received = vec![0; total];
             let receive = async {
                 for piece in received.chunks_mut(step) {
                     near.read_exact(piece).await?;
@@ -103,7 +111,8 @@ mod tests {
             };
             tokio::try_join!(far.write_all(&sent), receive).unwrap();
             assert_eq!(received, sent);
-            assert!(futures::poll!(pin!(near.read_u8())).is_pending() && near.ahead.is_none());
+            assert!(futures::poll!(pin!(near.read_u8())).is_pending());
+            assert!(near.read_ahead.is_none());
         }
     }
 }

@@ -22,6 +22,7 @@ pub fn from_grpc<T>(requests: tonic::Streaming<T>) -> impl Stream<Item = Result<
     requests.map_err(Refusal::from)
 }
 
+/// The first request of a stream, which must have one.
 pub async fn first<T>(requests: &mut (impl Stream<Item = Result<T>> + Unpin)) -> Result<T> {
     requests.try_next().await?.ok_or_else(|| Reason::InvalidArgument.because("The stream ended before it began."))
 }
@@ -33,40 +34,51 @@ pub type Piece = (Bytes, bool);
 pub struct Upload<'a, T> {
     requests: &'a mut Requests<T>,
     piece_of: fn(&T) -> Piece,
-    piece: Piece,
+    /// What has not been read yet of the current piece.
+    unread: Bytes,
+    is_last_piece: bool,
 }
 
 pub type Requests<T> = dyn Stream<Item = Result<T>> + Unpin;
 
 impl<'a, T> Upload<'a, T> {
     pub fn new(first: &T, requests: &'a mut Requests<T>, piece_of: fn(&T) -> Piece) -> Self {
-        Self { requests, piece_of, piece: piece_of(first) }
+        let (unread, is_last_piece) = piece_of(first);
+        Self { requests, piece_of, unread, is_last_piece }
     }
 }
 
 impl<T> Read for Upload<'_, T> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.piece.0.is_empty() && !self.piece.1 {
-            let request = Handle::current().block_on(self.requests.next()).and_then(Result::ok);
-            let cut = || io::Error::new(io::ErrorKind::ConnectionAborted, "the stream ended without `done`");
-            self.piece = (self.piece_of)(&request.ok_or_else(cut)?);
+        while self.unread.is_empty() && !self.is_last_piece {
+            let Some(Ok(request)) = Handle::current().block_on(self.requests.next()) else {
+                return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the stream ended without `done`"));
+            };
+            (self.unread, self.is_last_piece) = (self.piece_of)(&request);
         }
-        let length = buffer.len().min(self.piece.0.len());
-        self.piece.0.copy_to_slice(&mut buffer[..length]);
+        let length = buffer.len().min(self.unread.len());
+        self.unread.copy_to_slice(&mut buffer[..length]);
         Ok(length)
     }
 }
 
-/// Large buffers begin at a page. On AMD's Zen, glibc before 2.40 copies slowly between places that are almost aligned.
-const STAGGER: usize = 2048;
+/// How far into its allocation each piece begins. Large buffers all begin near the start of a page, and on AMD's Zen,
+/// glibc before 2.40 copies slowly between addresses that have almost the same offset in their pages.
+const PIECE_OFFSET: usize = 2048;
 
-struct Sender<T>(mpsc::Sender<Result<T>>, fn(Bytes) -> T);
+/// Sends what is written to it as messages of at most [`CHUNK`] bytes.
+struct MessageWriter<T> {
+    sender: mpsc::Sender<Result<T>>,
+    to_message: fn(Bytes) -> T,
+}
 
-impl<T> Write for Sender<T> {
+impl<T> Write for MessageWriter<T> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         let data = &data[..data.len().min(CHUNK)];
-        let piece = Bytes::from([&[0; STAGGER], data].concat()).slice(STAGGER..);
-        self.0.blocking_send(Ok(self.1(piece))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let padded = [&[0; PIECE_OFFSET], data].concat();
+        let piece = Bytes::from(padded).slice(PIECE_OFFSET..);
+        let message = (self.to_message)(piece);
+        self.sender.blocking_send(Ok(message)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(data.len())
     }
 
@@ -82,8 +94,10 @@ pub fn download<T: Send + 'static>(
 ) -> Replies<T> {
     let (sender, replies) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
-        let mut writer = BufWriter::with_capacity(CHUNK, Sender(sender.clone(), message));
+        let messages = MessageWriter { sender: sender.clone(), to_message: message };
+        let mut writer = BufWriter::with_capacity(CHUNK, messages);
         let outcome = produce(&mut writer);
+        // Dropping flushes it, so the last message comes after all the data.
         drop(writer);
         if let Some(last) = outcome.transpose() {
             let _ = sender.blocking_send(last);

@@ -30,15 +30,16 @@ use crate::Socket;
 pub const STREAM_WINDOW: u32 = 1 << 20;
 /// Stalled streams must not use up the window of the others on their connection.
 pub const CONNECTION_WINDOW: u32 = 1 << 28;
-/// Holds a piece with its headers.
+/// An HTTP/2 frame holds a whole [`CHUNK`] with its headers.
 pub const FRAME_SIZE: u32 = 1 << 19;
 /// The size of the pieces in which output and files travel.
 pub const CHUNK: usize = 1 << 18;
 
-/// Lets a whole piece go to the kernel in one write.
+/// Lets a whole [`CHUNK`] go to the kernel in one write.
 pub const TLS_BUFFER: Option<usize> = Some(CHUNK + (16 << 10));
 
-/// A call whose caller's node has died would otherwise wait for ever. The kernel asks, so an idle daemon is not woken.
+/// Without keepalive, a call whose caller's node has died would wait for ever. The kernel sends TCP's probes itself, so
+/// they do not wake an idle daemon.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(4);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -63,9 +64,10 @@ impl Part {
 
     /// Whether a chain, which the handshake has verified, is this part's.
     pub fn holds(self, chain: &[CertificateDer<'_>]) -> bool {
-        let leaf = chain.first().and_then(|leaf| ParsedCertificate::try_from(leaf).ok());
-        leaf.zip(ServerName::try_from(self.name()).ok())
-            .is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, &name).is_ok())
+        let Some(leaf) = chain.first() else { return false };
+        let Ok(leaf) = ParsedCertificate::try_from(leaf) else { return false };
+        let Ok(name) = ServerName::try_from(self.name()) else { return false };
+        rustls::client::verify_server_name(&leaf, &name).is_ok()
     }
 }
 
@@ -128,7 +130,8 @@ pub fn accept_tls(
                 tcp = accept(&listener) => tcp,
                 () = accepted.closed() => return,
             };
-            let (Some(config), Ok(place)) = (configure(&tcp), handshakes.clone().try_acquire_owned()) else { continue };
+            let Some(config) = configure(&tcp) else { continue };
+            let Ok(permit) = handshakes.clone().try_acquire_owned() else { continue };
             let accepted = accepted.clone();
             tokio::spawn(async move {
                 let _ = SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE);
@@ -137,14 +140,14 @@ pub fn accept_tls(
                 if let Ok(Ok(tls)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
                     let _ = accepted.send(Ok(tls)).await;
                 }
-                drop(place);
+                drop(permit);
             });
         }
     });
     ReceiverStream::new(connections)
 }
 
-/// The next connection. Errors such as a lack of descriptors pass, so they are waited out.
+/// The next connection. Errors such as a lack of file descriptors are temporary, so it waits and tries again.
 pub async fn accept(listener: &TcpListener) -> TcpStream {
     loop {
         match listener.accept().await {
@@ -156,7 +159,7 @@ pub async fn accept(listener: &TcpListener) -> TcpStream {
 }
 
 /// Connects, and gives the time that the handshake took. A new pod's first packets may be dropped, and TCP would wait a
-/// second to send them again, so this begins anew after a wait that grows. The caller sets the deadline.
+/// second to resend them, so this starts over with a new socket after a growing timeout. The caller sets the deadline.
 pub async fn connect_eagerly(address: SocketAddr) -> io::Result<(TcpStream, Duration)> {
     let mut wait = Duration::from_millis(15);
     loop {
@@ -171,18 +174,19 @@ pub async fn connect_eagerly(address: SocketAddr) -> io::Result<(TcpStream, Dura
 
 /// Listens on every address, of both families where the host has both.
 pub async fn listen(port: u16) -> io::Result<TcpListener> {
-    let everywhere = [IpAddr::from([0u16; 8]), IpAddr::from([0u8; 4])];
-    TcpListener::bind(&everywhere.map(|address| SocketAddr::new(address, port))[..]).await
+    let any_ipv6 = SocketAddr::new(IpAddr::from([0u16; 8]), port);
+    let any_ipv4 = SocketAddr::new(IpAddr::from([0u8; 4]), port);
+    TcpListener::bind([any_ipv6, any_ipv4].as_slice()).await
 }
 
-/// For a socket whose peers are near. Where the node's default is BBR, each packet is paced by a timer, which is meant
-/// for long paths and halves the rate on short ones.
+/// Turns off BBR congestion control, for a socket whose peers are in or near the cluster. BBR paces each packet by a
+/// timer, which is meant for long paths and halves the rate on short ones.
 pub fn unpaced<T: AsFd>(socket: T) -> T {
     #[cfg(target_os = "linux")]
     {
         let options = SockRef::from(&socket);
         if options.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
-            // Only the last is sure to be allowed.
+            // The kernel always allows reno, but not always cubic.
             let _ = options.set_tcp_congestion(b"cubic").or_else(|_| options.set_tcp_congestion(b"reno"));
         }
     }

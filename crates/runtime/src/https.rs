@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// It follows no redirect.
+/// A client that trusts the system's CAs and those given, and follows no redirect.
 pub fn client(extra_ca_pem: Option<&str>) -> anyhow::Result<reqwest::Client> {
     let extra = reqwest::Certificate::from_pem_bundle(extra_ca_pem.unwrap_or_default().as_bytes())?;
     Ok(reqwest::Client::builder()

@@ -53,17 +53,19 @@ impl Dialer {
         self.channel((host, INTERNAL_PORT), part.name(), |identity| Ok(identity.client.clone()))
     }
 
+    /// A channel to a daemon, which must show the certificate that it had when it was inspected.
     pub fn inspected(&self, daemon: &Inspection) -> Channel {
         self.daemon(daemon.address, Arc::new(daemon.certificate.clone().into()))
     }
 
     pub fn daemon(&self, address: IpAddr, pin: Pin) -> Channel {
         let algorithms = transport::PROVIDER.signature_verification_algorithms;
-        let verifier = Arc::new(Pinned { pin, algorithms });
+        let verifier = Arc::new(PinnedVerifier { pin, algorithms });
         self.channel(SocketAddr::new(address, DAEMON_PORT), "thimbled", move |identity| {
             let builder = transport::client_config()?.dangerous().with_custom_certificate_verifier(verifier.clone());
             let mut config = builder.with_client_cert_resolver(identity.certificate.clone());
-            (config.alpn_protocols, config.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
+            config.alpn_protocols = vec![b"h2".to_vec()];
+            config.resumption = Resumption::disabled();
             Ok(Arc::new(config))
         })
     }
@@ -76,16 +78,19 @@ impl Dialer {
     ) -> Channel {
         let identities = self.0.clone();
         let connector = tower::service_fn(move |_| {
-            let (config, address) = (identities.only().map(|identity| configure(&identity)), address.clone());
+            let config = match identities.only() {
+                Some(identity) => configure(&identity),
+                None => Err(io::Error::other("the operator has not issued a certificate yet")),
+            };
+            let address = address.clone();
             async move {
-                let config =
-                    config.ok_or_else(|| io::Error::other("the operator has not issued a certificate yet"))??;
+                let config = config?;
                 let address = tokio::net::lookup_host(address).await?.next().ok_or(io::ErrorKind::NotFound)?;
                 let (tcp, _) = transport::connect_eagerly(address).await?;
                 tcp.set_nodelay(true)?;
                 let name = ServerName::try_from(name).map_err(io::Error::other)?;
-                let widen = |tls: &mut ClientConnection| tls.set_buffer_limit(TLS_BUFFER);
-                TlsConnector::from(config).connect_with(name, Socket::from(tcp), widen).await.map(TokioIo::new)
+                let enlarge_buffer = |tls: &mut ClientConnection| tls.set_buffer_limit(TLS_BUFFER);
+                TlsConnector::from(config).connect_with(name, Socket::from(tcp), enlarge_buffer).await.map(TokioIo::new)
             }
         });
         // Pings go out only while a call is open, so an idle daemon is never woken.
@@ -104,15 +109,16 @@ pub async fn serve_parts(
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<()> {
     let listener = transport::unpaced(listen(INTERNAL_PORT).await?);
-    let parts = transport::accept_tls(listener, move |_| Some(identity.only()?.server.clone()));
-    let server = transport::server().add_routes(routes).serve_with_incoming(parts);
+    let connections = transport::accept_tls(listener, move |_| Some(identity.only()?.server.clone()));
+    let server = transport::server().add_routes(routes).serve_with_incoming(connections);
     tasks.spawn(server.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
     Ok(())
 }
 
+/// Refuses a call unless its client certificate is that of `part`.
 pub fn require<T>(request: &tonic::Request<T>, part: Part) -> tonic::Result<()> {
-    let holds = request.peer_certs().is_some_and(|chain| part.holds(&chain));
-    if holds {
+    let is_from_part = request.peer_certs().is_some_and(|chain| part.holds(&chain));
+    if is_from_part {
         Ok(())
     } else {
         Err(Reason::RoleRequired.because(format!("Only {} may call this.", part.name())).into())
@@ -121,17 +127,18 @@ pub fn require<T>(request: &tonic::Request<T>, part: Part) -> tonic::Result<()> 
 
 /// Whether a call failed before anything was sent.
 pub fn never_connected(status: &tonic::Status) -> bool {
-    std::iter::successors(std::error::Error::source(status), |error| error.source())
-        .any(<dyn std::error::Error>::is::<tonic::ConnectError>)
+    let mut causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
+    causes.any(<dyn std::error::Error>::is::<tonic::ConnectError>)
 }
 
+/// Accepts only the server certificate whose hash is in the [`Pin`].
 #[derive(Debug)]
-struct Pinned {
+struct PinnedVerifier {
     pin: Pin,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Pinned {
+impl ServerCertVerifier for PinnedVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
@@ -141,7 +148,8 @@ impl ServerCertVerifier for Pinned {
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let shown = sha256(certificate);
-        if *self.pin.get_or_init(|| shown.clone()) == shown {
+        let pinned = self.pin.get_or_init(|| shown.clone());
+        if *pinned == shown {
             Ok(ServerCertVerified::assertion())
         } else {
             Err(Error::General("another daemon has this address".into()))

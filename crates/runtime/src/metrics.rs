@@ -9,9 +9,10 @@ use prometheus::{
 };
 
 const MAX_TENANT_LABELS: usize = 100;
-const SECONDS: [f64; 16] =
+const BUCKETS_IN_SECONDS: [f64; 16] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 15., 60., 300., 1800.];
 
+/// Each line, `STATIC: Type = options(name, help) [labels];`, declares a metric that is registered at its first use.
 macro_rules! metrics {
     ($($static:ident: $kind:ty = $options:ident($name:literal, $help:literal) $([$($label:literal),+])?;)+) => {$(
         pub static $static: LazyLock<$kind> = LazyLock::new(|| {
@@ -60,12 +61,14 @@ fn plain(name: &str, help: &str) -> Opts {
 }
 
 fn timed(name: &str, help: &str) -> HistogramOpts {
-    HistogramOpts::new(name, help).buckets(SECONDS.to_vec())
+    HistogramOpts::new(name, help).buckets(BUCKETS_IN_SECONDS.to_vec())
 }
 
 #[expect(clippy::expect_used, reason = "the names above are constants")]
 fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -> M {
-    metric.and_then(|metric| prometheus::register(Box::new(metric.clone())).map(|()| metric)).expect("a valid metric")
+    let metric = metric.expect("a valid metric");
+    prometheus::register(Box::new(metric.clone())).expect("a metric with a name of its own");
+    metric
 }
 
 /// Makes counters appear at zero, without which `rate` misses their first event.
@@ -75,8 +78,16 @@ pub fn start_at_zero(counter: &IntCounterVec, values: &[&str]) {
     }
 }
 
+/// The label value for a tenant: its id for the first tenants that are seen, and `_other` for the rest.
 pub fn tenant_label(id: &str) -> &str {
     static NAMED: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
     let mut named = NAMED.lock();
-    if named.contains(id) || named.len() < MAX_TENANT_LABELS && named.insert(id.to_owned()) { id } else { "_other" }
+    if named.contains(id) {
+        return id;
+    }
+    if named.len() >= MAX_TENANT_LABELS {
+        return "_other";
+    }
+    named.insert(id.to_owned());
+    id
 }

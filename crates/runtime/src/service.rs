@@ -45,12 +45,14 @@ impl Service {
         LazyLock::force(&metrics::API_WRITES);
         metrics::start_at_zero(&metrics::WATCH_ERRORS, &["SandboxSession"]);
         let service = Self { ready: Arc::default(), stopping: CancellationToken::new() };
-        let (mut terminate, stopping) = (signal(SignalKind::terminate())?, service.stopping.clone());
+        let mut terminate = signal(SignalKind::terminate())?;
+        let stopping = service.stopping.clone();
         tokio::spawn(async move {
             terminate.recv().await;
             stopping.cancel();
         });
-        tokio::spawn(service.clone().serve_admin(listen(ADMIN_PORT).await?));
+        let listener = listen(ADMIN_PORT).await?;
+        tokio::spawn(service.clone().serve_admin(listener));
         Ok(service)
     }
 
@@ -61,7 +63,8 @@ impl Service {
 
     async fn serve_admin(self, listener: TcpListener) {
         loop {
-            let (tcp, service) = (transport::accept(&listener).await, self.clone());
+            let tcp = transport::accept(&listener).await;
+            let service = self.clone();
             let answer = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(service.answer(&request))));
             tokio::spawn(http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(tcp), answer));
         }
@@ -92,6 +95,7 @@ pub async fn listen(port: u16) -> anyhow::Result<TcpListener> {
 
 /// Does work that may take long, while the runtime's other tasks go on in another thread.
 pub fn without_stalling<T>(work: impl FnOnce() -> T) -> T {
-    let has_other_threads = Handle::try_current().is_ok_and(|it| it.runtime_flavor() == RuntimeFlavor::MultiThread);
+    let has_other_threads =
+        Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread);
     if has_other_threads { tokio::task::block_in_place(work) } else { work() }
 }

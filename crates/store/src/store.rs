@@ -35,12 +35,13 @@ pub(crate) enum Backend {
     Bucket(Arc<dyn MultipartStore>),
 }
 
-/// Archives leave this share of a volume free, since without room for audit records no tenant can work.
-const RESERVED_PARTS: u64 = 10;
-const MAX_RESERVED: u64 = 2 << 30;
+/// Archives leave a tenth of a volume free, up to a maximum, since without room for audit records no tenant can work.
+const RESERVE_DIVISOR: u64 = 10;
+const MAX_RESERVED_BYTES: u64 = 2 << 30;
 
 pub type Result<T> = object_store::Result<T>;
 
+/// Logs a failure of the store, and returns the refusal for the caller, which leaves the cause out.
 pub fn unavailable(error: impl std::error::Error) -> Refusal {
     tracing::warn!(error = thimble_model::text::with_causes(&error), "the store failed");
     Reason::StorageUnavailable.because("The store cannot be reached or written. The gateway's log has the cause.")
@@ -66,20 +67,26 @@ impl Store {
         Ok(Self { client: volume.clone(), backend: Backend::Volume(volume, Arc::new(directory.to_owned())) })
     }
 
+    /// Whether there is room for more archives. A bucket always has room.
     pub fn has_room(&self) -> bool {
         let Backend::Volume(_, directory) = &self.backend else { return true };
-        let volume = rustix::fs::statvfs(&**directory).ok();
-        volume
-            .is_none_or(|it| it.f_bavail * it.f_frsize > (it.f_blocks * it.f_frsize / RESERVED_PARTS).min(MAX_RESERVED))
+        let Ok(volume) = rustix::fs::statvfs(directory.as_path()) else { return true };
+        let free_bytes = volume.f_bavail * volume.f_frsize;
+        let total_bytes = volume.f_blocks * volume.f_frsize;
+        free_bytes > (total_bytes / RESERVE_DIVISOR).min(MAX_RESERVED_BYTES)
     }
 
     pub fn tenants() -> Path {
         Path::from_iter(["v1", "tenants"])
     }
 
-    /// Each part becomes one segment, whatever it holds.
+    /// A path in a tenant's folder. Each part is escaped to one path segment, even if it has a `/`.
     pub fn path(tenant: &str, parts: &[&str]) -> Path {
-        [tenant].iter().chain(parts).fold(Self::tenants(), |path, part| path.join(*part))
+        let mut path = Self::tenants().join(tenant);
+        for part in parts {
+            path = path.join(*part);
+        }
+        path
     }
 
     pub async fn read(&self, path: &Path) -> Result<Option<bytes::Bytes>> {
@@ -107,12 +114,15 @@ impl Store {
         let objects = self.objects(prefix).await?;
         self.abort_uploads(&objects).await?;
         let paths = futures::stream::iter(objects).map(|object| Ok(object.location)).boxed();
-        let count = async |count, outcome| match outcome {
-            Ok(_) => Ok(count + 1),
-            Err(object_store::Error::NotFound { .. }) => Ok(count),
-            Err(error) => Err(error),
-        };
-        let deleted = self.client.delete_stream(paths).map(Ok).try_fold(0, count).await?;
+        let mut outcomes = self.client.delete_stream(paths);
+        let mut deleted = 0;
+        while let Some(outcome) = outcomes.next().await {
+            match outcome {
+                Ok(_) => deleted += 1,
+                Err(object_store::Error::NotFound { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
         self.remove_folder(prefix).await?;
         Ok(deleted)
     }

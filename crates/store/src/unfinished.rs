@@ -1,7 +1,7 @@
 //! Uploads that a killed gateway left unfinished. They hold a tenant's files, yet no listing shows them.
 //!
-//! A volume keeps one as a file named `NAME#NUMBER`. A bucket keeps its parts under an id, which is written down beside
-//! the object for as long as the upload lasts.
+//! A volume keeps one as a file named `NAME#NUMBER`. A bucket keeps its parts under an upload id, which is stored in a
+//! marker object, `NAME.upload`, for as long as the upload lasts.
 
 use std::{io, sync::Arc, time::SystemTime};
 
@@ -15,25 +15,26 @@ use parking_lot::Mutex;
 
 use crate::store::{Backend, Result, Store};
 
-const NOTE_SUFFIX: &str = ".upload";
+const MARKER_SUFFIX: &str = ".upload";
 
 impl Store {
     pub async fn start_upload(&self, path: &Path) -> Result<Box<dyn MultipartUpload>> {
         let Backend::Bucket(bucket) = &self.backend else { return self.client.put_multipart(path).await };
         let id = bucket.create_multipart(path).await?;
-        let note = Path::parse(format!("{path}{NOTE_SUFFIX}"))?;
-        self.client.put(&note, id.clone().into()).await?;
-        let target = Target { objects: self.client.clone(), bucket: bucket.clone(), path: path.clone(), id, note };
-        Ok(Box::new(NotedUpload { target: Arc::new(target), parts: Arc::default() }))
+        let marker = Path::parse(format!("{path}{MARKER_SUFFIX}"))?;
+        self.client.put(&marker, id.clone().into()).await?;
+        let target = Target { objects: self.client.clone(), bucket: bucket.clone(), path: path.clone(), id, marker };
+        Ok(Box::new(BucketUpload { target: Arc::new(target), parts: Arc::default() }))
     }
 
-    /// Aborts the uploads whose notes are among these objects.
+    /// Aborts the uploads whose markers are among these objects.
     pub(super) async fn abort_uploads(&self, objects: &[ObjectMeta]) -> Result<()> {
         let Backend::Bucket(bucket) = &self.backend else { return Ok(()) };
-        for note in objects.iter().map(|object| &object.location) {
-            let Some(path) = note.as_ref().strip_suffix(NOTE_SUFFIX) else { continue };
-            let Some(id) = self.read(note).await? else { continue };
-            match bucket.abort_multipart(&Path::parse(path)?, &String::from_utf8_lossy(&id).into_owned()).await {
+        for marker in objects.iter().map(|object| &object.location) {
+            let Some(path) = marker.as_ref().strip_suffix(MARKER_SUFFIX) else { continue };
+            let Some(id) = self.read(marker).await? else { continue };
+            let id = String::from_utf8_lossy(&id).into_owned();
+            match bucket.abort_multipart(&Path::parse(path)?, &id).await {
                 Ok(()) | Err(Error::NotFound { .. }) => {}
                 Err(error) => return Err(error),
             }
@@ -52,7 +53,8 @@ impl Store {
         }
     }
 
-    /// Only one gateway uses a volume, so an upload from before that gateway began will never finish. It blocks.
+    /// Removes a volume's uploads from before this gateway started. No other gateway uses the volume, so they will
+    /// never finish. This blocks on the disk.
     pub fn remove_uploads_from_before(&self, start: SystemTime) {
         let Backend::Volume(_, directory) = &self.backend else { return };
         for entry in walkdir::WalkDir::new(&**directory).into_iter().flatten() {
@@ -70,23 +72,23 @@ struct Target {
     bucket: Arc<dyn MultipartStore>,
     path: Path,
     id: MultipartId,
-    note: Path,
+    marker: Path,
 }
 
-struct NotedUpload {
+struct BucketUpload {
     target: Arc<Target>,
     /// Each is set once it has arrived.
     parts: Arc<Mutex<Vec<Option<PartId>>>>,
 }
 
-impl std::fmt::Debug for NotedUpload {
+impl std::fmt::Debug for BucketUpload {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "upload of {}", self.target.path)
     }
 }
 
 #[async_trait::async_trait]
-impl MultipartUpload for NotedUpload {
+impl MultipartUpload for BucketUpload {
     fn put_part(&mut self, data: PutPayload) -> UploadPart {
         let index = self.parts.lock().len();
         self.parts.lock().push(None);
@@ -101,18 +103,18 @@ impl MultipartUpload for NotedUpload {
     }
 
     async fn complete(&mut self) -> Result<PutResult> {
-        let Target { objects, bucket, path, id, note } = &*self.target;
+        let Target { objects, bucket, path, id, marker } = &*self.target;
         let parts = self.parts.lock().drain(..).collect::<Option<_>>();
         let parts = parts.ok_or_else(|| Error::Generic { store: "bucket", source: "a part is missing".into() })?;
         let completed = bucket.complete_multipart(path, id, parts).await?;
-        objects.delete(note).await?;
+        objects.delete(marker).await?;
         Ok(completed)
     }
 
     async fn abort(&mut self) -> Result<()> {
-        let Target { objects, bucket, path, id, note } = &*self.target;
+        let Target { objects, bucket, path, id, marker } = &*self.target;
         bucket.abort_multipart(path, id).await?;
-        objects.delete(note).await
+        objects.delete(marker).await
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
 
 const WEB_PORTS: [u16; 2] = [80, 443];
 
-/// What no rule opens by being wide.
+/// The parts of the cluster that a sandbox must not reach merely because a rule is wide.
 #[derive(Clone, Debug, Default)]
 pub struct Protected {
     pub cluster_cidrs: Vec<IpNet>,
@@ -26,7 +26,7 @@ pub enum Destination {
     Host(Host),
 }
 
-/// An empty list sets no condition.
+/// One destination that a session may reach, and on what conditions. An empty list sets no condition.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Grant {
     pub to: Destination,
@@ -48,8 +48,9 @@ impl Grant {
     pub fn may_reach(&self, to: SocketAddr, protected: &Protected) -> bool {
         match &self.to {
             Destination::Range(range) => {
-                !ranges::may_dial(to.ip(), [], &protected.cluster_cidrs)
-                    || range.contains(&to.ip()) && (self.ports.is_empty() || self.ports.contains(&to.port()))
+                let is_private = !ranges::may_dial(to.ip(), [], &protected.cluster_cidrs);
+                let allows_port = self.ports.is_empty() || self.ports.contains(&to.port());
+                is_private || (range.contains(&to.ip()) && allows_port)
             }
             Destination::Pods(_) => true,
             Destination::Host(_) => false,
@@ -62,8 +63,12 @@ impl Grant {
     }
 
     pub fn allows_request(&self, method: &str, path: &str) -> bool {
-        (self.methods.is_empty() || self.methods.iter().any(|allowed| allowed.eq_ignore_ascii_case(method)))
-            && (self.paths.is_empty() || self.paths.iter().any(|pattern| path_pattern::covers(pattern, path)))
+        let allows_method =
+            self.methods.is_empty() || self.methods.iter().any(|allowed| allowed.eq_ignore_ascii_case(method));
+        if !allows_method {
+            return false;
+        }
+        self.paths.is_empty() || self.paths.iter().any(|pattern| path_pattern::covers(pattern, path))
     }
 }
 
@@ -73,18 +78,20 @@ pub fn grant(
     template: &SandboxTemplateSpec,
     protected: &Protected,
 ) -> (Vec<Grant>, Option<String>) {
+    let mut grants = Vec::new();
     let Some(asked) = asked else {
-        let unasked = template.egress.iter().flat_map(|offer| {
-            destinations(&offer.rule).filter_map(move |to| narrow(&to, &offer.rule, offer, protected))
-        });
-        return (unasked.collect(), None);
+        // A session that names no rules gets the template's own.
+        for offer in &template.egress {
+            grants.extend(destinations(&offer.rule).filter_map(|to| grant_under(&to, &offer.rule, offer, protected)));
+        }
+        return (grants, None);
     };
-    let (mut grants, mut outside) = (Vec::new(), None);
+    let mut outside = None;
     for (index, rule) in asked.iter().enumerate() {
         for to in destinations(rule) {
             let before = grants.len();
             let offers = template.egress.iter().chain(&template.egress_on_request);
-            grants.extend(offers.filter_map(|offer| narrow(&to, rule, offer, protected)));
+            grants.extend(offers.filter_map(|offer| grant_under(&to, rule, offer, protected)));
             if grants.len() == before && outside.is_none() {
                 outside = Some(format!("egress[{index}] ({})", describe(&to)));
             }
@@ -93,7 +100,7 @@ pub fn grant(
     (grants, outside)
 }
 
-/// What the schema cannot check.
+/// Checks what the CRD's schema cannot check in a template's egress rules.
 pub fn check_template_rules(template: &SandboxTemplateSpec, protected: &Protected) -> Result<(), String> {
     for (field, rules) in [("egress", &template.egress), ("egressOnRequest", &template.egress_on_request)] {
         for (index, offer) in rules.iter().enumerate() {
@@ -110,7 +117,9 @@ pub fn check_template_rules(template: &SandboxTemplateSpec, protected: &Protecte
 
 fn destinations(rule: &EgressRule) -> impl Iterator<Item = Destination> {
     let ranges = rule.cidrs.iter().map(|cidr| Destination::Range(cidr.0.trunc()));
-    ranges.chain(rule.pods.clone().map(Destination::Pods)).chain(rule.hosts.iter().cloned().map(Destination::Host))
+    let pods = rule.pods.clone().map(Destination::Pods);
+    let hosts = rule.hosts.iter().cloned().map(Destination::Host);
+    ranges.chain(pods).chain(hosts)
 }
 
 fn describe(to: &Destination) -> String {
@@ -121,9 +130,10 @@ fn describe(to: &Destination) -> String {
     }
 }
 
-fn narrow(to: &Destination, asked: &EgressRule, offer: &TemplateRule, protected: &Protected) -> Option<Grant> {
+/// The grant for one destination of the rule `asked`, if the template's rule `offer` covers it and its conditions.
+fn grant_under(to: &Destination, asked: &EgressRule, offer: &TemplateRule, protected: &Protected) -> Option<Grant> {
     let rule = &offer.rule;
-    let covered = match to {
+    let covers_destination = match to {
         Destination::Range(range) => {
             rule.cidrs.iter().any(|cidr| ranges::covers(cidr.0.trunc(), *range, &protected.cluster_cidrs))
         }
@@ -134,7 +144,8 @@ fn narrow(to: &Destination, asked: &EgressRule, offer: &TemplateRule, protected:
         }),
         Destination::Host(host) => rule.hosts.iter().any(|offered| offered.covers(host)),
     };
-    if !covered || !asked.names.iter().all(|name| rule.names.iter().any(|offered| offered.covers(name))) {
+    let covers_names = asked.names.iter().all(|name| rule.names.iter().any(|offered| offered.covers(name)));
+    if !covers_destination || !covers_names {
         return None;
     }
     let ports = if rule.ports.is_empty() && !rule.hosts.is_empty() { &WEB_PORTS[..] } else { &rule.ports };
@@ -151,8 +162,12 @@ fn narrow(to: &Destination, asked: &EgressRule, offer: &TemplateRule, protected:
 
 /// The narrower of two conditions, unless what is asked goes beyond what is offered.
 fn within<T: Clone>(asked: &[T], offered: &[T], covers: impl Fn(&T, &T) -> bool) -> Option<Vec<T>> {
-    let fits = offered.is_empty() || asked.iter().all(|one| offered.iter().any(|offer| covers(offer, one)));
-    fits.then(|| if asked.is_empty() { offered } else { asked }.to_vec())
+    if asked.is_empty() {
+        return Some(offered.to_vec());
+    }
+    let is_offered = |item: &T| offered.iter().any(|offer| covers(offer, item));
+    let fits = offered.is_empty() || asked.iter().all(is_offered);
+    fits.then(|| asked.to_vec())
 }
 
 #[cfg(test)]
@@ -195,13 +210,15 @@ mod tests {
     #[test]
     fn a_rule_inherits_the_conditions_of_the_one_that_covers_it() {
         let [grant] = &terms("egress: [{hosts: [a.git.test]}]", OFFER).grants[..] else { panic!() };
-        assert_eq!((&grant.ports[..], grant.credential.is_some()), (&[80, 443][..], true));
+        assert_eq!(grant.ports, [80, 443]);
+        assert!(grant.credential.is_some());
         let requests = [("GET", "/org/x"), ("POST", "/org/x"), ("GET", "/other")];
         assert_eq!(requests.map(|(method, path)| grant.allows_request(method, path)), [true, false, false]);
     }
 
     #[test]
     fn omitted_means_the_templates_and_empty_means_none() {
-        assert_eq!([terms("", OFFER).grants.len(), terms("egress: []", OFFER).grants.len()], [1, 0]);
+        assert_eq!(terms("", OFFER).grants.len(), 1);
+        assert_eq!(terms("egress: []", OFFER).grants.len(), 0);
     }
 }

@@ -25,6 +25,7 @@ pub use self::{
 };
 
 const DAY: u64 = 24 * 60 * 60;
+const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_mins(15);
 pub const DEFAULT_CHECKPOINT_INTERVAL: Duration = Duration::from_mins(5);
 
 /// Resources with every default filled in.
@@ -66,14 +67,17 @@ impl Size {
 
     /// The first field in which this is larger, with both values.
     fn excess_over(self, other: Self) -> Option<(&'static str, Quantity, Quantity)> {
-        let pairs = self.fields().into_iter().zip(other.fields());
-        pairs.map(|((name, own), (_, other))| (name, own, other)).find(|(_, own, other)| own > other)
+        for ((name, own), (_, limit)) in self.fields().into_iter().zip(other.fields()) {
+            if own > limit {
+                return Some((name, own, limit));
+            }
+        }
+        None
     }
 
     pub fn check_minimum(self) -> Result<(), String> {
-        Self::MINIMUM.excess_over(self).map_or(Ok(()), |(field, least, given)| {
-            Err(format!("resources.{field}: {given} is too little; a sandbox needs at least {least}."))
-        })
+        let Some((field, least, given)) = Self::MINIMUM.excess_over(self) else { return Ok(()) };
+        Err(format!("resources.{field}: {given} is too little; a sandbox needs at least {least}."))
     }
 }
 
@@ -104,8 +108,8 @@ pub struct Entitlements {
     /// Set if its files are on a volume claim.
     pub volume: Option<VolumeClaim>,
     pub grants: Vec<Grant>,
-    /// The first thing that the session asks for and does not get. It keeps a session from starting; one that has
-    /// started goes on without.
+    /// The first thing that the session asks for and does not get. This keeps a new session from starting, while one
+    /// that has already started goes on without that thing.
     pub refused: Option<Problem>,
 }
 
@@ -116,29 +120,13 @@ impl Entitlements {
         template: Arc<SandboxTemplate>,
         protected: &Protected,
     ) -> Self {
-        let (spec, offer, name) = (&session.spec, &template.spec, template.name_any());
+        let spec = &session.spec;
+        let offer = &template.spec;
         let size = Size::of(offer).with(spec.resources);
-        let (grants, outside) = grants::grant(spec.egress.as_deref(), offer, protected);
-        let refused = if let Err(message) = size.check_minimum() {
-            Some(Cause::Invalid.because(message))
-        } else if let Some((field, asked, most)) = size.excess_over(Size::of(offer).with(offer.max_resources)) {
-            Some(
-                Cause::NotGranted.because(format!(
-                    "resources.{field}: {asked} is more than the {most} that template {name} allows."
-                )),
-            )
-        } else if let Some(ttl) = spec.ttl.filter(|&ttl| ttl > max_ttl(offer)) {
-            Some(
-                Cause::NotGranted
-                    .because(format!("ttl: {ttl} is more than the {} that template {name} allows.", max_ttl(offer))),
-            )
-        } else {
-            outside.map(|what| {
-                Cause::NotGranted.because(format!("{what} lies outside the egress rules of template {name}."))
-            })
-        };
+        let (grants, ungranted_egress) = grants::grant(spec.egress.as_deref(), offer, protected);
+        let refused = first_refusal(session, &template, size, ungranted_egress);
         Self {
-            idle_timeout: spec.idle_timeout.or(offer.idle_timeout).map_or(Duration::from_mins(15), Span::get),
+            idle_timeout: spec.idle_timeout.or(offer.idle_timeout).map_or(DEFAULT_IDLE_TIMEOUT, Span::get),
             checkpoint_interval: offer.workspace.checkpoint_interval.map_or(DEFAULT_CHECKPOINT_INTERVAL, Span::get),
             size,
             volume: volume(session, offer),
@@ -148,6 +136,33 @@ impl Entitlements {
             template,
         }
     }
+}
+
+/// Checks the size, the TTL and the egress of a session against its template, in that order.
+fn first_refusal(
+    session: &SandboxSession,
+    template: &SandboxTemplate,
+    size: Size,
+    ungranted_egress: Option<String>,
+) -> Option<Problem> {
+    let name = template.name_any();
+    if let Err(message) = size.check_minimum() {
+        return Some(Cause::Invalid.because(message));
+    }
+    let max_size = Size::of(&template.spec).with(template.spec.max_resources);
+    if let Some((field, asked, most)) = size.excess_over(max_size) {
+        let message = format!("resources.{field}: {asked} is more than the {most} that template {name} allows.");
+        return Some(Cause::NotGranted.because(message));
+    }
+    let longest = max_ttl(&template.spec);
+    if let Some(ttl) = session.spec.ttl
+        && ttl > longest
+    {
+        let message = format!("ttl: {ttl} is more than the {longest} that template {name} allows.");
+        return Some(Cause::NotGranted.because(message));
+    }
+    let destination = ungranted_egress?;
+    Some(Cause::NotGranted.because(format!("{destination} lies outside the egress rules of template {name}.")))
 }
 
 /// The template decides where a new session's files go. They then stay there, whatever becomes of the template.
@@ -168,20 +183,28 @@ fn max_ttl(template: &SandboxTemplateSpec) -> Span {
     template.max_ttl.unwrap_or(Span::from_secs(30 * DAY).max(default_ttl(template)))
 }
 
-/// A change of the template never shortens a session's life, and a session outlives its template.
+/// When a session ends. Neither editing nor deleting its template shortens the life of a session that has started.
 pub fn expiry(session: &SandboxSession, template: Option<&SandboxTemplateSpec>) -> Timestamp {
-    let after = |ttl: Span| session.created_at().saturating_add(ttl.get()).unwrap_or(Timestamp::MAX);
+    let end_after = |ttl: Span| session.created_at().saturating_add(ttl.get()).unwrap_or(Timestamp::MAX);
     let status = session.state();
-    // Until a session has started, its status may only hold a guess made without the template.
-    let known = status
-        .expires_at
-        .filter(|_| status.incarnation.is_some() || template.is_none() || status.phase == Phase::Expired);
-    if let Some(known) = known.filter(|_| status.phase == Phase::Expired) {
-        return known.min(Timestamp::now());
+    if status.phase == Phase::Expired
+        && let Some(expired_at) = status.expires_at
+    {
+        return expired_at.min(Timestamp::now());
     }
-    let latest = template.map(|template| after(max_ttl(template))).max(known).unwrap_or(Timestamp::MAX);
-    let default = || after(template.map_or(Span::from_secs(DAY), default_ttl));
-    session.spec.ttl.map(after).or(known).unwrap_or_else(default).min(latest)
+
+    // Until a session has started, its status may only hold a guess that was made without the template.
+    let has_started = status.incarnation.is_some();
+    let recorded = if has_started || template.is_none() { status.expires_at } else { None };
+
+    let wanted = match session.spec.ttl {
+        Some(ttl) => end_after(ttl),
+        None => recorded.unwrap_or_else(|| end_after(template.map_or(Span::from_secs(DAY), default_ttl))),
+    };
+    let template_limit = template.map(|template| end_after(max_ttl(template)));
+    // The later of the two, or the one that is known.
+    let limit = template_limit.max(recorded).unwrap_or(Timestamp::MAX);
+    wanted.min(limit)
 }
 
 #[cfg(test)]

@@ -5,53 +5,65 @@
 /// Follows all positions of the pattern at once, so time grows with the product of the lengths at worst.
 pub fn covers(pattern: &str, other: &str) -> bool {
     let pattern = tokens(pattern);
-    let mut live = vec![false; pattern.len() + 1];
-    live[0] = true;
-    let skip_stars = |live: &mut Vec<bool>| {
-        for (at, token) in pattern.iter().enumerate() {
-            live[at + 1] |= live[at] && !matches!(token, Token::Byte(_));
-        }
-    };
-    skip_stars(&mut live);
+    // `reachable[n]` says that the first `n` tokens of the pattern can match what has been read of `other`.
+    let mut reachable = vec![false; pattern.len() + 1];
+    reachable[0] = true;
+    skip_stars(&pattern, &mut reachable);
     for given in tokens(other) {
-        let mut next = vec![false; live.len()];
-        for (at, &token) in pattern.iter().enumerate().filter(|&(at, _)| live[at]) {
+        let mut next = vec![false; reachable.len()];
+        for (at, &token) in pattern.iter().enumerate() {
+            if !reachable[at] {
+                continue;
+            }
             match token {
                 Token::Byte(_) => next[at + 1] |= token == given,
-                Token::Segment => next[at] |= !matches!(given, Token::Byte(b'/') | Token::Any),
-                Token::Any => next[at] = true,
+                Token::Star => next[at] |= !matches!(given, Token::Byte(b'/') | Token::DoubleStar),
+                Token::DoubleStar => next[at] = true,
             }
         }
-        live = next;
-        skip_stars(&mut live);
+        reachable = next;
+        skip_stars(&pattern, &mut reachable);
     }
-    live[pattern.len()]
+    reachable[pattern.len()]
 }
 
-/// Whether a server will read the path as the patterns do, with nothing in it that could climb out of one.
+/// A star can match nothing, so the position after a reachable star is reachable too.
+fn skip_stars(pattern: &[Token], reachable: &mut [bool]) {
+    for (at, token) in pattern.iter().enumerate() {
+        if reachable[at] && matches!(token, Token::Star | Token::DoubleStar) {
+            reachable[at + 1] = true;
+        }
+    }
+}
+
+/// Whether the path is absolute and has no `.` or `..` segment in any spelling that a server might accept. Such a
+/// segment could match a pattern and yet lead the server outside of it.
 pub fn is_plain_path(path: &str) -> bool {
-    let decoded = ["%2e", "%2f", "%5c", "%3b"]
-        .iter()
-        .zip([".", "/", "/", ";"])
-        .fold(path.to_ascii_lowercase().replace("%25", "%").replace('\\', "/"), |path, (escape, plain)| {
-            path.replace(escape, plain)
-        });
-    path.starts_with('/') && !decoded.split('/').any(|segment| matches!(segment.split(';').next(), Some("." | "..")))
+    // `%25` comes first, to undo double encoding.
+    const SPELLINGS: [(&str, &str); 6] =
+        [("%25", "%"), ("\\", "/"), ("%2e", "."), ("%2f", "/"), ("%5c", "/"), ("%3b", ";")];
+    let mut decoded = path.to_ascii_lowercase();
+    for (spelling, plain) in SPELLINGS {
+        decoded = decoded.replace(spelling, plain);
+    }
+    // Some servers ignore what follows a `;` in a segment.
+    let is_dot_segment = |segment: &str| matches!(segment.split(';').next(), Some("." | ".."));
+    path.starts_with('/') && !decoded.split('/').any(is_dot_segment)
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Token {
     Byte(u8),
-    Segment,
-    Any,
+    Star,
+    DoubleStar,
 }
 
 fn tokens(text: &str) -> Vec<Token> {
     let mut tokens = Vec::new();
     for byte in text.bytes() {
         match (byte, tokens.last_mut()) {
-            (b'*', Some(last @ (Token::Segment | Token::Any))) => *last = Token::Any,
-            (b'*', _) => tokens.push(Token::Segment),
+            (b'*', Some(last @ (Token::Star | Token::DoubleStar))) => *last = Token::DoubleStar,
+            (b'*', _) => tokens.push(Token::Star),
             _ => tokens.push(Token::Byte(byte)),
         }
     }

@@ -15,17 +15,17 @@ pub fn proxy_variables(grants: &[Grant], proxy: IpAddr) -> BTreeMap<String, Stri
     for grant in grants {
         direct.extend(grant.names.iter().map(|name| name.trim_start_matches('*').to_owned()));
         if let Destination::Range(range) = grant.to {
-            direct.push(if range.prefix_len() == range.max_prefix_len() {
-                range.addr().to_string()
-            } else {
-                range.to_string()
-            });
+            let is_one_address = range.prefix_len() == range.max_prefix_len();
+            direct.push(if is_one_address { range.addr().to_string() } else { range.to_string() });
         }
     }
-    let (url, direct) = (format!("http://{}", std::net::SocketAddr::new(proxy, PROXY_PORT)), direct.join(","));
-    let variables = [("HTTP_PROXY", &url), ("HTTPS_PROXY", &url), ("NO_PROXY", &direct)];
+    let url = format!("http://{}", std::net::SocketAddr::new(proxy, PROXY_PORT));
+    let no_proxy = direct.join(",");
+    let mut variables = BTreeMap::new();
+    for (name, value) in [("HTTP_PROXY", &url), ("HTTPS_PROXY", &url), ("NO_PROXY", &no_proxy)] {
+        // Tools differ in which case they read.
+        variables.insert(name.to_owned(), value.clone());
+        variables.insert(name.to_lowercase(), value.clone());
+    }
     variables
-        .into_iter()
-        .flat_map(|(name, value)| [(name.to_owned(), value.clone()), (name.to_lowercase(), value.clone())])
-        .collect()
 }

@@ -28,11 +28,11 @@ pub fn covers(range: IpNet, asked: IpNet, cluster: &[IpNet]) -> bool {
 /// Whether the proxy may dial an address that an allowed name resolved to.
 pub fn may_dial(address: IpAddr, granted: impl IntoIterator<Item = IpNet>, cluster: &[IpNet]) -> bool {
     let address = address.to_canonical();
-    !PROTECTED.iter().chain(cluster).any(|range| range.contains(&address))
-        || granted.into_iter().any(|range| covers(range, address.into(), cluster))
+    let is_protected = PROTECTED.iter().chain(cluster).any(|range| range.contains(&address));
+    !is_protected || granted.into_iter().any(|range| covers(range, address.into(), cluster))
 }
 
-/// A client of the gateway may be anywhere. One with a private address is taken to be near.
+/// Whether a client of the gateway is likely to be on a nearby network, which is assumed of any private address.
 pub fn is_near(address: IpAddr) -> bool {
     !may_dial(address, [], &[])
 }

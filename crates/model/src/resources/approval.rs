@@ -159,10 +159,11 @@ impl SandboxApproval {
 
     /// The rules that it allows for the rest of its session, each as POLICY/RULE.
     pub fn granted_rules(&self) -> Vec<&str> {
-        let stands = |status: &&SandboxApprovalStatus| {
-            status.for_session && matches!(status.state, ApprovalState::Approved | ApprovalState::Used)
-        };
-        let Some(status) = self.status.as_ref().filter(stands) else { return Vec::new() };
+        let Some(status) = &self.status else { return Vec::new() };
+        let is_approved = matches!(status.state, ApprovalState::Approved | ApprovalState::Used);
+        if !is_approved || !status.for_session {
+            return Vec::new();
+        }
         let is_chosen = |rule: &&String| status.granted_rules.as_ref().is_none_or(|chosen| chosen.contains(rule));
         self.spec.asking_rules.iter().filter(is_chosen).map(String::as_str).collect()
     }
@@ -174,13 +175,17 @@ impl SandboxApproval {
             return spec.rules.clone();
         }
         let first = AskingRule { policy: spec.policy.clone(), rule: spec.rule.clone(), reason: spec.reason.clone() };
-        let others = spec.asking_rules.iter().filter_map(|name| name.split_once('/'));
-        let others = others.filter(|&(policy, rule)| policy != spec.policy || rule != spec.rule);
-        let others =
-            others.map(|(policy, rule)| AskingRule { policy: policy.into(), rule: rule.into(), reason: String::new() });
-        std::iter::once(first).chain(others).collect()
+        let mut rules = vec![first];
+        for (policy, rule) in spec.asking_rules.iter().filter_map(|name| name.split_once('/')) {
+            let is_first = policy == spec.policy && rule == spec.rule;
+            if !is_first {
+                rules.push(AskingRule { policy: policy.into(), rule: rule.into(), reason: String::new() });
+            }
+        }
+        rules
     }
 
+    /// The state in its status, or Expired if it was still pending or unused when its time ran out.
     pub fn state(&self, now: Timestamp) -> ApprovalState {
         match self.status.as_ref().map(|status| status.state).unwrap_or_default() {
             ApprovalState::Pending | ApprovalState::Approved if now >= self.spec.expires_at => ApprovalState::Expired,

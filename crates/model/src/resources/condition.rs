@@ -99,7 +99,8 @@ pub struct Condition {
 }
 
 impl Condition {
-    /// True unless there is a problem. It keeps its time from `before` while its status stays.
+    /// A condition that is true unless there is a problem. If `before` has it with the same status, it keeps that
+    /// transition time.
     pub fn new(
         kind: &str,
         problem: Option<&Problem>,
@@ -109,17 +110,21 @@ impl Condition {
     ) -> Self {
         let status = if problem.is_none() { "True" } else { "False" }.to_owned();
         let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
+        let last_transition_time = match unchanged {
+            Some(old) => old.last_transition_time,
+            None => now.round(jiff::Unit::Second).unwrap_or(now),
+        };
         Self {
             kind: kind.to_owned(),
             reason: problem.map_or(kind.to_owned(), |problem| format!("{:?}", problem.cause)),
             message: problem.map(|problem| problem.message.clone()).unwrap_or_default(),
-            last_transition_time: unchanged
-                .map_or(now.round(jiff::Unit::Second).unwrap_or(now), |old| old.last_transition_time),
+            last_transition_time,
             observed_generation: generation,
             status,
         }
     }
 
+    /// The problem that the condition of this kind reports, if its reason is a [`Cause`].
     pub fn problem(conditions: &[Self], kind: &str) -> Option<Problem> {
         let condition = conditions.iter().find(|condition| condition.kind == kind)?;
         let cause: Cause = serde_json::from_value(condition.reason.as_str().into()).ok()?;

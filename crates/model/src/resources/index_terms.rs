@@ -1,9 +1,9 @@
-//! The terms by which the caches find resources.
+//! Index terms: the strings under which the caches file resources, and by which callers look them up.
 
 use super::{Access, SandboxApproval, SandboxSession, SandboxTenant};
 
 impl SandboxSession {
-    /// Whoever may write sessions in one namespace has no say over the threads of another.
+    /// The term includes the namespace, so that a session in one namespace cannot take over a thread of another.
     pub fn of_thread(namespace: &str, tenant: &str, thread: &str) -> String {
         format!("thread {namespace} {tenant} {thread}")
     }
@@ -41,12 +41,15 @@ impl Access {
         format!("key {}", sha256.to_ascii_lowercase())
     }
 
-    /// The index term of the credentials that it could be about.
+    /// The index term of the credentials that this entry can match: its service account, OIDC issuer or API key.
     pub fn holder(&self) -> Option<String> {
-        let account =
-            self.service_account.as_ref().map(|account| Self::of_service_account(&account.namespace, &account.name));
-        let issuer = || self.oidc.as_ref().map(|oidc| Self::of_issuer(&oidc.issuer));
-        account.or_else(issuer).or_else(|| self.api_key.as_ref().map(|key| Self::of_key(&key.sha256)))
+        if let Some(account) = &self.service_account {
+            return Some(Self::of_service_account(&account.namespace, &account.name));
+        }
+        if let Some(oidc) = &self.oidc {
+            return Some(Self::of_issuer(&oidc.issuer));
+        }
+        self.api_key.as_ref().map(|key| Self::of_key(&key.sha256))
     }
 }
 

@@ -34,13 +34,16 @@ pub type Env = BTreeMap<Variable, String>;
 
 pub fn definitions() -> [CustomResourceDefinition; 5] {
     [SandboxSession::crd(), SandboxTemplate::crd(), SandboxTenant::crd(), CommandPolicy::crd(), SandboxApproval::crd()]
-        .map(|mut crd| {
-            // Deleting a definition deletes every object of its kind.
-            let keep =
-                [("helm.sh/resource-policy", "keep"), ("argocd.argoproj.io/sync-options", "Prune=false,Delete=false")];
-            crd.metadata.annotations = Some(keep.map(|(key, value)| (key.to_owned(), value.to_owned())).into());
-            crd
-        })
+        .map(keep_on_uninstall)
+}
+
+/// Tells Helm and Argo CD never to delete a definition, since that would delete every object of its kind.
+fn keep_on_uninstall(mut definition: CustomResourceDefinition) -> CustomResourceDefinition {
+    definition.metadata.annotations = Some(BTreeMap::from([
+        ("helm.sh/resource-policy".to_owned(), "keep".to_owned()),
+        ("argocd.argoproj.io/sync-options".to_owned(), "Prune=false,Delete=false".to_owned()),
+    ]));
+    definition
 }
 
 fn env_schema(_: &mut SchemaGenerator) -> Schema {

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-/// Largest first, each in thousandths.
+/// Each suffix with its size in thousandths, largest first.
 const UNITS: [(&str, u128); 12] = [
     ("Pi", 1000 << 50),
     ("P", 1000_u128.pow(6)),
@@ -57,7 +57,7 @@ impl Quantity {
         self.0 as f64 / whole.0.max(1) as f64
     }
 
-    /// One part in so many, rounded up to a multiple of `step`.
+    /// The quantity divided by `parts` and rounded up to a multiple of `step`, but never more than it was.
     #[must_use]
     pub fn share(self, parts: u128, step: Self) -> Self {
         Self((self.0 / parts).next_multiple_of(step.0).min(self.0))
@@ -84,19 +84,23 @@ impl FromStr for Quantity {
     type Err = QuantityError;
 
     fn from_str(text: &str) -> Result<Self, QuantityError> {
-        let (number, unit) = text.split_at(text.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(text.len()));
+        let number_length = text.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(text.len());
+        let (number, unit) = text.split_at(number_length);
         let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        let size = UNITS.iter().find(|(name, _)| *name == unit).ok_or(QuantityError)?.1;
-        let places = u32::try_from(fraction.len()).ok().filter(|&places| places <= 3 && whole.len() <= 16);
+        if whole.len() > 16 || fraction.len() > 3 {
+            return Err(QuantityError);
+        }
+        let (_, unit_size) = UNITS.into_iter().find(|(name, _)| *name == unit).ok_or(QuantityError)?;
+        let decimal_places = u32::try_from(fraction.len()).map_err(|_| QuantityError)?;
         let digits: u128 = [whole, fraction].concat().parse().map_err(|_| QuantityError)?;
-        places.map(|places| Self((digits * size).div_ceil(10_u128.pow(places)))).ok_or(QuantityError)
+        Ok(Self((digits * unit_size).div_ceil(10_u128.pow(decimal_places))))
     }
 }
 
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (unit, size) =
-            UNITS.into_iter().find(|&(_, size)| self.0 >= size && self.0.is_multiple_of(size)).unwrap_or(("", 1000));
+        let largest_exact_unit = UNITS.into_iter().find(|&(_, size)| self.0 >= size && self.0.is_multiple_of(size));
+        let (unit, size) = largest_exact_unit.unwrap_or(("", 1000));
         write!(f, "{}{unit}", self.0 / size)
     }
 }

@@ -157,7 +157,8 @@ impl SandboxSession {
     /// How often the tokens of each sub-agent have been revoked.
     pub const REVOCATIONS: &str = "thimble.dev/revocations";
 
-    /// The API gives a thread's sessions one name, so the API server settles races between opens.
+    /// The name of a session that the gateway creates. It depends only on the tenant and thread, so when two calls
+    /// open the same thread at once, the API server lets one of them create it.
     pub fn name_for(tenant: &str, thread: &str) -> String {
         format!("s-{}", short_hash([tenant, thread]))
     }
@@ -175,6 +176,7 @@ impl SandboxSession {
         self.metadata.namespace.as_deref().unwrap_or_default()
     }
 
+    /// Its status, or an empty one if none has been written.
     pub fn state(&self) -> &SandboxSessionStatus {
         static NONE: std::sync::LazyLock<SandboxSessionStatus> = std::sync::LazyLock::new(Default::default);
         self.status.as_ref().unwrap_or(&NONE)
@@ -196,10 +198,9 @@ impl SandboxSession {
     /// The save after which the session's last pod did no more work.
     pub fn final_save(&self) -> Option<&Saved> {
         let status = self.state();
-        status
-            .saved
-            .as_ref()
-            .filter(|saved| saved.cause != SaveCause::Checkpoint && Some(&saved.pod_uid) == status.pod_uid.as_ref())
+        let saved = status.saved.as_ref()?;
+        let is_of_last_pod = status.pod_uid.as_ref() == Some(&saved.pod_uid);
+        (is_of_last_pod && saved.cause != SaveCause::Checkpoint).then_some(saved)
     }
 
     /// Whether this pod's files have been saved for the last time.
@@ -222,13 +223,16 @@ impl SandboxSession {
         let status = self.state();
         let has_archive = status.saved.as_ref().is_some_and(|saved| !saved.archive.is_empty());
         let is_on_volume = status.durable == Some(true) && status.filling.is_none();
-        self.spec.snapshot.as_deref().filter(|_| !has_archive && !is_on_volume)
+        if has_archive || is_on_volume { None } else { self.spec.snapshot.as_deref() }
     }
 
-    /// Whether it is to stay without a pod, once it has none.
+    /// Whether it should get no new pod: its spec suspends it, or it was saved for being idle and not woken since.
     pub fn is_suspended(&self) -> bool {
-        let woken = self.annotations().get(Self::WAKE);
-        self.spec.suspended
-            || self.final_save().is_some_and(|saved| saved.cause == SaveCause::Idle && woken != Some(&saved.pod_uid))
+        if self.spec.suspended {
+            return true;
+        }
+        let Some(saved) = self.final_save() else { return false };
+        let was_woken = self.annotations().get(Self::WAKE) == Some(&saved.pod_uid);
+        saved.cause == SaveCause::Idle && !was_woken
     }
 }

@@ -173,11 +173,15 @@ impl SandboxTenant {
         if self.spec.ids.is_empty() { vec![self.name_any()] } else { self.spec.ids.clone() }
     }
 
+    /// Whether one of its ids or patterns matches this id. Another SandboxTenant may match it more closely.
     pub fn lists(&self, id: &str) -> bool {
-        self.ids().iter().any(|own| own.strip_suffix('*').map_or(own == id, |prefix| id.starts_with(prefix)))
+        self.ids().iter().any(|listed| match listed.strip_suffix('*') {
+            Some(prefix) => id.starts_with(prefix),
+            None => listed == id,
+        })
     }
 
-    /// With defaults, so that no tenant is unbounded by omission.
+    /// The quota of each id, with defaults filled in, so that no tenant is unbounded by omission.
     pub fn quota(&self) -> Quota {
         let quota = self.spec.quota;
         Quota {

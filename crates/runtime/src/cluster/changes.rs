@@ -1,4 +1,5 @@
-//! Wakes those who wait for a change in the caches. Each names its topics, so a change costs only those it concerns.
+//! Wakes the tasks that wait for a change in the caches. Each subscribes to topics, so a change wakes only the tasks
+//! that it concerns.
 
 use std::{
     any::TypeId,
@@ -54,8 +55,10 @@ impl Subscribers {
 
     pub fn publish(&self, topics: &[Topic]) {
         let by_topic = self.by_topic.lock();
-        for changed in topics.iter().filter_map(|topic| by_topic.get(topic)).flat_map(HashMap::values) {
-            changed.notify_one();
+        for subscribed in topics.iter().filter_map(|topic| by_topic.get(topic)) {
+            for changed in subscribed.values() {
+                changed.notify_one();
+            }
         }
     }
 }
@@ -65,7 +68,7 @@ impl Subscription {
         self.changed.notified().await;
     }
 
-    /// Waits until the caches make `check` true.
+    /// Runs `check` now and after each change, until it returns a value.
     pub async fn until<T>(self, mut check: impl FnMut() -> Option<T>) -> T {
         loop {
             if let Some(found) = check() {
@@ -99,8 +102,8 @@ mod tests {
     fn a_change_wakes_only_those_who_named_its_topic_and_leaves_nothing_behind() {
         let subscribers = Arc::new(Subscribers::default());
         let session = |uid: &str| Topic::Session(uid.into());
-        let waiters = [vec![session("a")], vec![session("b"), Topic::Settings], vec![session("a"), session("a")]];
-        let waiters = waiters.map(|topics| subscribers.subscribe(topics));
+        let topics = [vec![session("a")], vec![session("b"), Topic::Settings], vec![session("a"), session("a")]];
+        let waiters = topics.map(|topics| subscribers.subscribe(topics));
         let woken_by = |topic| {
             subscribers.publish(&[topic]);
             waiters.each_ref().map(|waiter| waiter.changed().now_or_never().is_some())

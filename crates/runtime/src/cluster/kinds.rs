@@ -1,4 +1,4 @@
-//! How each of the other kinds is cached and found.
+//! How each kind of object is cached and indexed. Pods are in `sandbox`.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
@@ -15,9 +15,11 @@ use thimble_policy::Policy;
 
 use super::{Cache, Cached, Change, Key, Topic};
 
-/// A change of status, as of a template's count of warm pods, concerns nobody.
-fn settings_topics<T>(change: &Change<'_, T>, metadata: fn(&T) -> &ObjectMeta) -> Vec<Topic> {
-    let [old, new] = [change.old, change.new].map(|object| object.map(metadata).map(|it| (&it.uid, it.generation)));
+/// Publishes [`Topic::Settings`] when an object comes, goes or gets a new spec. A change of status alone, such as a
+/// template's count of warm pods, wakes nobody.
+fn settings_topics<T>(change: &Change<'_, T>, metadata_of: fn(&T) -> &ObjectMeta) -> Vec<Topic> {
+    let old = change.old.map(metadata_of).map(|metadata| (&metadata.uid, metadata.generation));
+    let new = change.new.map(metadata_of).map(|metadata| (&metadata.uid, metadata.generation));
     if old == new { Vec::new() } else { vec![Topic::Settings] }
 }
 
@@ -36,7 +38,7 @@ impl Cached for SandboxSession {
         Ok(source)
     }
 
-    /// A deletion cannot be taken back, so the session is closed from its start.
+    /// A deletion cannot be undone, so the session counts as closed as soon as its deletion begins.
     fn is_gone(metadata: &ObjectMeta) -> bool {
         metadata.deletion_timestamp.is_some()
     }
@@ -74,11 +76,9 @@ impl Cached for SandboxTenant {
     }
 
     fn index(&self) -> Vec<String> {
-        self.ids()
-            .iter()
-            .map(|id| Self::with_id(id))
-            .chain(self.spec.access.iter().filter_map(Access::holder))
-            .collect()
+        let mut terms: Vec<_> = self.ids().iter().map(|id| Self::with_id(id)).collect();
+        terms.extend(self.spec.access.iter().filter_map(Access::holder));
+        terms
     }
 }
 
@@ -95,10 +95,10 @@ impl Cached for SandboxApproval {
     }
 
     fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
-        let of = |spec: &SandboxApprovalSpec| {
+        let topics_of = |spec: &SandboxApprovalSpec| {
             [Topic::Session(spec.session_uid.clone()), Topic::Approvals(spec.tenant.clone())]
         };
-        change.both().flat_map(|approval| of(&approval.spec)).collect()
+        change.both().flat_map(|approval| topics_of(&approval.spec)).collect()
     }
 
     fn index(&self) -> Vec<String> {
@@ -106,7 +106,7 @@ impl Cached for SandboxApproval {
     }
 }
 
-/// A CommandPolicy, ready to judge.
+/// A CommandPolicy, with its compiled rules or the reason that they do not compile.
 pub struct CompiledPolicy {
     pub metadata: ObjectMeta,
     pub status: CommandPolicyStatus,
@@ -131,9 +131,13 @@ impl Cache<CompiledPolicy> {
     /// The policy, or why it denies everything.
     pub fn usable(&self, namespace: &str, name: &str) -> Result<Arc<Policy>, String> {
         let key = Key::new(namespace, name);
-        let found = self.get(&key).map(|found| found.policy.clone()).or_else(|| self.unreadable(&key).map(Err));
-        match found {
-            Some(policy) => policy.map_err(|error| format!("it is invalid: {error}")),
+        let compiled = match self.get(&key) {
+            Some(found) => Some(found.policy.clone()),
+            None => self.unreadable(&key).map(Err),
+        };
+        match compiled {
+            Some(Ok(policy)) => Ok(policy),
+            Some(Err(error)) => Err(format!("it is invalid: {error}")),
             None => Err(format!("there is no CommandPolicy {name} in {namespace}")),
         }
     }
@@ -168,10 +172,11 @@ impl Cached for ReadyPods {
     type Source = EndpointSlice;
 
     fn read(slice: EndpointSlice) -> Result<Self, String> {
-        let ready = slice
-            .endpoints
-            .into_iter()
-            .filter(|endpoint| endpoint.conditions.as_ref().and_then(|is| is.ready) != Some(false));
-        Ok(Self(ready.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect()))
+        let ready = slice.endpoints.into_iter().filter(|endpoint| {
+            // Kubernetes defines an unset `ready` as true.
+            endpoint.conditions.as_ref().and_then(|conditions| conditions.ready).unwrap_or(true)
+        });
+        let addresses = ready.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok());
+        Ok(Self(addresses.collect()))
     }
 }

@@ -82,8 +82,9 @@ pub struct Kubernetes {
 impl Kubernetes {
     pub async fn connect() -> Result<Self, ApiError> {
         let count_writes = MapRequestLayer::new(|request: http::Request<kube::client::Body>| {
-            if request.method() != http::Method::GET && !request.uri().path().starts_with("/apis/coordination.k8s.io/")
-            {
+            let is_write = request.method() != http::Method::GET;
+            let is_lease = request.uri().path().starts_with("/apis/coordination.k8s.io/");
+            if is_write && !is_lease {
                 metrics::API_WRITES.inc();
             }
             request
@@ -93,6 +94,7 @@ impl Kubernetes {
         Ok(Self { client, subscribers: Arc::default(), deadline: None })
     }
 
+    /// A connection whose calls fail with [`ApiError::Deposed`] once the deadline has passed.
     #[must_use]
     pub fn until_deadline(&self, deadline: watch::Receiver<Instant>) -> Self {
         Self { deadline: Some(deadline), ..self.clone() }
@@ -110,7 +112,10 @@ impl Kubernetes {
         if self.deadline.as_ref().is_some_and(|deadline| *deadline.borrow() <= Instant::now()) {
             return Err(ApiError::Deposed);
         }
-        Ok(tokio::time::timeout(TIMEOUT, call).await.map_err(|_| ApiError::Unanswered("timed out".into()))??)
+        match tokio::time::timeout(TIMEOUT, call).await {
+            Ok(outcome) => outcome.map_err(ApiError::from),
+            Err(_) => Err(ApiError::Unanswered("timed out".into())),
+        }
     }
 
     pub fn subscribe(&self, topics: impl Into<Vec<Topic>>) -> Subscription {

@@ -61,12 +61,14 @@ pub struct Cluster {
     pub egress_address: IpAddr,
 }
 
-/// Owner references rather than finalizers, which would hang a namespace's deletion after an uninstall.
+/// The owner references that make Kubernetes delete an object with `owner`. Thimble uses no finalizers, as they would
+/// hang a namespace's deletion after an uninstall.
 pub fn owned_by<K: kube::Resource<DynamicType = ()>>(owner: &K) -> Option<Vec<OwnerReference>> {
-    Some(vec![OwnerReference { controller: Some(true), ..owner.owner_ref(&())? }])
+    let reference = owner.owner_ref(&())?;
+    Some(vec![OwnerReference { controller: Some(true), ..reference }])
 }
 
-/// Starts watching, for as long as `tasks` lives.
+/// Starts watching, for as long as `tasks` lives. Returns once the objects have been listed.
 pub async fn watch<T: Cached>(cache: Arc<Cache<T>>, tasks: &mut JoinSet<()>) -> Arc<Cache<T>> {
     tasks.spawn(cache.clone().watch());
     cache.listed().await;
@@ -76,15 +78,22 @@ pub async fn watch<T: Cached>(cache: Arc<Cache<T>>, tasks: &mut JoinSet<()>) -> 
 impl Cluster {
     /// Returns once everything has been listed.
     pub async fn watch(kubernetes: Kubernetes, install: Install, tasks: &mut JoinSet<()>) -> Self {
-        let (namespaces, all) = (&install.sandbox_namespaces, Config::default);
-        let pods = Cache::new(&kubernetes, namespaces, all().labels(thimble_model::install::label::SANDBOX));
+        let namespaces = &install.sandbox_namespaces;
+        let cluster_scope = [String::new()];
+        // Pods are listed in the background while the other kinds are.
+        let sandbox_pods = Config::default().labels(thimble_model::install::label::SANDBOX);
+        let pods = Cache::new(&kubernetes, namespaces, sandbox_pods);
         tasks.spawn(pods.clone().watch());
+        let sessions = watch(Cache::new(&kubernetes, namespaces, Config::default()), tasks).await;
+        let templates = watch(Cache::new(&kubernetes, namespaces, Config::default()), tasks).await;
+        let tenants = watch(Cache::new(&kubernetes, &cluster_scope, Config::default()), tasks).await;
+        let egress_address = wait_for_egress_address(&kubernetes, &install.namespace).await;
         let cluster = Self {
-            sessions: watch(Cache::new(&kubernetes, namespaces, all()), tasks).await,
-            templates: watch(Cache::new(&kubernetes, namespaces, all()), tasks).await,
-            tenants: watch(Cache::new(&kubernetes, &[String::new()], all()), tasks).await,
+            sessions,
+            templates,
+            tenants,
             pods,
-            egress_address: egress_address(&kubernetes, &install.namespace).await,
+            egress_address,
             protected: Protected {
                 cluster_cidrs: install.cluster_cidrs.clone(),
                 system_namespace: install.namespace.clone(),
@@ -111,28 +120,29 @@ impl Cluster {
         self.kubernetes.subscribe([Topic::Session(session_uid.to_owned()), Topic::Settings])
     }
 
-    /// An exact id beats the longest pattern.
+    /// The SandboxTenant that serves a tenant id. An exact id beats a pattern, and a longer pattern beats a shorter.
     pub fn tenant(&self, id: &str) -> Result<Arc<SandboxTenant>, Problem> {
-        let patterns = (0..=id.len()).rev().filter_map(|length| Some(format!("{}*", id.get(..length)?)));
-        let mut matches =
-            std::iter::once(id.to_owned()).chain(patterns).map(|id| self.tenants.find(&SandboxTenant::with_id(&id)));
-        match matches.find(|found| !found.is_empty()).as_deref() {
-            Some([tenant]) => Ok(tenant.clone()),
-            Some(_) => Err(Cause::TenantAmbiguous
-                .because(format!("Several SandboxTenants serve the id {id}; remove it from all but one."))),
-            None => Err(Cause::TenantNotFound.because(format!("No SandboxTenant serves the id {id}."))),
+        let prefixes = (0..=id.len()).rev().filter_map(|length| id.get(..length));
+        let patterns = prefixes.map(|prefix| format!("{prefix}*"));
+        for candidate in std::iter::once(id.to_owned()).chain(patterns) {
+            match self.tenants.find(&SandboxTenant::with_id(&candidate)).as_slice() {
+                [] => {}
+                [tenant] => return Ok(tenant.clone()),
+                _ => {
+                    let message = format!("Several SandboxTenants serve the id {id}; remove it from all but one.");
+                    return Err(Cause::TenantAmbiguous.because(message));
+                }
+            }
         }
+        Err(Cause::TenantNotFound.because(format!("No SandboxTenant serves the id {id}.")))
     }
 
     pub fn namespace_of<'a>(&'a self, tenant: &'a SandboxTenant) -> &'a str {
-        tenant
-            .spec
-            .namespace
-            .as_deref()
-            .or(self.install.sandbox_namespaces.first().map(String::as_str))
-            .unwrap_or_default()
+        let default = self.install.sandbox_namespaces.first().map(String::as_str);
+        tenant.spec.namespace.as_deref().or(default).unwrap_or_default()
     }
 
+    /// Whether the tenant's namespace is one of the install's sandbox namespaces.
     pub fn watches(&self, tenant: &SandboxTenant) -> bool {
         self.install.sandbox_namespaces.iter().any(|listed| listed == self.namespace_of(tenant))
     }
@@ -146,12 +156,12 @@ impl Cluster {
         &self,
         session: &SandboxSession,
     ) -> Result<(Arc<SandboxTenant>, Arc<SandboxTemplate>), Problem> {
-        let (tenant, id) = (self.tenant(&session.spec.tenant)?, &session.spec.tenant);
+        let id = &session.spec.tenant;
+        let tenant = self.tenant(id)?;
         let namespace = self.namespace_of(&tenant);
         if namespace != session.namespace_name() {
-            return Err(
-                Cause::NotGranted.because(format!("The sessions of tenant {id} belong in the namespace {namespace}."))
-            );
+            let message = format!("The sessions of tenant {id} belong in the namespace {namespace}.");
+            return Err(Cause::NotGranted.because(message));
         }
         let offered = &tenant.spec.templates;
         let name = template_name(session, &tenant);
@@ -177,23 +187,23 @@ impl Cluster {
     /// Reads a session's tenant and template afresh. Each kind has a watch of its own, so a session can be seen before
     /// an edit that was made before it.
     pub async fn refresh_settings(&self, session: &SandboxSession) -> Result<(), ApiError> {
-        let keys = || {
-            let tenant = self.tenant(&session.spec.tenant).ok()?;
-            Some((Key::of(&tenant.metadata), Key::new(session.namespace_name(), template_name(session, &tenant))))
-        };
-        let Some((tenant, template)) = keys() else { return Ok(()) };
-        tokio::try_join!(self.tenants.catch_up(&tenant), self.templates.catch_up(&template))?;
-        match keys() {
-            Some((_, now)) if now != template => self.templates.catch_up(&now).await,
-            _ => Ok(()),
+        let Ok(tenant) = self.tenant(&session.spec.tenant) else { return Ok(()) };
+        let tenant_key = Key::of(&tenant.metadata);
+        let old_template_key = template_key(session, &tenant);
+        tokio::try_join!(self.tenants.catch_up(&tenant_key), self.templates.catch_up(&old_template_key))?;
+
+        // The fresh tenant may have another default template.
+        let Ok(tenant) = self.tenant(&session.spec.tenant) else { return Ok(()) };
+        let new_template_key = template_key(session, &tenant);
+        if new_template_key != old_template_key {
+            self.templates.catch_up(&new_template_key).await?;
         }
+        Ok(())
     }
 
     pub fn expiry(&self, session: &SandboxSession) -> Timestamp {
-        entitlements::expiry(
-            session,
-            self.tenant_and_template(session).ok().as_ref().map(|(_, template)| &template.spec),
-        )
+        let template = self.tenant_and_template(session).ok().map(|(_, template)| template);
+        entitlements::expiry(session, template.as_ref().map(|template| &template.spec))
     }
 
     pub fn is_live(&self, session: &SandboxSession) -> bool {
@@ -204,7 +214,8 @@ impl Cluster {
         self.sessions.find(&SandboxSession::with_uid(uid)).pop()
     }
 
-    /// Of the sessions that name a thread, the one that holds it or is next to.
+    /// The session that serves a thread. Of several that name it, a live one comes first, then one that has started,
+    /// then one without a problem, and then the oldest.
     pub fn session_of_thread(&self, namespace: &str, tenant: &str, thread: &str) -> Option<Arc<SandboxSession>> {
         let mut named = self.sessions.find(&SandboxSession::of_thread(namespace, tenant, thread));
         if named.len() <= 1 {
@@ -230,13 +241,11 @@ impl Cluster {
         self.pod_of(session).filter(|pod| pod.is_usable() && !session.is_done_with_pod(&pod.uid))
     }
 
-    /// A session has one pod. Only a deposed leader can have made another, which is never inspected.
+    /// A session has one pod. Only an operator that had lost its lease can have made a second, which is never
+    /// inspected. So an inspected pod comes first, then one that is not terminating, and then the oldest.
     pub fn pod_of(&self, session: &SandboxSession) -> Option<Arc<SandboxPod>> {
-        let pods = self
-            .pods
-            .find(&SandboxPod::of_session(session.id()))
-            .into_iter()
-            .filter(|pod| pod.namespace == session.namespace_name());
+        let claimed = self.pods.find(&SandboxPod::of_session(session.id()));
+        let pods = claimed.into_iter().filter(|pod| pod.namespace == session.namespace_name());
         pods.min_by_key(|pod| (pod.inspection.is_none(), pod.is_leaving(), pod.created_at))
     }
 }
@@ -246,11 +255,15 @@ fn template_name<'a>(session: &'a SandboxSession, tenant: &'a SandboxTenant) -> 
     own.or(tenant.spec.templates.first().map(String::as_str)).unwrap_or_default()
 }
 
-async fn egress_address(kubernetes: &Kubernetes, namespace: &str) -> IpAddr {
+fn template_key(session: &SandboxSession, tenant: &SandboxTenant) -> Key {
+    Key::new(session.namespace_name(), template_name(session, tenant))
+}
+
+async fn wait_for_egress_address(kubernetes: &Kubernetes, namespace: &str) -> IpAddr {
     let services = Api::<Service>::namespaced(kubernetes.client().clone(), namespace);
     loop {
-        match kubernetes.call(services.get(EGRESS_SERVICE)).await.map(|service| service.spec?.cluster_ip?.parse().ok())
-        {
+        let service = kubernetes.call(services.get(EGRESS_SERVICE)).await;
+        match service.map(|service| service.spec?.cluster_ip?.parse().ok()) {
             Ok(Some(address)) => return address,
             outcome => tracing::warn!(?outcome, "the Service {EGRESS_SERVICE} has no address yet"),
         }

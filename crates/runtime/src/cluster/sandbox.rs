@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::{ContainerStatus, Pod, PodStatus},
+    api::core::v1::{ContainerStatus, Pod, PodCondition, PodStatus},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -19,6 +19,7 @@ use thimble_model::{
 
 use super::{Cached, Change, Key, Topic};
 
+/// Assigns a pod to a session.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Claim {
@@ -38,15 +39,15 @@ pub struct Claim {
     pub origin: Option<Origin>,
     /// Why the previous pod's files were lost, if they were.
     pub loss: Option<String>,
-    /// What else the first result tells the agent.
+    /// Any other notice for the agent, which gets it with its first result from this pod.
     pub notice: Option<String>,
-    /// What the session's earlier pods had to tell, and no result did.
+    /// The notices of the session's earlier pods that never reached the agent.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub untold: Vec<String>,
 }
 
 impl Claim {
-    /// What the agent must learn of how the session came to this pod, oldest first.
+    /// The notices that tell the agent how its session came to this pod, oldest first.
     pub fn notices(&self) -> Vec<String> {
         let mut notices: Vec<_> = self.untold.iter().chain(&self.loss).chain(&self.notice).cloned().collect();
         notices.dedup();
@@ -61,7 +62,7 @@ pub enum Origin {
     Snapshot(String),
 }
 
-/// The operator has seen this daemon be isolated.
+/// The record that the operator has checked a pod's network isolation. It holds until the daemon restarts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Inspection {
     pub address: IpAddr,
@@ -86,10 +87,12 @@ pub struct SandboxPod {
     pub deleted_at: Option<Timestamp>,
     pub template: String,
     pub revision: String,
+    /// The term of the leader that made the pod or took it over.
     pub term: String,
     pub claim: Option<Claim>,
     pub inspection: Option<Inspection>,
     pub address: Option<IpAddr>,
+    /// The address of its node.
     pub node: Option<String>,
     pub running: bool,
     /// It will never run again.
@@ -106,18 +109,20 @@ impl SandboxPod {
         Key::new(&self.namespace, &self.name)
     }
 
+    /// Whether it has ended or is being deleted.
     pub fn is_leaving(&self) -> bool {
         self.ended || self.deleted_at.is_some()
     }
 
     /// The inspection of the daemon that runs now.
     pub fn daemon(&self) -> Option<&Inspection> {
-        let is_current = |seen: &&Inspection| Some(seen.address) == self.address && seen.restarts == self.restarts;
-        self.inspection.as_ref().filter(is_current).filter(|_| self.running)
+        let inspection = self.inspection.as_ref()?;
+        let is_same_daemon = Some(inspection.address) == self.address && inspection.restarts == self.restarts;
+        (self.running && is_same_daemon).then_some(inspection)
     }
 
     pub fn is_usable(&self) -> bool {
-        !self.is_leaving() && self.daemon().is_some_and(|seen| seen.valid)
+        !self.is_leaving() && self.daemon().is_some_and(|inspection| inspection.valid)
     }
 
     /// For a warm pod: it has crashed or cannot start, so a new pod is the better bet for a session.
@@ -131,6 +136,8 @@ impl SandboxPod {
             cause => format!("its container restarted ({})", cause.unwrap_or("no cause is known")),
         }
     }
+
+    // The functions below make the index terms by which the cache finds pods.
 
     pub fn of_session(uid: &str) -> String {
         format!("session {uid}")
@@ -169,8 +176,7 @@ impl Cached for SandboxPod {
         let label = |name| metadata.labels.as_ref().and_then(|labels| labels.get(name)).cloned().unwrap_or_default();
         let containers = status.container_statuses.as_deref().unwrap_or_default();
         let container = containers.iter().find(|container| container.name == CONTAINER);
-        let condition = |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
-        let unscheduled = condition("PodScheduled").filter(|condition| condition.status == "False");
+        let container_state = container.and_then(|container| container.state.as_ref());
         let Key(namespace, name) = Key::of(&metadata);
         Ok(Self {
             namespace,
@@ -186,30 +192,12 @@ impl Cached for SandboxPod {
             inspection: parse_annotation(&metadata, annotation::INSPECTION)?,
             address: status.pod_ip.as_deref().and_then(|address| address.parse().ok()),
             node: status.host_ip.clone(),
-            running: container
-                .and_then(|container| container.state.as_ref())
-                .is_some_and(|state| state.running.is_some()),
+            running: container_state.is_some_and(|state| state.running.is_some()),
             ended: matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")),
             restarts: container.map_or(0, |container| container.restart_count),
-            restart_cause: container.and_then(|container| {
-                [&container.state, &container.last_state]
-                    .into_iter()
-                    .find_map(|state| state.as_ref()?.terminated.as_ref())?
-                    .reason
-                    .clone()
-            }),
-            end_message: status.message.clone().or_else(|| condition("DisruptionTarget")?.message.clone()),
-            // Without the daemon's image the sandbox fails too, but the image is the cause.
-            start_problem: containers
-                .iter()
-                .filter_map(trouble)
-                .min_by_key(|it| it.cause != Cause::ImageUnavailable)
-                .or_else(|| {
-                    Some(
-                        Cause::Unschedulable
-                            .because(format!("No node has room for the pod: {}", unscheduled?.message.as_ref()?)),
-                    )
-                }),
+            restart_cause: container.and_then(termination_reason),
+            end_message: status.message.clone().or_else(|| condition(&status, "DisruptionTarget")?.message.clone()),
+            start_problem: start_problem(&status),
         })
     }
 
@@ -221,7 +209,8 @@ impl Cached for SandboxPod {
     fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
         let claims = change.both().filter_map(|pod| pod.claim.as_ref());
         let sessions = claims.map(|claim| Topic::Session(claim.session_uid.clone()));
-        sessions.chain(change.both().filter_map(|pod| pod.address).map(Topic::Address)).collect()
+        let addresses = change.both().filter_map(|pod| pod.address).map(Topic::Address);
+        sessions.chain(addresses).collect()
     }
 
     fn index(&self) -> Vec<String> {
@@ -235,7 +224,10 @@ impl Cached for SandboxPod {
             }
             None => vec![Self::in_pool(&Key::new(&self.namespace, &self.template))],
         };
-        terms.extend(self.address.filter(|_| !self.ended).map(Self::at));
+        // The address of a pod that has ended may already be another pod's.
+        if !self.ended {
+            terms.extend(self.address.map(Self::at));
+        }
         terms
     }
 
@@ -245,21 +237,43 @@ impl Cached for SandboxPod {
 }
 
 fn parse_annotation<T: DeserializeOwned>(metadata: &ObjectMeta, name: &str) -> Result<Option<T>, String> {
-    let text = metadata.annotations.as_ref().and_then(|all| all.get(name));
-    text.map(|text| serde_json::from_str(text).map_err(|error| format!("{name}: {error}"))).transpose()
+    let Some(text) = metadata.annotations.as_ref().and_then(|all| all.get(name)) else { return Ok(None) };
+    serde_json::from_str(text).map(Some).map_err(|error| format!("{name}: {error}"))
 }
 
-fn trouble(container: &ContainerStatus) -> Option<Problem> {
-    let waiting = container.state.as_ref()?.waiting.as_ref()?;
-    let (reason, message) = (waiting.reason.as_deref()?, waiting.message.as_deref().unwrap_or_default());
-    match reason {
-        "ContainerCreating" | "PodInitializing" => None,
-        _ if reason.contains("Image") => Some(
-            Cause::ImageUnavailable
-                .because(format!("The image {} cannot be pulled ({reason}): {message}", container.image)),
-        ),
-        _ => {
-            Some(Cause::PodFailed.because(format!("Container {} does not start ({reason}): {message}", container.name)))
-        }
+fn condition<'a>(status: &'a PodStatus, kind: &str) -> Option<&'a PodCondition> {
+    status.conditions.iter().flatten().find(|condition| condition.type_ == kind)
+}
+
+/// Why the container last ended, such as `OOMKilled`.
+fn termination_reason(container: &ContainerStatus) -> Option<String> {
+    let current = container.state.as_ref().and_then(|state| state.terminated.as_ref());
+    let previous = container.last_state.as_ref().and_then(|state| state.terminated.as_ref());
+    current.or(previous)?.reason.clone()
+}
+
+fn start_problem(status: &PodStatus) -> Option<Problem> {
+    let problems = status.container_statuses.iter().flatten().filter_map(container_problem);
+    // A missing image comes first: without the daemon's image the sandbox container fails too, but only as a result.
+    if let Some(problem) = problems.min_by_key(|problem| problem.cause != Cause::ImageUnavailable) {
+        return Some(problem);
     }
+    let unscheduled = condition(status, "PodScheduled").filter(|condition| condition.status == "False")?;
+    let message = unscheduled.message.as_ref()?;
+    Some(Cause::Unschedulable.because(format!("No node has room for the pod: {message}")))
+}
+
+fn container_problem(container: &ContainerStatus) -> Option<Problem> {
+    let waiting = container.state.as_ref()?.waiting.as_ref()?;
+    let reason = waiting.reason.as_deref()?;
+    let detail = waiting.message.as_deref().unwrap_or_default();
+    if matches!(reason, "ContainerCreating" | "PodInitializing") {
+        return None;
+    }
+    if reason.contains("Image") {
+        let message = format!("The image {} cannot be pulled ({reason}): {detail}", container.image);
+        return Some(Cause::ImageUnavailable.because(message));
+    }
+    let message = format!("Container {} does not start ({reason}): {detail}", container.name);
+    Some(Cause::PodFailed.because(message))
 }

@@ -8,7 +8,7 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
-/// Clocks differ between nodes.
+/// A certificate is valid from this long before it is issued, since clocks differ between nodes.
 const BACKDATE: Duration = Duration::from_hours(1);
 
 /// A certificate and its key, in PEM.
@@ -21,8 +21,8 @@ pub struct Pair {
 pub struct Authority(Issuer<'static, KeyPair>);
 
 impl Authority {
-    /// Renewed with its old key, an authority still vouches for what it has issued, and its old certificate for what
-    /// it issues next.
+    /// Makes a self-signed CA certificate. To renew one, pass its key: the old and the new certificate then each
+    /// verify everything that the key has signed or will sign.
     pub fn create(name: &str, key: Option<&str>, lifetime: Duration) -> Result<Pair, Error> {
         let key = key.map_or_else(KeyPair::generate, KeyPair::from_pem)?;
         let mut params = params(name, &[], lifetime)?;

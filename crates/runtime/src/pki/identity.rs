@@ -14,7 +14,7 @@ use thimble_proto::transport;
 use super::{Authority, Pair};
 use crate::cluster::{Cached, SecretData};
 
-/// How one part shows itself to the others and to daemons.
+/// The mutual TLS configuration with which one part talks to the others and to daemons.
 pub struct Identity {
     pub certificate: Arc<SingleCertAndKey>,
     pub server: Arc<ServerConfig>,
@@ -25,17 +25,18 @@ pub struct Identity {
 
 impl Identity {
     fn new(secret: &SecretData) -> Result<Self, Box<dyn Error>> {
-        let (certificate, ca) =
-            (certified(secret.require(key::CERTIFICATE)?, secret.require(key::PRIVATE)?)?, secret.require(key::CA)?);
+        let certificate = certified_key(secret.require(key::CERTIFICATE)?, secret.require(key::PRIVATE)?)?;
+        let ca = secret.require(key::CA)?;
         let mut server = transport::server_config()?
             .with_client_cert_verifier(transport::client_verifier(ca)?)
             .with_cert_resolver(certificate.clone());
         let mut client = transport::client_config()?
             .with_root_certificates(transport::roots(ca)?)
             .with_client_cert_resolver(certificate.clone());
-        (server.alpn_protocols, client.alpn_protocols) = (vec![b"h2".to_vec()], vec![b"h2".to_vec()]);
-        let egress_authority =
-            secret.pair(key::EGRESS_CA, key::EGRESS_CA_PRIVATE).as_ref().map(Authority::load).transpose()?;
+        server.alpn_protocols = vec![b"h2".to_vec()];
+        client.alpn_protocols = vec![b"h2".to_vec()];
+        let egress_pair = secret.pair(key::EGRESS_CA, key::EGRESS_CA_PRIVATE);
+        let egress_authority = egress_pair.as_ref().map(Authority::load).transpose()?;
         Ok(Self { certificate, server: Arc::new(server), client: Arc::new(client), egress_authority })
     }
 }
@@ -54,8 +55,8 @@ pub struct ServingCertificate(pub Arc<ServerConfig>);
 
 impl ServingCertificate {
     pub fn new(certificate: &[u8], key: &[u8], protocols: &[&[u8]]) -> Result<Self, Box<dyn Error>> {
-        let mut config =
-            transport::server_config()?.with_no_client_auth().with_cert_resolver(certified(certificate, key)?);
+        let builder = transport::server_config()?.with_no_client_auth();
+        let mut config = builder.with_cert_resolver(certified_key(certificate, key)?);
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         Ok(Self(Arc::new(config)))
     }
@@ -67,8 +68,9 @@ impl Cached for ServingCertificate {
 
     fn read(secret: Secret) -> Result<Self, String> {
         let secret = SecretData::from(secret);
-        Self::new(secret.require(key::CERTIFICATE)?, secret.require(key::PRIVATE)?, &[b"h2", b"http/1.1"])
-            .map_err(|error| error.to_string())
+        let certificate = secret.require(key::CERTIFICATE)?;
+        let private_key = secret.require(key::PRIVATE)?;
+        Self::new(certificate, private_key, &[b"h2", b"http/1.1"]).map_err(|error| error.to_string())
     }
 }
 
@@ -79,7 +81,7 @@ impl SecretData {
     }
 }
 
-fn certified(certificate: &[u8], key: &[u8]) -> Result<Arc<SingleCertAndKey>, Box<dyn Error>> {
+fn certified_key(certificate: &[u8], key: &[u8]) -> Result<Arc<SingleCertAndKey>, Box<dyn Error>> {
     let chain = CertificateDer::pem_slice_iter(certificate).collect::<Result<_, _>>()?;
     let key = CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(key)?, &transport::PROVIDER)?;
     Ok(Arc::new(key.into()))

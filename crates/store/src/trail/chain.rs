@@ -13,8 +13,9 @@ pub struct Link {
     pub writer: String,
     /// From 1.
     pub seq: u64,
-    /// The hash of the record before, and its day, which tells a removal from the end of its retention.
+    /// The hash of the record before.
     pub previous: String,
+    /// The day of the record before. If that record is missing, this tells whether retention removed it.
     pub previous_day: String,
 }
 
@@ -46,22 +47,27 @@ impl Signer {
             previous_day: head.day.clone(),
         };
         let fields = serde_json::to_string(&link).unwrap_or_default();
-        let line = self.sign(&format!("{},{}", record.strip_suffix('}').unwrap_or(record), &fields[1..]));
-        (head.seq, head.hash, head.day) = (link.seq, sha256(line.as_bytes()), day.to_owned());
+        // Joins the two JSON objects into one, without parsing the record again.
+        let record_without_brace = record.strip_suffix('}').unwrap_or(record);
+        let fields_without_brace = &fields[1..];
+        let line = self.sign(&format!("{record_without_brace},{fields_without_brace}"));
+        head.seq = link.seq;
+        head.hash = sha256(line.as_bytes());
+        day.clone_into(&mut head.day);
         line
     }
 
+    /// Adds the signature to a JSON object.
     pub fn sign(&self, object: &str) -> String {
-        let open = object.strip_suffix('}').unwrap_or(object);
-        format!("{open}{SIGNATURE_FIELD}{}\"}}", hex::encode(self.0.sign(open.as_bytes())))
+        let signed = object.strip_suffix('}').unwrap_or(object);
+        let signature = hex::encode(self.0.sign(signed.as_bytes()));
+        format!("{signed}{SIGNATURE_FIELD}{signature}\"}}")
     }
 
     pub fn has_signed(&self, line: &str) -> bool {
-        let parts = line.strip_suffix("\"}").and_then(|line| line.rsplit_once(SIGNATURE_FIELD));
-        parts.and_then(|(signed, signature)| Some((signed, hex::decode(signature).ok()?))).is_some_and(
-            |(signed, signature)| {
-                UnparsedPublicKey::new(&ED25519, self.0.public_key()).verify(signed.as_bytes(), &signature).is_ok()
-            },
-        )
+        let Some(line) = line.strip_suffix("\"}") else { return false };
+        let Some((signed, signature)) = line.rsplit_once(SIGNATURE_FIELD) else { return false };
+        let Ok(signature) = hex::decode(signature) else { return false };
+        UnparsedPublicKey::new(&ED25519, self.0.public_key()).verify(signed.as_bytes(), &signature).is_ok()
     }
 }

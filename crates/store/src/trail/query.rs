@@ -13,6 +13,8 @@ use crate::store::{self, Store};
 
 /// Leaves room in a gRPC message of the default size.
 const MAX_PAGE_BYTES: usize = 3 << 20;
+/// What an entry is assumed to take in a page beyond its line.
+const ENTRY_OVERHEAD_BYTES: usize = 1024;
 
 #[derive(Clone, Default)]
 pub struct Query {
@@ -33,7 +35,46 @@ pub struct Entry {
     pub position: String,
 }
 
+/// The records of one segment that match a query.
+pub(super) struct SegmentEntries {
+    /// The time of the segment's earliest record, matching or not, in microseconds.
+    segment_start: i64,
+    pub entries: Vec<Entry>,
+}
+
+impl Entry {
+    /// `None` if the line is not a record, or does not match.
+    fn parse_matching(line: &str, query: &Query) -> Option<Self> {
+        let record: Record = serde_json::from_str(line).ok()?;
+        if !query.matches(&record) {
+            return None;
+        }
+        let Link { writer, seq, .. } = serde_json::from_str(line).ok()?;
+        let position = format!("{:020}-{writer}-{seq:020}", record.time.timestamp_micros());
+        Some(Self { record, line: line.to_owned(), position })
+    }
+
+    fn microsecond(&self) -> i64 {
+        self.record.time.timestamp_micros()
+    }
+}
+
+fn time_of_position(position: &str) -> Option<Timestamp> {
+    let microsecond = position.split('-').next()?.parse().ok()?;
+    Timestamp::from_microsecond(microsecond).ok()
+}
+
 impl Query {
+    fn overlaps_day(&self, day: &str) -> bool {
+        self.since.is_none_or(|since| day >= day_of(since).as_str())
+            && self.until.is_none_or(|until| day <= day_of(until).as_str())
+    }
+
+    fn overlaps_segment(&self, segment: &Segment) -> bool {
+        self.since.is_none_or(|since| segment.last >= since.as_microsecond())
+            && self.until.is_none_or(|until| segment.first < until.as_microsecond())
+    }
+
     fn matches(&self, record: &Record) -> bool {
         record.tenant == self.tenant
             && self.thread.as_ref().is_none_or(|thread| *thread == record.thread)
@@ -48,45 +89,51 @@ impl Query {
 impl Trail {
     /// Up to `size` records after a position, and the token of the next page if there may be one.
     pub async fn page(&self, query: &Query, after: &str, size: usize) -> store::Result<(Vec<Entry>, Option<String>)> {
-        let resumed = after.split('-').next().and_then(|time| Timestamp::from_microsecond(time.parse().ok()?).ok());
-        let query = Query { since: query.since.max(resumed), ..query.clone() };
+        let query = Query { since: query.since.max(time_of_position(after)), ..query.clone() };
+        // The earliest records so far. It holds one more than a page, to tell whether another page follows.
         let mut found = BTreeMap::<String, Entry>::new();
-        let mut segments =
-            pin!(self.segments(&query).await?.map_ok(|segment| self.read(segment, &query)).try_buffered(8));
-        while let Some((first, entries)) = segments.try_next().await? {
-            // Segments come by their first record, so no later one can have anything earlier than this.
-            if found.len() > size
-                && found.values().next_back().is_some_and(|last| last.record.time.timestamp_micros() < first)
-            {
+        let segments = self.segments(&query).await?;
+        let mut reads = pin!(segments.map_ok(|segment| self.read(segment, &query)).try_buffered(8));
+        while let Some(SegmentEntries { segment_start, entries }) = reads.try_next().await? {
+            // Segments come in the order of their start, so no later one has a record from before this one's start.
+            let is_full = found.len() > size;
+            if is_full && found.values().next_back().is_some_and(|last| last.microsecond() < segment_start) {
                 break;
             }
-            found.extend(
-                entries
-                    .into_iter()
-                    .filter(|entry| *entry.position > *after)
-                    .map(|entry| (entry.position.clone(), entry)),
-            );
+            for entry in entries {
+                if entry.position.as_str() > after {
+                    found.insert(entry.position.clone(), entry);
+                }
+            }
             while found.len() > size + 1 {
                 found.pop_last();
             }
         }
-        let (total, mut bytes) = (found.len(), 0);
-        let fits = |entry: &Entry| {
-            bytes += entry.line.len() + 1024;
-            bytes <= MAX_PAGE_BYTES
-        };
-        let page: Vec<_> = found.into_values().take(size).take_while(fits).collect();
-        let next = page.last().filter(|_| page.len() < total).map(|last| last.position.clone());
+
+        let total = found.len();
+        let mut page = Vec::new();
+        let mut bytes = 0;
+        for entry in found.into_values().take(size) {
+            bytes += entry.line.len() + ENTRY_OVERHEAD_BYTES;
+            if bytes > MAX_PAGE_BYTES {
+                break;
+            }
+            page.push(entry);
+        }
+        let has_more = page.len() < total;
+        let next = if has_more { page.last().map(|last| last.position.clone()) } else { None };
         Ok((page, next))
     }
 
     /// Gives every record to `each` in order, holding only those that a later segment may still precede.
     pub async fn for_each(&self, query: &Query, mut each: impl FnMut(&Record)) -> store::Result<()> {
         let mut held = BTreeMap::<String, Record>::new();
-        let mut segments =
-            pin!(self.segments(query).await?.map_ok(|segment| self.read(segment, query)).try_buffered(8));
-        while let Some((first, entries)) = segments.try_next().await? {
-            while let Some(earliest) = held.first_entry().filter(|entry| entry.get().time.timestamp_micros() < first) {
+        let segments = self.segments(query).await?;
+        let mut reads = pin!(segments.map_ok(|segment| self.read(segment, query)).try_buffered(8));
+        while let Some(SegmentEntries { segment_start, entries }) = reads.try_next().await? {
+            while let Some(earliest) = held.first_entry()
+                && earliest.get().time.timestamp_micros() < segment_start
+            {
                 each(&earliest.remove());
             }
             held.extend(entries.into_iter().map(|entry| (entry.position, entry.record)));
@@ -95,42 +142,33 @@ impl Trail {
         Ok(())
     }
 
-    /// By the time of their first record.
+    /// The segments that may hold records for the query, in the order of their earliest records.
     pub(super) async fn segments<'a>(
         &'a self,
         query: &'a Query,
     ) -> store::Result<impl Stream<Item = store::Result<Segment>> + 'a> {
         let mut days = self.days(&query.tenant).await?;
-        days.retain(|day| {
-            query.since.is_none_or(|since| *day >= day_of(since))
-                && query.until.is_none_or(|until| *day <= day_of(until))
-        });
-        let list = move |day: String| async move {
-            let folder = Store::path(&query.tenant, &["audit", "days", &day]);
-            let folder = query.thread.iter().fold(folder, |folder, thread| folder.join(short_hash([thread])));
-            let paths = self.segment_paths(&folder).await?.into_iter();
-            let mut segments: Vec<_> = paths.filter_map(Segment::at).collect();
-            segments.retain(|segment| {
-                query.since.is_none_or(|since| segment.last >= since.as_microsecond())
-                    && query.until.is_none_or(|until| segment.first < until.as_microsecond())
-            });
+        days.retain(|day| query.overlaps_day(day));
+        let list_day = move |day: String| async move {
+            let mut folder = Store::path(&query.tenant, &["audit", "days", &day]);
+            if let Some(thread) = &query.thread {
+                folder = folder.join(short_hash([thread]));
+            }
+            let paths = self.segment_paths(&folder).await?;
+            let mut segments: Vec<_> = paths.into_iter().filter_map(Segment::parse).collect();
+            segments.retain(|segment| query.overlaps_segment(segment));
             segments.sort_by_key(|segment| segment.first);
             store::Result::Ok(stream::iter(segments).map(Ok))
         };
-        Ok(stream::iter(days).map(list).buffered(if query.thread.is_some() { 16 } else { 1 }).try_flatten())
+        // One thread's day is a short listing, while a whole tenant's can be very long.
+        let days_at_once = if query.thread.is_some() { 16 } else { 1 };
+        Ok(stream::iter(days).map(list_day).buffered(days_at_once).try_flatten())
     }
 
-    pub(super) async fn read(&self, segment: Segment, query: &Query) -> store::Result<(i64, Vec<Entry>)> {
-        let text = self.store.read(&segment.path).await?.unwrap_or_default();
-        let entry = |line: &str| {
-            let record = serde_json::from_str(line).ok().filter(|record| query.matches(record))?;
-            let Link { writer, seq, .. } = serde_json::from_str(line).ok()?;
-            Some(Entry {
-                position: format!("{:020}-{writer}-{seq:020}", record.time.timestamp_micros()),
-                record,
-                line: line.to_owned(),
-            })
-        };
-        Ok((segment.first, String::from_utf8_lossy(&text).lines().filter_map(entry).collect()))
+    pub(super) async fn read(&self, segment: Segment, query: &Query) -> store::Result<SegmentEntries> {
+        let bytes = self.store.read(&segment.path).await?.unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        let entries = text.lines().filter_map(|line| Entry::parse_matching(line, query)).collect();
+        Ok(SegmentEntries { segment_start: segment.first, entries })
     }
 }

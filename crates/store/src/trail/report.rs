@@ -1,4 +1,4 @@
-//! The evidence of one task, from its thread's records.
+//! A summary of what an agent did in one thread, made from that thread's records.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -32,9 +32,9 @@ pub struct Report {
     unrecorded_changes: usize,
     /// How many entries the lists above leave out for lack of room.
     left_out: usize,
-    /// The commands that await their result, by call.
+    /// The index in `commands` of each call's command, by which a result finds it.
     #[serde(skip)]
-    running: HashMap<String, usize>,
+    command_of_call: HashMap<String, usize>,
 }
 
 #[derive(Serialize)]
@@ -48,11 +48,34 @@ struct Command {
     /// What kind of failure it was.
     failure: Option<String>,
     #[serde(skip)]
+    /// Whether its result named every file that it changed.
     has_all_changes: bool,
 }
 
+/// The text on one short line that is safe for a terminal.
 fn short(text: &str) -> String {
     clip(&visible(text), 200)
+}
+
+/// What kind of failure a result reports, if any.
+fn failure_kind(result: &Record) -> Option<String> {
+    if !result.stopped_by.is_empty() {
+        return Some(result.stopped_by.clone());
+    }
+    match result.exit_code {
+        None => Some(result.error.to_lowercase()),
+        Some(0) => None,
+        Some(127) => Some("not found".into()),
+        Some(_) if result.signal != 0 => Some("signal".into()),
+        Some(_) => Some("exit code".into()),
+    }
+}
+
+/// Cuts a list to its latest entries, and returns how many it removed.
+fn keep_latest<T>(list: &mut Vec<T>) -> usize {
+    let excess = list.len().saturating_sub(MAX_LISTED);
+    list.drain(..excess);
+    excess
 }
 
 impl Report {
@@ -65,7 +88,7 @@ impl Report {
         let command = short(if record.edited_command.is_empty() { &record.command } else { &record.edited_command });
         match record.kind {
             Kind::Connection if record.verdict == Some(Verdict::Deny) => {
-                self.blocked_hosts.extend([short(&record.host)])
+                self.blocked_hosts.insert(short(&record.host));
             }
             Kind::Approval => {
                 let parts = [record.event.clone(), short(&record.decider()), short(&record.rules())];
@@ -74,61 +97,64 @@ impl Report {
             }
             Kind::Lifecycle if record.event == "restore" => self.unrecorded_changes += 1,
             _ if record.verdict == Some(Verdict::Deny) => {
-                self.denials.push(format!(
-                    "{command} ({})",
-                    if record.rule.is_empty() { "no rule allows it" } else { &record.rule }
-                ));
+                let rule = if record.rule.is_empty() { "no rule allows it" } else { &record.rule };
+                self.denials.push(format!("{command} ({rule})"));
             }
-            Kind::Command | Kind::Tool if record.error.is_empty() && !self.running.contains_key(&record.call) => {
-                self.retries += usize::from(self.still_failing.contains(&command));
-                self.running.insert(record.call.clone(), self.command_count);
-                self.command_count += 1;
-                let (time, agent, intent) =
-                    (format!("{:.0}", record.timestamp()), record.agent.clone(), short(&record.intent));
-                self.commands.push(Command {
-                    time,
-                    command,
-                    agent,
-                    intent,
-                    exit_code: None,
-                    failure: None,
-                    has_all_changes: false,
-                });
-            }
+            Kind::Command | Kind::Tool => self.add_command(record, command),
             Kind::Result => self.add_result(record),
             _ => {}
         }
     }
 
+    fn add_command(&mut self, record: &Record, command: String) {
+        let was_refused = !record.error.is_empty();
+        let is_repeated_call = self.command_of_call.contains_key(&record.call);
+        if was_refused || is_repeated_call {
+            return;
+        }
+        if self.still_failing.contains(&command) {
+            self.retries += 1;
+        }
+        self.command_of_call.insert(record.call.clone(), self.command_count);
+        self.command_count += 1;
+        self.commands.push(Command {
+            time: format!("{:.0}", record.timestamp()),
+            command,
+            agent: record.agent.clone(),
+            intent: short(&record.intent),
+            exit_code: None,
+            failure: None,
+            has_all_changes: false,
+        });
+    }
+
     fn add_result(&mut self, record: &Record) {
         self.files_changed.extend(record.changed_files.iter().map(|path| short(path)));
-        let Some(command) = self.running.get(&record.call).and_then(|&index| self.commands.get_mut(index)) else {
-            self.unrecorded_changes += usize::from(record.event == "done" && !record.changes_complete);
+        let index = self.command_of_call.get(&record.call);
+        let Some(command) = index.and_then(|&index| self.commands.get_mut(index)) else {
+            // It is the result of a file operation.
+            if record.event == "done" && !record.changes_complete {
+                self.unrecorded_changes += 1;
+            }
             return;
         };
         command.has_all_changes |= record.changes_complete;
+        // The first result with an exit code counts.
         if command.exit_code.is_some() {
             return;
         }
         command.exit_code = record.exit_code;
-        command.failure = match record.exit_code {
-            _ if !record.stopped_by.is_empty() => Some(record.stopped_by.clone()),
-            None => Some(record.error.to_lowercase()),
-            Some(0) => None,
-            Some(127) => Some("not found".into()),
-            Some(_) if record.signal != 0 => Some("signal".into()),
-            Some(_) => Some("exit code".into()),
-        };
-        match command.failure {
-            Some(_) => self.still_failing.insert(command.command.clone()),
-            None => self.still_failing.remove(&command.command),
-        };
+        command.failure = failure_kind(record);
+        if command.failure.is_some() {
+            self.still_failing.insert(command.command.clone());
+        } else {
+            self.still_failing.remove(&command.command);
+        }
     }
 
+    /// Adds up the totals and cuts the lists, once every record has been added.
+    #[must_use]
     pub fn finish(mut self) -> Self {
-        fn keep_latest<T>(list: &mut Vec<T>) -> usize {
-            list.drain(..list.len().saturating_sub(MAX_LISTED)).count()
-        }
         for failure in self.commands.iter().filter_map(|command| command.failure.clone()) {
             *self.failures_by_kind.entry(failure).or_default() += 1;
         }
@@ -143,23 +169,26 @@ impl Report {
     }
 }
 
+impl Display for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let exit = self.exit_code.map_or("no result".into(), |code| format!("exit {code}"));
+        let agent = if self.agent.is_empty() { String::new() } else { format!("[{}] ", self.agent) };
+        let intent = if self.intent.is_empty() { String::new() } else { format!("  # {}", self.intent) };
+        write!(f, "{}  {exit:<9} {agent}{}{intent}", self.time, self.command)
+    }
+}
+
+fn section(f: &mut fmt::Formatter<'_>, title: &str, lines: impl IntoIterator<Item = impl Display>) -> fmt::Result {
+    let mut lines = lines.into_iter().peekable();
+    if lines.peek().is_none() {
+        return writeln!(f, "\n{title}: none");
+    }
+    writeln!(f, "\n{title}:")?;
+    lines.try_for_each(|line| writeln!(f, "  {line}"))
+}
+
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fn section(
-            f: &mut fmt::Formatter<'_>,
-            title: &str,
-            lines: impl IntoIterator<Item = impl Display>,
-        ) -> fmt::Result {
-            let mut lines = lines.into_iter().peekable();
-            writeln!(f, "\n{title}:{}", if lines.peek().is_none() { " none" } else { "" })?;
-            lines.try_for_each(|line| writeln!(f, "  {line}"))
-        }
-        let describe = |command: &Command| {
-            let exit = command.exit_code.map_or("no result".into(), |code| format!("exit {code}"));
-            let agent = if command.agent.is_empty() { String::new() } else { format!("[{}] ", command.agent) };
-            let intent = if command.intent.is_empty() { String::new() } else { format!("  # {}", command.intent) };
-            format!("{}  {exit:<9} {agent}{}{intent}", command.time, command.command)
-        };
         writeln!(
             f,
             "Thread {}: {} commands, {} of them retries after a failure.",
@@ -167,7 +196,7 @@ impl Display for Report {
             self.command_count,
             self.retries
         )?;
-        section(f, "Commands", self.commands.iter().map(describe))?;
+        section(f, "Commands", &self.commands)?;
         section(f, "Failures", self.failures_by_kind.iter().map(|(kind, count)| format!("{kind}: {count}")))?;
         section(f, "Still failing at the end", &self.still_failing)?;
         section(f, "Denied", &self.denials)?;

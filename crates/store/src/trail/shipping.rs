@@ -24,6 +24,7 @@ pub struct Trail {
     pub(super) store: Store,
     pub(super) signer: Arc<Signer>,
     retention: Duration,
+    /// Locked while a spool is shipped, so that no two tasks extend a chain at once.
     shipping: Arc<tokio::sync::Mutex<()>>,
     pub(super) followed: Arc<Followed>,
 }
@@ -36,8 +37,61 @@ pub(super) fn folder_of(record: &Record) -> Path {
     Store::path(&record.tenant, &["audit", "days", &day_of(record.timestamp()), &short_hash([&record.thread])])
 }
 
-fn purge_mark(tenant: &str) -> Path {
+pub(super) fn head_path(tenant: &str, writer: &str) -> Path {
+    Store::path(tenant, &["audit", "heads", &format!("{writer}.json")])
+}
+
+/// The object that holds the time up to which a tenant's records were purged.
+fn purge_marker_path(tenant: &str) -> Path {
     Store::path(NO_TENANT, &["purges", tenant])
+}
+
+/// A record, and the line of the spool that it was read from.
+struct Spooled {
+    record: Record,
+    line: String,
+}
+
+/// A segment that is yet to be stored. Its times are in microseconds.
+struct NewSegment {
+    first: i64,
+    last: i64,
+    first_seq: u64,
+    text: String,
+}
+
+fn records_by_tenant(batch_name: &str, bytes: &[u8]) -> BTreeMap<String, Vec<Spooled>> {
+    let mut by_tenant = BTreeMap::<String, Vec<Spooled>>::new();
+    for line in String::from_utf8_lossy(bytes).split_inclusive('\n') {
+        // A last line without its end is from a write that failed.
+        let Some(line) = line.strip_suffix('\n') else { continue };
+        match serde_json::from_str::<Record>(line) {
+            Ok(record) => {
+                let tenant = record.tenant.clone();
+                by_tenant.entry(tenant).or_default().push(Spooled { record, line: line.to_owned() });
+            }
+            Err(error) => tracing::error!(%error, batch = batch_name, "a line of the spool is damaged"),
+        }
+    }
+    by_tenant
+}
+
+/// Adds the records to the chain that ends at `head`, and returns their signed lines as one segment for each folder.
+fn sign_into_segments(signer: &Signer, head: &mut Head, records: Vec<Spooled>) -> BTreeMap<Path, NewSegment> {
+    let mut segments = BTreeMap::new();
+    for Spooled { record, line } in records {
+        let signed_line = signer.link(head, &line, &day_of(record.timestamp()));
+        let time = record.time.timestamp_micros();
+        let empty = NewSegment { first: time, last: time, first_seq: head.seq, text: String::new() };
+        let segment = segments.entry(folder_of(&record)).or_insert(empty);
+        segment.first = segment.first.min(time);
+        segment.last = segment.last.max(time);
+        segment.text.push_str(&signed_line);
+        segment.text.push('\n');
+        // Commands that are waiting for this core go first.
+        std::thread::yield_now();
+    }
+    segments
 }
 
 impl Trail {
@@ -55,15 +109,8 @@ impl Trail {
     pub async fn ship(&self, spool: &Spool) -> anyhow::Result<()> {
         let _only_one = self.shipping.lock().await;
         while let Some((batch, is_last)) = spool.oldest().await? {
-            let text = tokio::fs::read(spool.path_of(&batch)).await?;
-            let mut by_tenant = BTreeMap::<String, Vec<_>>::new();
-            for line in String::from_utf8_lossy(&text).split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'))
-            {
-                match serde_json::from_str::<Record>(line) {
-                    Ok(record) => by_tenant.entry(record.tenant.clone()).or_default().push((record, line.to_owned())),
-                    Err(error) => tracing::error!(%error, batch = batch.name, "a line of the spool is damaged"),
-                }
-            }
+            let bytes = tokio::fs::read(spool.path_of(&batch)).await?;
+            let by_tenant = records_by_tenant(&batch.name, &bytes);
             let (writer, name) = spool.identify(&batch);
             let tenants =
                 stream::iter(by_tenant).map(|(tenant, records)| self.extend_chain(tenant, writer, name, records));
@@ -81,70 +128,62 @@ impl Trail {
         tenant: String,
         writer: &str,
         batch: &str,
-        mut records: Vec<(Record, String)>,
+        mut records: Vec<Spooled>,
     ) -> anyhow::Result<()> {
-        let head_path = Store::path(&tenant, &["audit", "heads", &format!("{writer}.json")]);
-        let (stored, purged_until) = tokio::try_join!(self.store.read(&head_path), self.purged_until(&tenant))?;
-        records.retain(|(record, _)| purged_until.is_none_or(|until| record.timestamp() > until));
+        let head_path = head_path(&tenant, writer);
+        let (head_line, purged_until) = tokio::try_join!(self.store.read(&head_path), self.purged_until(&tenant))?;
+        if let Some(purged_until) = purged_until {
+            records.retain(|spooled| spooled.record.timestamp() > purged_until);
+        }
         if records.is_empty() {
             return Ok(());
         }
-        let stored = stored.and_then(|line| self.read_head(&line, &tenant));
-        let mut head = stored.filter(|head| head.writer == writer).unwrap_or(Head {
-            tenant,
-            writer: writer.to_owned(),
-            ..Head::default()
-        });
-        if head.batch == batch {
+        let mut head = match head_line.and_then(|line| self.read_head(&line, &tenant)) {
+            Some(head) if head.writer == writer => head,
+            _ => Head { tenant, writer: writer.to_owned(), ..Head::default() },
+        };
+        let was_shipped_before = head.batch == batch;
+        if was_shipped_before {
             return Ok(());
         }
         batch.clone_into(&mut head.batch);
         let signer = self.signer.clone();
         let (head, segments) = tokio::task::spawn_blocking(move || {
-            let mut segments = BTreeMap::<Path, (i64, i64, u64, String)>::new();
-            for (record, line) in records {
-                let (time, line) =
-                    (record.time.timestamp_micros(), signer.link(&mut head, &line, &day_of(record.timestamp())));
-                let (first, last, _, text) =
-                    segments.entry(folder_of(&record)).or_insert((time, time, head.seq, String::new()));
-                (*first, *last) = (time.min(*first), time.max(*last));
-                text.extend([&line, "\n"]);
-                // Commands that are waiting for this core go first.
-                std::thread::yield_now();
-            }
+            let segments = sign_into_segments(&signer, &mut head, records);
             (head, segments)
         })
         .await?;
-        let writes = stream::iter(segments).map(|(folder, (first, last, seq, text))| async move {
-            self.store
-                .client
-                .put(&folder.join(Segment::name((first, last), writer, (seq, seq))), text.into())
-                .await
-                .map(drop)
+        let writes = stream::iter(segments).map(|(folder, segment)| async move {
+            let name = Segment::name(segment.first, segment.last, writer, segment.first_seq, segment.first_seq);
+            self.store.client.put(&folder.join(name), segment.text.into()).await.map(drop)
         });
         writes.buffer_unordered(16).try_collect::<()>().await?;
-        self.store.client.put(&head_path, self.signer.sign(&serde_json::to_string(&head)?).into()).await?;
+        // The head is written last, so every record that it counts is in the store.
+        let signed_head = self.signer.sign(&serde_json::to_string(&head)?);
+        self.store.client.put(&head_path, signed_head.into()).await?;
         Ok(())
     }
 
     /// Keeps out of the store the tenant's records up to this time, which other parts and replicas may still hold.
     pub async fn refuse_until(&self, tenant: &str, until: Timestamp) -> store::Result<()> {
-        self.store.client.put(&purge_mark(tenant), until.to_string().into()).await.map(drop)
+        self.store.client.put(&purge_marker_path(tenant), until.to_string().into()).await.map(drop)
     }
 
     async fn purged_until(&self, tenant: &str) -> store::Result<Option<Timestamp>> {
-        let mark = self.store.read(&purge_mark(tenant)).await?;
-        Ok(mark.and_then(|text| String::from_utf8_lossy(&text).parse().ok()))
+        let marker = self.store.read(&purge_marker_path(tenant)).await?;
+        Ok(marker.and_then(|text| String::from_utf8_lossy(&text).parse().ok()))
     }
 
+    /// `None` unless the head has our signature and is this tenant's.
     pub(super) fn read_head(&self, line: &[u8], tenant: &str) -> Option<Head> {
         let line = std::str::from_utf8(line).ok().filter(|line| self.signer.has_signed(line))?;
         serde_json::from_str(line).ok().filter(|head: &Head| head.tenant == tenant)
     }
 
     /// Days before this one are past their retention.
-    pub(super) fn horizon(&self) -> String {
-        day_of(Timestamp::now().checked_sub(self.retention).unwrap_or_default().max(Timestamp::UNIX_EPOCH))
+    pub(super) fn first_retained_day(&self) -> String {
+        let start = Timestamp::now().checked_sub(self.retention).unwrap_or_default();
+        day_of(start.max(Timestamp::UNIX_EPOCH))
     }
 
     pub(super) async fn days(&self, tenant: &str) -> store::Result<Vec<String>> {
@@ -152,9 +191,11 @@ impl Trail {
     }
 
     pub async fn enforce_retention(&self, tenant: &str) -> store::Result<()> {
-        let horizon = self.horizon();
-        for day in self.days(tenant).await?.iter().filter(|day| **day < horizon) {
-            self.store.delete_all(&Store::path(tenant, &["audit", "days", day])).await?;
+        let first_retained_day = self.first_retained_day();
+        for day in self.days(tenant).await? {
+            if day < first_retained_day {
+                self.store.delete_all(&Store::path(tenant, &["audit", "days", &day])).await?;
+            }
         }
         Ok(())
     }

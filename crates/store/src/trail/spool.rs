@@ -24,6 +24,7 @@ use super::spool_files::{Batch, SpoolFiles};
 const RESERVE: u64 = 64 << 20;
 /// With this much waiting for the disk, new work is refused.
 const MAX_QUEUED: u64 = 16 << 20;
+/// With this much waiting for stdout, further records are not printed.
 const MAX_UNPRINTED: usize = 16 << 20;
 
 const FULL: &str = "the store is not taking records, and the spool is full";
@@ -43,10 +44,11 @@ pub struct Spool {
     shared: Arc<Shared>,
 }
 
-/// `files` is locked first, and `queue` never during a write.
+/// Lock `files` before `queue`, and never hold `queue` while writing to the disk.
 struct Shared {
     files: Mutex<SpoolFiles>,
     queue: Mutex<Queue>,
+    /// Wakes the writing thread.
     queued: Condvar,
     unprinted: Mutex<Vec<u8>>,
 }
@@ -57,16 +59,26 @@ struct Queue {
     /// Each is told how the write of `lines` went.
     waiters: Vec<oneshot::Sender<Result<(), String>>>,
     bytes_in_files: u64,
-    /// What the files held after the last adoption, which may be more than the limit.
-    swollen_to: u64,
+    /// What the files held at the start or after the last adoption. If it is more than the limit, the reserve is
+    /// counted from here instead.
+    inherited_bytes: u64,
+    /// It takes no more records from other parts.
     is_closed: bool,
+    /// The [`Spool`] is gone, so the writing thread ends once the queue is empty.
     is_dropped: bool,
 }
 
 impl Queue {
-    fn obstacle(&self, most_in_all: u64, most_queued: u64) -> Option<&'static str> {
+    /// The error says which of the two bounds has been reached.
+    fn check_bounds(&self, max_total: u64, max_queued: u64) -> Result<(), &'static str> {
         let queued = self.lines.len() as u64;
-        (self.bytes_in_files + queued >= most_in_all).then_some(FULL).or((queued >= most_queued).then_some(SLOW))
+        if self.bytes_in_files + queued >= max_total {
+            return Err(FULL);
+        }
+        if queued >= max_queued {
+            return Err(SLOW);
+        }
+        Ok(())
     }
 }
 
@@ -90,15 +102,15 @@ impl Shared {
             return;
         }
         let written = files.append(&lines).map_err(|error| error.to_string());
-        let count = || lines.split_inclusive(|&byte| byte == b'\n').count() as u64;
+        let record_count = || lines.split_inclusive(|&byte| byte == b'\n').count() as u64;
         let mut unprinted = self.unprinted.lock();
         if let Err(error) = &written {
-            // Work that waits for its record is not done, so that record is no loss.
-            report_lost(count() - waiters.len() as u64, error);
+            // A waiter gets the error and does not do its work, so its record does not count as lost.
+            report_lost(record_count() - waiters.len() as u64, error);
         } else if unprinted.len() < MAX_UNPRINTED {
             unprinted.extend_from_slice(&lines);
         } else {
-            metrics::AUDIT_DROPPED.with_label_values(&["stdout"]).inc_by(count());
+            metrics::AUDIT_DROPPED.with_label_values(&["stdout"]).inc_by(record_count());
         }
         drop(unprinted);
         for waiter in waiters {
@@ -114,6 +126,7 @@ impl Shared {
                 return;
             }
             drop(queue);
+            // It writes what is queued.
             self.with_files(|_| ());
         }
     }
@@ -127,26 +140,27 @@ fn report_lost(records: u64, error: &str) {
 impl Spool {
     pub fn open(directory: &Path, limit: u64) -> io::Result<Self> {
         fs::create_dir_all(directory)?;
-        let identity = directory.join("writer");
-        if fs::metadata(&identity).map_or(0, |found| found.len()) == 0 {
-            fs::write(&identity, random_id())?;
+        let writer_file = directory.join("writer");
+        let has_writer = fs::metadata(&writer_file).is_ok_and(|found| found.len() > 0);
+        if !has_writer {
+            fs::write(&writer_file, random_id())?;
         }
         let files = SpoolFiles::open(directory)?;
         let bytes = files.batches().map(|batch| batch.bytes).sum();
         let shared = Arc::new(Shared {
             files: Mutex::new(files),
-            queue: Mutex::new(Queue { bytes_in_files: bytes, swollen_to: bytes, ..Queue::default() }),
+            queue: Mutex::new(Queue { bytes_in_files: bytes, inherited_bytes: bytes, ..Queue::default() }),
             queued: Condvar::new(),
             unprinted: Mutex::default(),
         });
         let for_thread = shared.clone();
         std::thread::Builder::new().name("spool".into()).spawn(move || for_thread.keep_writing())?;
-        Ok(Self { directory: directory.to_owned(), writer: fs::read_to_string(identity)?, limit, shared })
+        Ok(Self { directory: directory.to_owned(), writer: fs::read_to_string(writer_file)?, limit, shared })
     }
 
     /// Whether new work may begin.
     pub fn check_room(&self) -> thimble_proto::Result<()> {
-        self.shared.queue.lock().obstacle(self.limit, MAX_QUEUED).map_or(Ok(()), |cause| Err(refusal(cause)))
+        self.shared.queue.lock().check_bounds(self.limit, MAX_QUEUED).map_err(refusal)
     }
 
     /// For a record without which the work must not be done. It is in a file when this returns.
@@ -155,14 +169,15 @@ impl Spool {
         self.record_checked(record).await
     }
 
-    /// The same, where `check_room` came earlier, before something was done that cannot be taken back.
+    /// Like [`Self::record`], for a caller that called [`Self::check_room`] before a step that cannot be undone.
     pub async fn record_checked(&self, record: Record) -> thimble_proto::Result<()> {
         let (waiter, written) = oneshot::channel();
         self.enqueue(record, Some(waiter)).map_err(refusal)?;
-        written.await.map_err(refusal)?.map_err(refusal)
+        let outcome = written.await.map_err(refusal)?;
+        outcome.map_err(refusal)
     }
 
-    /// For a record of what has already happened.
+    /// For a record of what has already happened. It does not wait for the disk, and may use the reserve.
     pub fn note(&self, record: Record) {
         if let Err(cause) = self.enqueue(record, None) {
             report_lost(1, cause);
@@ -179,7 +194,8 @@ impl Spool {
     fn enqueue(&self, record: Record, waiter: Option<oneshot::Sender<Result<(), String>>>) -> Result<(), &'static str> {
         let line = record.into_line() + "\n";
         let mut queue = self.shared.queue.lock();
-        queue.obstacle(self.limit.max(queue.swollen_to) + RESERVE, RESERVE).map_or(Ok(()), Err)?;
+        let max_total = self.limit.max(queue.inherited_bytes) + RESERVE;
+        queue.check_bounds(max_total, RESERVE)?;
         queue.lines.extend_from_slice(line.as_bytes());
         queue.waiters.extend(waiter);
         drop(queue);
@@ -227,8 +243,9 @@ impl Spool {
         batch.origin().unwrap_or((&self.writer, &batch.name))
     }
 
-    /// A file as another spool can adopt it. One that may be partly in the store stays in its writer's chains, so that
-    /// shipping it again adds nothing. The others become the adopter's, so that no chain is extended from two places.
+    /// Packs a file for another gateway's spool to adopt. If shipping it `was_tried`, part of it may be in the store,
+    /// so it keeps its writer and name, and shipping it again adds nothing. Otherwise its records join the adopter's
+    /// chains, so that no chain is extended from two places.
     pub async fn parcel(&self, batch: &Batch, was_tried: bool) -> io::Result<AdoptRequest> {
         let (writer, name) = if was_tried { self.identify(batch) } else { batch.origin().unwrap_or_default() };
         let lines = tokio::fs::read(self.path_of(batch)).await?;
@@ -249,7 +266,7 @@ impl Spool {
                 return Err(io::Error::other(CLOSED));
             }
             files.add_whole(&rest_of_name, &parcel.lines)?;
-            shared.queue.lock().swollen_to = files.batches().map(|batch| batch.bytes).sum();
+            shared.queue.lock().inherited_bytes = files.batches().map(|batch| batch.bytes).sum();
             Ok(())
         })
         .await
@@ -263,7 +280,7 @@ impl Spool {
         self.with_files(move |_, files| files.remove(&batch)).await
     }
 
-    /// It can wait for the disk.
+    /// Sets the metrics of the spool's lag and size. It blocks while the disk is being written.
     pub fn update_gauges(&self) {
         let lag = self.shared.files.lock().batches().next().map_or(Duration::ZERO, |batch| batch.begun.elapsed());
         metrics::AUDIT_LAG.set(lag.as_secs_f64());

@@ -49,7 +49,7 @@ impl SpoolFiles {
         Ok(files)
     }
 
-    /// Oldest first, the one that takes records last.
+    /// Every file, oldest first. The one that still takes records comes last.
     pub fn batches(&self) -> impl Iterator<Item = &Batch> {
         self.sealed.iter().chain(self.open.as_ref().map(|(_, batch)| batch))
     }

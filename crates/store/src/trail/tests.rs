@@ -16,15 +16,17 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
-        let trail =
-            Trail::new(Store::local(&directory.path().join("store")).unwrap(), &[7; 32], Duration::from_hours(24 * 30))
-                .unwrap();
-        Self { spool: Spool::open(&directory.path().join("spool"), 1 << 20).unwrap(), trail, directory }
+        let store = Store::local(&directory.path().join("store")).unwrap();
+        let trail = Trail::new(store, &[7; 32], Duration::from_hours(24 * 30)).unwrap();
+        let spool = Spool::open(&directory.path().join("spool"), 1 << 20).unwrap();
+        Self { directory, spool, trail }
     }
 
     async fn with_commands(count: usize) -> Self {
         let fixture = Self::new();
-        (1..=count).for_each(|number| fixture.spool.note(command("t", &number.to_string())));
+        for number in 1..=count {
+            fixture.spool.note(command("t", &number.to_string()));
+        }
         fixture.trail.ship(&fixture.spool).await.unwrap();
         fixture
     }
@@ -40,21 +42,20 @@ impl Fixture {
 
     /// The first words of each problem.
     async fn problems(&self) -> Vec<String> {
-        let problems = self.trail.verify("demo").await.unwrap().1.into_iter();
-        problems
-            .map(|text| {
-                text.replace(&format!(" of writer {}", self.spool.writer), "")
-                    .split([',', '.', '('])
-                    .next()
-                    .unwrap()
-                    .trim()
-                    .to_owned()
-            })
-            .collect()
+        let (_, problems) = self.trail.verify("demo").await.unwrap();
+        let of_writer = format!(" of writer {}", self.spool.writer);
+        let mut beginnings = Vec::new();
+        for problem in problems {
+            let problem = problem.replace(&of_writer, "");
+            let first_clause = problem.split([',', '.', '(']).next().unwrap();
+            beginnings.push(first_clause.trim().to_owned());
+        }
+        beginnings
     }
 
     async fn commands(&self, query: &Query, page_size: usize) -> Vec<String> {
-        let (mut all, mut token) = (Vec::new(), Some(String::new()));
+        let mut all = Vec::new();
+        let mut token = Some(String::new());
         while let Some(after) = token {
             let (page, next) = self.trail.page(query, &after, page_size).await.unwrap();
             all.extend(page.into_iter().map(|entry| entry.record.command));
@@ -66,6 +67,11 @@ impl Fixture {
 
 fn command(thread: &str, text: &str) -> Record {
     Record { thread: thread.into(), command: text.into(), ..Record::new(Kind::Command, "demo") }
+}
+
+async fn oldest_batch(spool: &Spool) -> spool_files::Batch {
+    let (batch, _) = spool.oldest().await.unwrap().unwrap();
+    batch
 }
 
 fn everything() -> Query {
@@ -102,7 +108,7 @@ async fn a_crash_at_any_point_of_shipping_neither_loses_nor_repeats_a_record() {
     for head_was_written in [false, true] {
         let mut fixture = Fixture::new();
         fixture.spool.record(command("t", "1")).await.unwrap();
-        let batch = fixture.spool.path_of(&fixture.spool.oldest().await.unwrap().unwrap().0);
+        let batch = fixture.spool.path_of(&oldest_batch(&fixture.spool).await);
         let content = fs::read_to_string(&batch).unwrap();
         fixture.trail.ship(&fixture.spool).await.unwrap();
         if !head_was_written {
@@ -121,21 +127,19 @@ async fn a_crash_at_any_point_of_shipping_neither_loses_nor_repeats_a_record() {
 async fn a_spool_that_is_handed_on_twice_neither_loses_nor_repeats_a_record() {
     for head_was_written in [false, true] {
         let fixture = Fixture::new();
-        let [second, third] =
-            ["second", "third"].map(|name| Spool::open(&fixture.directory.path().join(name), 1).unwrap());
+        let second = Spool::open(&fixture.directory.path().join("second"), 1).unwrap();
+        let third = Spool::open(&fixture.directory.path().join("third"), 1).unwrap();
         // The first file reaches the store, but its spool never learns that.
         fixture.spool.record(command("t", "1")).await.unwrap();
-        let tried = fixture.spool.parcel(&fixture.spool.oldest().await.unwrap().unwrap().0, true).await.unwrap();
+        let tried = fixture.spool.parcel(&oldest_batch(&fixture.spool).await, true).await.unwrap();
         fixture.trail.ship(&fixture.spool).await.unwrap();
         if !head_was_written {
             fs::remove_file(&fixture.files("heads").await[0]).unwrap();
         }
         fixture.spool.record(command("t", "2")).await.unwrap();
         second.adopt(tried.clone()).await.unwrap();
-        second
-            .adopt(fixture.spool.parcel(&fixture.spool.oldest().await.unwrap().unwrap().0, false).await.unwrap())
-            .await
-            .unwrap();
+        let untried = fixture.spool.parcel(&oldest_batch(&fixture.spool).await, false).await.unwrap();
+        second.adopt(untried).await.unwrap();
         second.note(command("t", "3"));
         second.close();
         assert!(second.adopt(tried).await.is_err());
@@ -168,7 +172,8 @@ async fn the_records_of_two_writers_come_in_order_of_time() {
 #[tokio::test]
 async fn pages_give_every_record_once_and_in_order_whatever_their_size() {
     use rand::{RngExt, SeedableRng};
-    let (fixture, mut random) = (Fixture::new(), rand::rngs::StdRng::seed_from_u64(1));
+    let fixture = Fixture::new();
+    let mut random = rand::rngs::StdRng::seed_from_u64(1);
     let mut written: Vec<_> =
         (0..200).map(|number| command(["a", "b", "c"][number % 3], &number.to_string())).collect();
     for record in &mut written {
