@@ -83,7 +83,7 @@ impl Client {
         }
         let url = format!("https://{}", address.trim().trim_start_matches("https://"));
         let endpoint = Endpoint::from_shared(url).with_context(|| format!("{address:?} is not HOST:PORT"))?;
-        let endpoint = transport::tuned(endpoint.tls_config(tls)?).connect_timeout(CONNECT_TIMEOUT);
+        let endpoint = transport::with_http2_settings(endpoint.tls_config(tls)?).connect_timeout(CONNECT_TIMEOUT);
         let connected = endpoint.connect_with_connector(tower::service_fn(connect_tcp)).await;
         // A malformed token is reported in preference to a failure to connect.
         let bearer = Bearer::new(token)?;
@@ -117,8 +117,8 @@ async fn connect_tcp(uri: http::Uri) -> std::io::Result<TokioIo<Socket>> {
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     let port = uri.port_u16().unwrap_or(443);
     let tcp = TcpStream::connect((host, port)).await?;
-    if tcp.peer_addr().is_ok_and(|peer| ranges::is_near(peer.ip())) {
-        transport::unpaced(&tcp);
+    if tcp.peer_addr().is_ok_and(|peer| ranges::is_private(peer.ip())) {
+        transport::without_bbr(&tcp);
     }
     tcp.set_nodelay(true)?;
     Ok(TokioIo::new(Socket::from(tcp)))

@@ -18,12 +18,14 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
-from harness import ROOT, Api, kubectl, run
+from harness import PYTHON, ROOT, Api, kubectl, run
 from harness.node import taking_turns
 
 RUNNABLE = {"thimble", "kubectl", "grpcurl", "echo", "export"}
 BLOCK = re.compile(r"(<!-- not run: \S[^\n]*-->\s*?)?^( *)```(\w*)\n(.*?)^\2```$", re.DOTALL | re.MULTILINE)
 HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?([^\n]*)\n.*?^\1$", re.DOTALL | re.MULTILINE)
+# What that page applies.
+GETTING_STARTED = ["sandboxtenant/app", "sandboxtemplate/app-python", "commandpolicy/app-policy", "namespace/app"]
 # Runs each line of its input as a block, all in one namespace, and says when it has.
 INTERPRETER = """
 import json, os, sys
@@ -75,7 +77,7 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 @contextmanager
 def demo_tenant(text):
-    """Pages take turns, as they share a quota and names. The sessions that a page leaves open are closed."""
+    """Pages take turns, as they share a quota and names. What a page leaves behind is removed."""
     api = Api(os.environ["THIMBLE_TOKEN"])
     with taking_turns("docs"), api.channel:
         before = {session.thread for session in api.ListSessions().sessions}
@@ -85,6 +87,8 @@ def demo_tenant(text):
             for session in api.ListSessions().sessions:
                 if session.thread not in before and session.thread in text:
                     api.CloseSession(thread=session.thread)
+            if "kubectl create namespace app" in text:
+                kubectl("delete", "--ignore-not-found", *GETTING_STARTED)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -109,7 +113,7 @@ def test_the_snippets_of_a_page_run(page, tmp_path):
                 elif block.language == "yaml":
                     kubectl("apply", "--dry-run=server", "-f", "-", input=block.code)
                     name = next(yaml.safe_load_all(block.code))["metadata"]["name"]
-                    (tmp_path / f"{name}.yaml").write_text(block.code)
+                    (tmp_path / f"{name}.yaml").write_text(block.code.replace("python:3.13", PYTHON))
                 else:
                     run(
                         "bash",

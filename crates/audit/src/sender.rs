@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use thimble_proto::internal::{RecordRequest, storage_service_client::StorageServiceClient};
-use thimble_runtime::metrics;
+use thimble_runtime::{link::RecordSink, metrics};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
 };
-use tonic::transport::Channel;
 
 use super::Record;
 
@@ -27,7 +25,7 @@ enum Message {
 }
 
 impl AuditSender {
-    pub fn start(gateway: StorageServiceClient<Channel>, tasks: &mut JoinSet<()>) -> Self {
+    pub fn start(gateway: RecordSink, tasks: &mut JoinSet<()>) -> Self {
         let (sender, queue) = mpsc::channel(CAPACITY);
         tasks.spawn(deliver(queue, gateway));
         Self(sender)
@@ -58,7 +56,7 @@ impl AuditSender {
 }
 
 /// Sends the queued records in batches, and repeats each batch until a gateway takes it.
-async fn deliver(mut queue: mpsc::Receiver<Message>, mut gateway: StorageServiceClient<Channel>) {
+async fn deliver(mut queue: mpsc::Receiver<Message>, mut gateway: RecordSink) {
     let mut messages = Vec::new();
     while queue.recv_many(&mut messages, BATCH).await > 0 {
         let mut records = Vec::new();
@@ -70,8 +68,8 @@ async fn deliver(mut queue: mpsc::Receiver<Message>, mut gateway: StorageService
             }
         }
         if !records.is_empty() {
-            while let Err(status) = gateway.record(RecordRequest { records: records.clone() }).await {
-                tracing::warn!(error = status.message(), "cannot deliver audit records");
+            while let Err(error) = gateway.deliver(records.clone()).await {
+                tracing::warn!(error, "cannot deliver audit records");
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         }

@@ -81,7 +81,7 @@ impl Shipper {
         // Shipping goes in order, so it has got no further than the oldest file.
         let mut was_tried = true;
         while let Some((batch, _)) = self.spool.oldest().await? {
-            let parcel = self.spool.parcel(&batch, std::mem::take(&mut was_tried)).await?;
+            let parcel = self.spool.pack_for_adoption(&batch, std::mem::take(&mut was_tried)).await?;
             timeout(ATTEMPT_TIMEOUT, other.adopt(parcel)).await??;
             self.spool.remove(batch).await?;
         }

@@ -110,8 +110,8 @@ pub async fn start(
     let store = Store::open(&config.store)?;
     let cluster = Arc::new(Cluster::watch(kubernetes.clone(), config.install.clone(), tasks).await);
     let catalog = Arc::new(Catalog {
-        policies: cluster.watch_too(watcher::Config::default(), tasks).await,
-        approvals: cluster.watch_too(watcher::Config::default(), tasks).await,
+        policies: cluster.watch_in_sandbox_namespaces(watcher::Config::default(), tasks).await,
+        approvals: cluster.watch_in_sandbox_namespaces(watcher::Config::default(), tasks).await,
         cluster: cluster.clone(),
     });
     let proxies = Arc::new(Proxies::new(cluster.watch_proxies(tasks).await, dialer.clone()));

@@ -8,7 +8,7 @@ use futures::future::join_all;
 use thimble_proto::{
     internal::{probe_request::Target, probe_response::Finding},
     pod::WHOAMI_PATH,
-    transport::connect_eagerly,
+    transport::connect_with_fast_retries,
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -45,7 +45,7 @@ async fn await_control(address: &str, pod_uid: &str) -> Option<Duration> {
     let address = address.parse().ok()?;
     let attempts = async {
         loop {
-            if let Ok((tcp, round_trip)) = connect_eagerly(address).await
+            if let Ok((tcp, round_trip)) = connect_with_fast_retries(address).await
                 && ask_proxy(tcp, WHOAMI_PATH).await.is_ok_and(|answer| answer.ends_with(pod_uid))
             {
                 return round_trip;

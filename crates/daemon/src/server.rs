@@ -35,7 +35,7 @@ pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
     sys::ignore_signals();
     sys::yield_to_commands();
     let identity = identity().map_err(io::Error::other)?;
-    let listener = transport::unpaced(transport::listen(DAEMON_PORT).await?);
+    let listener = transport::without_bbr(transport::listen(DAEMON_PORT).await?);
     let handshakes = transport::accept_tls(listener, move |tcp| {
         if is_from_inside(tcp) {
             return None;
@@ -44,7 +44,7 @@ pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
     });
     let connections = handshakes.filter(|tls| {
         let chain = tls.as_ref().ok().and_then(|tls| tls.get_ref().1.peer_certificates()).unwrap_or_default();
-        future::ready(Part::Gateway.holds(chain) || Part::Operator.holds(chain))
+        future::ready(Part::Gateway.matches_certificate(chain) || Part::Operator.matches_certificate(chain))
     });
     let daemon_service = DaemonServiceServer::new(Daemon { sandbox: sandbox.clone() });
     let file_service = FileServiceServer::new(FileApi { sandbox });

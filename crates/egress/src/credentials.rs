@@ -44,7 +44,7 @@ impl Sandbox {
 
     fn locate<'a>(&self, credential: &'a Credential) -> SecretLocation<'a> {
         if let Some(slot) = &credential.slot {
-            return SecretLocation { name: self.session.child_name(), key: slot };
+            return SecretLocation { name: self.session.owned_object_name(), key: slot };
         }
         let pattern = credential.secret.as_deref().unwrap_or_default();
         SecretLocation {

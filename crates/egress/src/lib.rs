@@ -103,13 +103,13 @@ impl Egress {
         identity.first().await;
         let gateway = Dialer(identity.clone()).part(Part::Gateway, args.install.gateway_host());
         let cluster = Cluster::watch(kubernetes, args.install, tasks).await;
-        let secrets = cluster.watch_too(Config::default().fields(SECRET_SELECTOR), tasks).await;
+        let secrets = cluster.watch_in_sandbox_namespaces(Config::default().fields(SECRET_SELECTOR), tasks).await;
         let egress = Arc::new(Self {
             secrets,
             upstream: Upstream::new(args.upstream)?,
             certificates: LeafCertificates::new(identity.clone()),
             usage: UsageTracker::new(args.max_connections),
-            audit: AuditSender::start(StorageServiceClient::new(gateway), tasks),
+            audit: AuditSender::start(link::RecordSink(StorageServiceClient::new(gateway)), tasks),
             flows: TaskTracker::new(),
             closing: CancellationToken::new(),
             cluster,
@@ -133,7 +133,7 @@ impl Egress {
         egress.serve(DNS_PORT, tasks, dns::serve_tcp).await?;
         tasks.spawn(dns::serve_udp(egress.clone(), dns::bind().await?));
         let routes = Routes::new(EgressServiceServer::new(egress.usage.clone()));
-        link::serve_parts(identity, routes, tasks).await?;
+        link::serve_internal(identity, routes, tasks).await?;
         Ok(egress)
     }
 
@@ -148,7 +148,7 @@ impl Egress {
         F: Future<Output = ()> + Send + 'static,
     {
         let egress = self.clone();
-        let listener = transport::unpaced(listen(port).await?);
+        let listener = transport::without_bbr(listen(port).await?);
         tasks.spawn(async move {
             loop {
                 let tcp = transport::accept(&listener).await;

@@ -51,7 +51,7 @@ impl Egress {
     /// neither counts until Kubernetes has settled which is right.
     pub fn pod_at(&self, address: IpAddr) -> Option<Arc<SandboxPod>> {
         let mut pods = self.cluster.pods.find(&SandboxPod::at(address));
-        pods.retain(|pod| !pod.is_leaving());
+        pods.retain(|pod| !pod.is_terminating_or_ended());
         if pods.len() == 1 { pods.pop() } else { None }
     }
 

@@ -56,15 +56,15 @@ pub async fn serve(
 ) -> anyhow::Result<JoinHandle<Result<(), tonic::transport::Error>>> {
     let Started { services, background, kubernetes, dialer } = started;
     let storage = StorageServiceServer::new(Grpc(services.storage.clone())).max_decoding_message_size(4 * MAX_REQUEST);
-    link::serve_parts(dialer.0.clone(), Routes::new(storage), tasks).await?;
+    link::serve_internal(dialer.0.clone(), Routes::new(storage), tasks).await?;
 
     let certificate: Arc<Cache<ServingCertificate>> =
         cluster::watch(Cache::named(kubernetes, &args.core.install.namespace, &args.serving_secret), tasks).await;
     tracing::info!(secret = args.serving_secret, "waiting for a certificate");
     certificate.first().await;
     let clients = transport::accept_tls(listen(GATEWAY_PORT).await?, move |tcp| {
-        if tcp.peer_addr().is_ok_and(|peer| ranges::is_near(peer.ip())) {
-            transport::unpaced(tcp);
+        if tcp.peer_addr().is_ok_and(|peer| ranges::is_private(peer.ip())) {
+            transport::without_bbr(tcp);
         }
         Some(certificate.only()?.0.clone())
     });

@@ -24,11 +24,11 @@ pub fn template(spec: &str) -> SandboxTemplate {
 }
 
 /// The entitlements of a new session with this spec, under a template whose spec is `offer`.
-pub fn terms(spec: &str, offer: &str) -> Entitlements {
-    terms_of(&session(spec, ""), offer)
+pub fn entitlements(spec: &str, offer: &str) -> Entitlements {
+    entitlements_of(&session(spec, ""), offer)
 }
 
-pub fn terms_of(session: &SandboxSession, offer: &str) -> Entitlements {
+pub fn entitlements_of(session: &SandboxSession, offer: &str) -> Entitlements {
     let tenant = from_yaml("{metadata: {name: t}, spec: {}}");
     Entitlements::new(session, Arc::new(tenant), Arc::new(template(offer)), &Protected::default())
 }

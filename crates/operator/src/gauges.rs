@@ -45,7 +45,8 @@ impl Gauges {
             metrics::SESSIONS.with_label_values(&[format!("{phase:?}")]).set(gauge_value(in_phase.count()));
         }
 
-        let warm = pods.iter().filter(|pod| pod.claim.is_none() && pod.is_usable() && !pod.is_faulty());
+        let warm =
+            pods.iter().filter(|pod| pod.claim.is_none() && pod.is_usable() && !pod.has_crashed_or_cannot_start());
         metrics::WARM_PODS.set(gauge_value(warm.count()));
         metrics::UNISOLATED_PODS.set(gauge_value(self.findings.count_unisolated(Instant::now())));
 

@@ -122,9 +122,9 @@ impl Caches {
     /// Returns once everything has been listed.
     async fn watch(kubernetes: Kubernetes, args: &Args, tasks: &mut JoinSet<()>) -> Self {
         let cluster = Cluster::watch(kubernetes, args.install.clone(), tasks).await;
-        let network_policies = cluster.watch_too(Config::default().labels(MANAGED), tasks).await;
-        let command_policies = cluster.watch_too(Config::default(), tasks).await;
-        let approvals = cluster.watch_too(Config::default(), tasks).await;
+        let network_policies = cluster.watch_in_sandbox_namespaces(Config::default().labels(MANAGED), tasks).await;
+        let command_policies = cluster.watch_in_sandbox_namespaces(Config::default(), tasks).await;
+        let approvals = cluster.watch_in_sandbox_namespaces(Config::default(), tasks).await;
         let proxies = cluster.watch_proxies(tasks).await;
         Self { cluster: Arc::new(cluster), network_policies, command_policies, approvals, proxies }
     }

@@ -45,7 +45,7 @@ use thimble_model::{install::secret, resources};
 use thimble_proto::{internal::storage_service_client::StorageServiceClient, transport::Part};
 use thimble_runtime::{
     cluster::{ApiError, Cache, Install, Kubernetes},
-    link::Dialer,
+    link::{Dialer, RecordSink},
     metrics,
     service::Service,
 };
@@ -86,7 +86,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     tasks.spawn(identity.clone().watch());
     let dialer = Dialer(identity);
     let storage = StorageServiceClient::new(dialer.part(Part::Gateway, args.install.gateway_host()));
-    let audit = AuditSender::start(storage.clone(), &mut tasks);
+    let audit = AuditSender::start(RecordSink(storage.clone()), &mut tasks);
     let clients = Clients { dialer, storage, audit };
     metrics::LEADER.set(0);
     service.set_ready();

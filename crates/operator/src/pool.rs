@@ -92,7 +92,7 @@ impl PoolReconciler {
         for _ in 0..missing {
             match self.cluster.pods.create(&key.0, &blueprint.warm_pod(template, &self.term)).await {
                 Ok(_) => {}
-                Err(error) if error.is_definite() => return Ok(Some(pod_rejection(&error))),
+                Err(error) if error.is_definite_failure() => return Ok(Some(pod_rejection(&error))),
                 Err(error) => {
                     // The pod may have been created after all. Give the watch time to show it before counting again.
                     tokio::time::sleep(RETRY).await;
@@ -117,7 +117,7 @@ impl PoolReconciler {
         let problem = problem.or_else(|| policy_problem(&self.command_policies, &key.0, &template.spec.policy));
         let old = template.status.clone().unwrap_or_default();
         let generation = template.metadata.generation;
-        let warm = pods.iter().filter(|pod| pod.is_usable() && !pod.is_faulty()).count();
+        let warm = pods.iter().filter(|pod| pod.is_usable() && !pod.has_crashed_or_cannot_start()).count();
         let status = SandboxTemplateStatus {
             warm: warm.try_into().ok(),
             observed_generation: generation,
@@ -165,7 +165,7 @@ fn surplus(
 /// The pod of a pool that a session should get, if any will do. One that is still starting is better than none, since
 /// it is further along than a new one would be.
 pub fn best_warm_pod(pool: impl Iterator<Item = Arc<SandboxPod>>, revision: &str) -> Option<Arc<SandboxPod>> {
-    pool.filter(|pod| pod.revision == revision && !pod.is_leaving() && !pod.is_faulty())
+    pool.filter(|pod| pod.revision == revision && !pod.is_terminating_or_ended() && !pod.has_crashed_or_cannot_start())
         .min_by_key(|pod| (!pod.is_usable(), pod.start_problem.is_some(), pod.created_at))
 }
 

@@ -88,7 +88,7 @@ impl Router {
         }
         let may_free_thread = is_gone || new_phase.is_some_and(|phase| phase != old.state().phase);
         if may_free_thread {
-            for session in self.cluster.sessions.find(&old.of_same_thread()) {
+            for session in self.cluster.sessions.find(&old.thread_index_term()) {
                 self.queues.sessions.add(Key::of(&session.metadata));
             }
         }
@@ -106,7 +106,7 @@ impl Router {
                 None => self.queues.pools.add_after(Key::new(&pod.namespace, &pod.template), REFILL_DELAY),
             }
         }
-        let frees_quota = change.new.is_none_or(SandboxPod::is_leaving);
+        let frees_quota = change.new.is_none_or(SandboxPod::is_terminating_or_ended);
         if frees_quota && let Some(claim) = change.old.and_then(|old| old.claim.as_ref()) {
             self.ledger.wake_waiting(&claim.account);
         }

@@ -43,7 +43,7 @@ fn has_unsaved_files(cluster: &Cluster, session: &SandboxSession) -> bool {
         return false;
     }
     let Some(pod) = cluster.pod_of(session) else { return false };
-    pod.inspection.is_some() && !pod.ended && !session.is_done_with_pod(&pod.uid)
+    pod.inspection.is_some() && !pod.ended && !session.has_final_save_of(&pod.uid)
 }
 
 fn unsaved_sessions(cluster: &Cluster) -> impl Iterator<Item = Arc<SandboxSession>> {

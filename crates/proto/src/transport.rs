@@ -63,7 +63,7 @@ impl Part {
     }
 
     /// Whether a chain, which the handshake has verified, is this part's.
-    pub fn holds(self, chain: &[CertificateDer<'_>]) -> bool {
+    pub fn matches_certificate(self, chain: &[CertificateDer<'_>]) -> bool {
         let Some(leaf) = chain.first() else { return false };
         let Ok(leaf) = ParsedCertificate::try_from(leaf) else { return false };
         let Ok(name) = ServerName::try_from(self.name()) else { return false };
@@ -110,7 +110,7 @@ pub fn server() -> tonic::transport::Server {
 }
 
 /// Gives a client the windows and frames that [`server`] has.
-pub fn tuned(endpoint: Endpoint) -> Endpoint {
+pub fn with_http2_settings(endpoint: Endpoint) -> Endpoint {
     endpoint
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
@@ -160,12 +160,12 @@ pub async fn accept(listener: &TcpListener) -> TcpStream {
 
 /// Connects, and gives the time that the handshake took. A new pod's first packets may be dropped, and TCP would wait a
 /// second to resend them, so this starts over with a new socket after a growing timeout. The caller sets the deadline.
-pub async fn connect_eagerly(address: SocketAddr) -> io::Result<(TcpStream, Duration)> {
+pub async fn connect_with_fast_retries(address: SocketAddr) -> io::Result<(TcpStream, Duration)> {
     let mut wait = Duration::from_millis(15);
     loop {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         let began = Instant::now();
-        if let Ok(tcp) = tokio::time::timeout(wait, unpaced(socket).connect(address)).await {
+        if let Ok(tcp) = tokio::time::timeout(wait, without_bbr(socket).connect(address)).await {
             return Ok((tcp?, began.elapsed()));
         }
         wait += wait / 8;
@@ -181,7 +181,7 @@ pub async fn listen(port: u16) -> io::Result<TcpListener> {
 
 /// Turns off BBR congestion control, for a socket whose peers are in or near the cluster. BBR paces each packet by a
 /// timer, which is meant for long paths and halves the rate on short ones.
-pub fn unpaced<T: AsFd>(socket: T) -> T {
+pub fn without_bbr<T: AsFd>(socket: T) -> T {
     #[cfg(target_os = "linux")]
     {
         let options = SockRef::from(&socket);

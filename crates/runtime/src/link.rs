@@ -21,6 +21,7 @@ use rustls::{
 use thimble_model::names::sha256;
 use thimble_proto::{
     Reason, Socket,
+    internal::{RecordRequest, storage_service_client::StorageServiceClient},
     pod::DAEMON_PORT,
     transport::{self, Part, TLS_BUFFER},
 };
@@ -86,7 +87,7 @@ impl Dialer {
             async move {
                 let config = config?;
                 let address = tokio::net::lookup_host(address).await?.next().ok_or(io::ErrorKind::NotFound)?;
-                let (tcp, _) = transport::connect_eagerly(address).await?;
+                let (tcp, _) = transport::connect_with_fast_retries(address).await?;
                 tcp.set_nodelay(true)?;
                 let name = ServerName::try_from(name).map_err(io::Error::other)?;
                 let enlarge_buffer = |tls: &mut ClientConnection| tls.set_buffer_limit(TLS_BUFFER);
@@ -94,7 +95,7 @@ impl Dialer {
             }
         });
         // Pings go out only while a call is open, so an idle daemon is never woken.
-        transport::tuned(Endpoint::from_static("http://thimble.internal"))
+        transport::with_http2_settings(Endpoint::from_static("http://thimble.internal"))
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(Duration::from_secs(10))
             .keep_alive_timeout(Duration::from_secs(20))
@@ -102,13 +103,24 @@ impl Dialer {
     }
 }
 
+/// A connection to a gateway, which takes the audit records of the other parts.
+pub struct RecordSink(pub StorageServiceClient<Channel>);
+
+impl RecordSink {
+    /// Each record is a line of JSON. The gateway takes all of them or none.
+    pub async fn deliver(&mut self, records: Vec<String>) -> Result<(), String> {
+        let outcome = self.0.record(RecordRequest { records }).await;
+        outcome.map(drop).map_err(|status| status.message().to_owned())
+    }
+}
+
 /// Serves the other parts, for as long as `tasks` lives. Each call must [`require`] the part that it is for.
-pub async fn serve_parts(
+pub async fn serve_internal(
     identity: Arc<Cache<Identity>>,
     routes: Routes,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<()> {
-    let listener = transport::unpaced(listen(INTERNAL_PORT).await?);
+    let listener = transport::without_bbr(listen(INTERNAL_PORT).await?);
     let connections = transport::accept_tls(listener, move |_| Some(identity.only()?.server.clone()));
     let server = transport::server().add_routes(routes).serve_with_incoming(connections);
     tasks.spawn(server.map(|outcome| tracing::error!(?outcome, "the internal server ended")));
@@ -117,7 +129,7 @@ pub async fn serve_parts(
 
 /// Refuses a call unless its client certificate is that of `part`.
 pub fn require<T>(request: &tonic::Request<T>, part: Part) -> tonic::Result<()> {
-    let is_from_part = request.peer_certs().is_some_and(|chain| part.holds(&chain));
+    let is_from_part = request.peer_certs().is_some_and(|chain| part.matches_certificate(&chain));
     if is_from_part {
         Ok(())
     } else {

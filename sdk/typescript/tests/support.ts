@@ -9,7 +9,7 @@ import { Client, type Sandbox, ThimbleError } from "thimble";
 
 export function setting(name: string): string {
   const value = process.env[name];
-  assert(value, `${name} is not set. These tests are run by tests/test_sdk_typescript.py.`);
+  assert(value, `${name} is not set. These tests are run by tests/clients/test_sdk_typescript.py.`);
   return value;
 }
 

@@ -17,8 +17,9 @@ impl Catalog {
     pub fn untold_events(&self, pod: &SandboxPod) -> Vec<String> {
         let Some(claim) = &pod.claim else { return Vec::new() };
         let events = claim.notices();
-        let was_told = || self.cluster.session(&claim.session_uid).is_some_and(|session| session.was_told(&pod.uid));
-        if events.is_empty() || was_told() { Vec::new() } else { events }
+        let notices_were_delivered =
+            || self.cluster.session(&claim.session_uid).is_some_and(|session| session.notices_were_delivered(&pod.uid));
+        if events.is_empty() || notices_were_delivered() { Vec::new() } else { events }
     }
 
     /// The same, for a reply that is certain to show them. Otherwise the session's next pod would repeat them.

@@ -94,7 +94,7 @@ impl Catalog {
                 && cluster.pod_of(session).is_none()
                 && cluster.pods.find(&term).iter().filter(holds_place).count() >= most as usize
         };
-        most.filter(is_full).map_or(Ok(()), |most| Err(Quota::no_room(tenant, "quota", "sessions", most)))
+        most.filter(is_full).map_or(Ok(()), |most| Err(Quota::exceeded_problem(tenant, "quota", "sessions", most)))
     }
 
     async fn wake(&self, session: &SandboxSession) -> Result<()> {

@@ -229,7 +229,8 @@ impl Receipt {
             ));
         }
         let find_cause = || {
-            let same_pod = cluster.pods.get(&pod.key()).filter(|now| now.uid == pod.uid && !now.is_leaving());
+            let same_pod =
+                cluster.pods.get(&pod.key()).filter(|now| now.uid == pod.uid && !now.is_terminating_or_ended());
             match same_pod {
                 None if cluster.session(session.id()).is_none() => Some("its session was closed".to_owned()),
                 None => Some("its pod was lost or deleted".to_owned()),

@@ -55,7 +55,7 @@ impl Audit {
         let slot = self.brakes.occupy_watch(&member)?;
         let buffers = member.caller.buffers.clone();
         let mut follower = self.trail.follow(query);
-        follower.look().await.map_err(unavailable)?;
+        follower.poll().await.map_err(unavailable)?;
         let call = Follow { service: self.clone(), member, follower, _slot: slot };
         let segments = stream::try_unfold(call, async |mut call| Ok::<_, Refusal>(Some((call.next().await?, call))));
         let records = segments.map_ok(move |entries| {
@@ -124,7 +124,7 @@ impl Follow {
             }
             let never = std::future::pending::<()>();
             self.member = self.service.admission.wait_and_reauthorize(&self.member, Role::Auditor, never).await?;
-            self.follower.look().await.map_err(unavailable)?;
+            self.follower.poll().await.map_err(unavailable)?;
         }
     }
 }

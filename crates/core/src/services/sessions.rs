@@ -176,7 +176,7 @@ impl Sessions {
         let message = format!("Slot {slot} was {}.", if value.is_empty() { "cleared" } else { "set" });
         self.spool.record(member.attribute(Record::lifecycle(&session, "credential", &message))).await?;
 
-        let name = session.child_name();
+        let name = session.owned_object_name();
         let data = if value.is_empty() { json!({}) } else { json!({&*slot: k8s_openapi::ByteString(value.into())}) };
         let metadata = json!({"name": name, "ownerReferences": owned_by(&*session)});
         let secret = Patch::Apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}));

@@ -65,7 +65,7 @@ impl Storage {
             reply.archive = archives::new_id();
             let path = archives::of_session(&claim.tenant, session.id()).join(reply.archive.as_str());
             // A pod that stays keeps what cannot be saved. From one that is going, most is better than nothing.
-            let must_be_whole = request.freeze.is_some() && !pod.is_leaving();
+            let must_be_whole = request.freeze.is_some() && !pod.is_terminating_or_ended();
             let manifest =
                 self.archives.save_archive(&daemon, claim, &path, (&session.spec.thread, ""), must_be_whole).await?;
             reply.left_out = manifest.left_out.join(", ");

@@ -54,7 +54,7 @@ impl Tenants {
         for round in 1.. {
             sessions += self.end_sessions(tenant).await?;
             // What other parts and replicas have to record of those endings is dropped rather than waited for.
-            self.trail.refuse_until(tenant, Timestamp::now() + LAST_RECORDS).await.map_err(unavailable)?;
+            self.trail.mark_purged_until(tenant, Timestamp::now() + LAST_RECORDS).await.map_err(unavailable)?;
             sleep(LAST_RECORDS).await;
             let sessions_left = cluster.sessions.count(&SandboxSession::of_tenant(tenant));
             let pods_left = cluster.pods.count(&SandboxPod::of_tenant(tenant));

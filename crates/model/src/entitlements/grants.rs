@@ -172,7 +172,7 @@ fn within<T: Clone>(asked: &[T], offered: &[T], covers: impl Fn(&T, &T) -> bool)
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::terms;
+    use crate::testing::entitlements;
 
     const OFFER: &str = "
         egress: [{hosts: [packages.test]}],
@@ -183,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_rule_must_lie_within_one_of_the_template() {
-        let granted = |rule: &str| terms(&format!("egress: [{rule}]"), OFFER).refused.is_none();
+        let granted = |rule: &str| entitlements(&format!("egress: [{rule}]"), OFFER).refused.is_none();
         for rule in [
             "{hosts: [Packages.Test], ports: [443]}",
             "{cidrs: [203.0.113.0/24], ports: [5432], names: [a.db.test]}",
@@ -209,7 +209,7 @@ mod tests {
 
     #[test]
     fn a_rule_inherits_the_conditions_of_the_one_that_covers_it() {
-        let [grant] = &terms("egress: [{hosts: [a.git.test]}]", OFFER).grants[..] else { panic!() };
+        let [grant] = &entitlements("egress: [{hosts: [a.git.test]}]", OFFER).grants[..] else { panic!() };
         assert_eq!(grant.ports, [80, 443]);
         assert!(grant.credential.is_some());
         let requests = [("GET", "/org/x"), ("POST", "/org/x"), ("GET", "/other")];
@@ -218,7 +218,7 @@ mod tests {
 
     #[test]
     fn omitted_means_the_templates_and_empty_means_none() {
-        assert_eq!(terms("", OFFER).grants.len(), 1);
-        assert_eq!(terms("egress: []", OFFER).grants.len(), 0);
+        assert_eq!(entitlements("", OFFER).grants.len(), 1);
+        assert_eq!(entitlements("egress: []", OFFER).grants.len(), 0);
     }
 }

@@ -210,12 +210,13 @@ pub fn expiry(session: &SandboxSession, template: Option<&SandboxTemplateSpec>) 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{session, template, terms, terms_of};
+    use crate::testing::{entitlements, entitlements_of, session, template};
 
     #[test]
     fn where_the_files_live_is_settled_when_the_session_starts() {
         let on_volume = |status| {
-            ["", "workspace: {volumeClaim: {}}"].map(|offer| terms_of(&session("", status), offer).volume.is_some())
+            ["", "workspace: {volumeClaim: {}}"]
+                .map(|offer| entitlements_of(&session("", status), offer).volume.is_some())
         };
         assert_eq!(on_volume(""), [false, true]);
         assert_eq!(on_volume("incarnation: i"), [false, false]);
@@ -224,7 +225,7 @@ mod tests {
 
     #[test]
     fn a_session_gets_no_more_than_its_template_allows() {
-        let refusal = |spec, offer| terms(spec, offer).refused.map(|problem| problem.message);
+        let refusal = |spec, offer| entitlements(spec, offer).refused.map(|problem| problem.message);
         assert_eq!(refusal("resources: {cpu: 500m}, ttl: 30d", ""), None);
         assert_eq!(refusal("resources: {cpu: 4}", "maxResources: {cpu: 4}"), None);
         assert_eq!(

@@ -33,7 +33,7 @@ pub fn may_dial(address: IpAddr, granted: impl IntoIterator<Item = IpNet>, clust
 }
 
 /// Whether a client of the gateway is likely to be on a nearby network, which is assumed of any private address.
-pub fn is_near(address: IpAddr) -> bool {
+pub fn is_private(address: IpAddr) -> bool {
     !may_dial(address, [], &[])
 }
 

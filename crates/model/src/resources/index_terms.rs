@@ -8,7 +8,7 @@ impl SandboxSession {
         format!("thread {namespace} {tenant} {thread}")
     }
 
-    pub fn of_same_thread(&self) -> String {
+    pub fn thread_index_term(&self) -> String {
         Self::of_thread(self.namespace_name(), &self.spec.tenant, &self.spec.thread)
     }
 

@@ -187,7 +187,7 @@ impl SandboxSession {
     }
 
     /// The name of the Secret that holds its credential slots, and of its NetworkPolicy and volume claim.
-    pub fn child_name(&self) -> String {
+    pub fn owned_object_name(&self) -> String {
         format!("session-{}", self.id())
     }
 
@@ -204,12 +204,12 @@ impl SandboxSession {
     }
 
     /// Whether this pod's files have been saved for the last time.
-    pub fn is_done_with_pod(&self, pod_uid: &str) -> bool {
+    pub fn has_final_save_of(&self, pod_uid: &str) -> bool {
         self.final_save().is_some_and(|saved| saved.pod_uid == pod_uid)
     }
 
     /// Whether the agent has been given the notices of this pod.
-    pub fn was_told(&self, pod_uid: &str) -> bool {
+    pub fn notices_were_delivered(&self, pod_uid: &str) -> bool {
         self.annotations().get(Self::TOLD).is_some_and(|told| told == pod_uid)
     }
 

@@ -161,7 +161,7 @@ pub struct SandboxTenantStatus {
 }
 
 impl Quota {
-    pub fn no_room(tenant: &str, field: &str, name: &str, limit: impl std::fmt::Display) -> Problem {
+    pub fn exceeded_problem(tenant: &str, field: &str, name: &str, limit: impl std::fmt::Display) -> Problem {
         Cause::QuotaExceeded.because(format!(
             "Tenant {tenant} has no room within its {field} ({name}: {limit}). Close a session, or wait for one to end."
         ))

@@ -30,7 +30,7 @@ struct NamedQuota<'a> {
 impl<V: ClusterView> Candidate<'_, V> {
     /// A thread has one active session.
     pub fn check_thread(&self) -> Result<(), Problem> {
-        let same_thread = self.cluster.find_sessions(&self.session.of_same_thread());
+        let same_thread = self.cluster.find_sessions(&self.session.thread_index_term());
         let holder = same_thread.iter().find(|other| other.id() != self.session.id() && self.is_active(other));
         let Some(holder) = holder else { return Ok(()) };
         let Key(_, name) = Key::of(&holder.metadata);
@@ -124,7 +124,7 @@ impl NamedQuota<'_> {
     }
 
     fn refusal(&self, resource: &str, limit: impl std::fmt::Display) -> Problem {
-        Quota::no_room(self.owner, self.field, resource, limit)
+        Quota::exceeded_problem(self.owner, self.field, resource, limit)
     }
 }
 
@@ -138,7 +138,9 @@ pub fn counted_claims<'a>(
         let session = cluster.find_sessions(&SandboxSession::with_uid(&claim.session_uid)).pop();
         session.is_some_and(|session| cluster.is_live(&session) && !session.is_suspended())
     };
-    pods.iter().filter_map(move |pod| pod.claim.as_ref().filter(|claim| !pod.is_leaving() || needs_another_pod(claim)))
+    pods.iter().filter_map(move |pod| {
+        pod.claim.as_ref().filter(|claim| !pod.is_terminating_or_ended() || needs_another_pod(claim))
+    })
 }
 
 /// What a set of claims uses together.

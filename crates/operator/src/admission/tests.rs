@@ -152,8 +152,8 @@ impl ClusterView for FakeCluster {
 
 #[test]
 fn each_limit_refuses_the_first_session_that_would_exceed_it() {
-    let own = |resource, limit| Some(Quota::no_room("a", "quota", resource, limit));
-    let total = |resource, limit| Some(Quota::no_room("acme", "totalQuota", resource, limit));
+    let own = |resource, limit| Some(Quota::exceeded_problem("a", "quota", resource, limit));
+    let total = |resource, limit| Some(Quota::exceeded_problem("acme", "totalQuota", resource, limit));
     for (tenant_spec, tenant_of_other, expected) in [
         ("quota: {sessions: 2, threads: 2, cpu: 2, memory: 4Gi, disk: 20Gi, storage: 20Gi}", "a", None),
         ("quota: {sessions: 1}", "a", own("sessions", "1")),

@@ -45,7 +45,7 @@ pub fn session_policy(session: &SandboxSession, grants: &[Grant], protected: &Pr
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
         "metadata": {
-            "name": session.child_name(),
+            "name": session.owned_object_name(),
             "labels": {MANAGED: "true", label::SESSION: session.name_any()},
             "ownerReferences": owned_by(session),
         },

@@ -112,7 +112,7 @@ impl Blueprint {
         pod["metadata"]["ownerReferences"] = json!(owned_by(session));
         for volume in pod["spec"]["volumes"].as_array_mut().into_iter().flatten() {
             if volume["name"] == "thimble-volume" {
-                volume["persistentVolumeClaim"]["claimName"] = json!(session.child_name());
+                volume["persistentVolumeClaim"]["claimName"] = json!(session.owned_object_name());
             }
         }
         pod
@@ -168,7 +168,7 @@ pub fn volume_claim(session: &SandboxSession, claim: &VolumeClaim, size: Size) -
         "apiVersion": "v1",
         "kind": "PersistentVolumeClaim",
         "metadata": {
-            "name": session.child_name(),
+            "name": session.owned_object_name(),
             "ownerReferences": owned_by(session),
             "annotations": {MADE_AFTER_POD: session.state().pod_uid.as_deref().unwrap_or_default()},
         },

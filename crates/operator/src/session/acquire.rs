@@ -98,7 +98,7 @@ impl PodAcquirer {
                 pass.requeue_within(RETRY_AFTER_CONFLICT);
                 Ok(Acquisition::UnderWay)
             }
-            Err(error) if error.is_definite() => {
+            Err(error) if error.is_definite_failure() => {
                 self.ledger.release(session.id());
                 self.ledger.wake_waiting(&reservation.claim.account);
                 pass.requeue_within(RETRY_AFTER_REJECTION);
@@ -116,7 +116,7 @@ impl PodAcquirer {
         }
         let kubernetes = &self.cluster.kubernetes;
         let api = Api::<PersistentVolumeClaim>::namespaced(kubernetes.client().clone(), session.namespace_name());
-        let Some(volume) = kubernetes.call(api.get_metadata_opt(&session.child_name())).await? else {
+        let Some(volume) = kubernetes.call(api.get_metadata_opt(&session.owned_object_name())).await? else {
             return Ok(Volume::Lost);
         };
         if volume.metadata.deletion_timestamp.is_some() {

@@ -118,7 +118,7 @@ fn why_pod_ended(history: History<'_>) -> &str {
 /// never the one about the latest loss.
 fn undelivered_notices(session: &SandboxSession) -> Vec<String> {
     let status = session.state();
-    if status.pod_uid.as_ref().is_none_or(|pod| session.was_told(pod)) {
+    if status.pod_uid.as_ref().is_none_or(|pod| session.notices_were_delivered(pod)) {
         return Vec::new();
     }
     let mut notices = status.notices.clone().unwrap_or_default();
@@ -132,7 +132,7 @@ fn undelivered_notices(session: &SandboxSession) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use thimble_model::testing::{session, terms_of};
+    use thimble_model::testing::{entitlements_of, session};
 
     use super::*;
     use crate::testing::saved;
@@ -141,7 +141,7 @@ mod tests {
     const ON_VOLUME: &str = "incarnation: old, podUid: p, durable: true";
 
     fn claim(session: &SandboxSession, template_spec: &str, history: History<'_>) -> Claim {
-        next(session, &terms_of(session, template_spec), Size::default(), "new".into(), history)
+        next(session, &entitlements_of(session, template_spec), Size::default(), "new".into(), history)
     }
 
     #[test]

@@ -26,7 +26,7 @@ impl EgressWriter {
         let session = &pass.session;
         let grants = self.current_grants(pass).unwrap_or_default();
         let wanted = manifests::session_policy(session, &grants, &self.cluster.protected);
-        let key = Key::new(session.namespace_name(), &session.child_name());
+        let key = Key::new(session.namespace_name(), &session.owned_object_name());
         match ensure_policy(&self.network_policies, &key, wanted).await {
             Ok(()) => Ok(None),
             Err(error) if error.code() == Some(422) => {

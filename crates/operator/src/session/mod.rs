@@ -180,7 +180,7 @@ impl SessionReconciler {
     {
         let kubernetes = &self.cluster.kubernetes;
         let api = Api::<K>::namespaced(kubernetes.client().clone(), session.namespace_name());
-        ignore_not_found(kubernetes.call(api.delete(&session.child_name(), &DeleteParams::default())).await)
+        ignore_not_found(kubernetes.call(api.delete(&session.owned_object_name(), &DeleteParams::default())).await)
     }
 }
 

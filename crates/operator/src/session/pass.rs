@@ -38,7 +38,7 @@ impl Pass<'_> {
         let Some(pod) = pod else { return };
         let Some(claim) = &pod.claim else { return };
         self.status.template = Some(pod.template.clone());
-        if pod.is_leaving()
+        if pod.is_terminating_or_ended()
             && let Some(message) = &pod.end_message
         {
             self.with_memory(|memory| memory.pod_end_message = Some(message.clone()));

@@ -29,14 +29,14 @@ pub fn plan(session: &SandboxSession, pod: Option<&SandboxPod>, expires_at: Time
     let Some(pod) = pod else {
         return if session.is_suspended() { Step::Wait(suspended()) } else { Step::Acquire };
     };
-    let has_final_save = session.is_done_with_pod(&pod.uid);
+    let has_final_save = session.has_final_save_of(&pod.uid);
     // No command can have run in a pod that was never inspected, so it has nothing to save.
     let is_unused = pod.inspection.is_none();
     if needs_evacuation(session, pod) {
         Step::Evacuate
     } else if session.is_suspended() && (has_final_save || is_unused) {
         Step::Release(suspended())
-    } else if has_final_save || pod.is_leaving() {
+    } else if has_final_save || pod.is_terminating_or_ended() {
         Step::Release(Cause::Starting.because(format!("Waiting for pod {} to end.", pod.name)))
     } else if pod.is_usable() {
         Step::Serve
@@ -49,7 +49,7 @@ pub fn plan(session: &SandboxSession, pod: Option<&SandboxPod>, expires_at: Time
 
 /// Whether the pod is being deleted while it has unsaved files, and its daemon is still there to save them.
 pub fn needs_evacuation(session: &SandboxSession, pod: &SandboxPod) -> bool {
-    pod.deleted_at.is_some() && !pod.ended && pod.daemon().is_some() && !session.is_done_with_pod(&pod.uid)
+    pod.deleted_at.is_some() && !pod.ended && pod.daemon().is_some() && !session.has_final_save_of(&pod.uid)
 }
 
 #[cfg(test)]
@@ -91,15 +91,15 @@ mod tests {
 
     #[test]
     fn a_session_gets_a_pod_unless_it_is_suspended_and_waits_until_that_is_usable() {
-        let no_room = Cause::Unschedulable.because("No room.");
+        let exceeded_problem = Cause::Unschedulable.because("No room.");
         let restarted = SandboxPod { restarts: 1, ..usable_pod("p") };
-        let unschedulable = SandboxPod { start_problem: Some(no_room.clone()), ..SandboxPod::default() };
+        let unschedulable = SandboxPod { start_problem: Some(exceeded_problem.clone()), ..SandboxPod::default() };
         for (spec, status, pod, expected) in [
             ("", String::new(), None, Step::Acquire),
             ("", saved("Request", "p"), None, Step::Acquire),
             ("", saved("Idle", "p"), None, Step::Wait(suspended())),
             (SUSPEND, String::new(), None, Step::Wait(suspended())),
-            ("", String::new(), Some(&unschedulable), Step::Wait(no_room)),
+            ("", String::new(), Some(&unschedulable), Step::Wait(exceeded_problem)),
             ("", String::new(), Some(&restarted), Step::Wait(Cause::Starting.because("Pod p is starting."))),
         ] {
             assert_eq!(plan(&session(spec, &status), pod, Timestamp::MAX, Timestamp::MIN), expected, "{spec} {status}");

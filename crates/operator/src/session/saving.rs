@@ -215,7 +215,7 @@ impl Saver {
         pass.save_problem = Some(Cause::SaveFailed.because(failure));
         let is_urgent = pass.status.suspending.is_some()
             || pass.session.spec.suspended
-            || self.cluster.pod_of(&pass.session).is_some_and(|pod| pod.is_leaving());
+            || self.cluster.pod_of(&pass.session).is_some_and(|pod| pod.is_terminating_or_ended());
         let delay = pass.with_memory(|memory| {
             let retry = Retry::after_failure(memory.retry, is_urgent, Instant::now());
             memory.retry = Some(retry);
@@ -232,7 +232,7 @@ impl Saver {
 
     /// Returns once the pod is being deleted, has ended or is gone.
     async fn wait_for_eviction(&self, pod: &SandboxPod) {
-        while self.cluster.pods.get(&pod.key()).is_some_and(|current| !current.is_leaving()) {
+        while self.cluster.pods.get(&pod.key()).is_some_and(|current| !current.is_terminating_or_ended()) {
             sleep(POLL_INTERVAL).await;
         }
     }

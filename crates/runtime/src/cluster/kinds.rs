@@ -32,7 +32,7 @@ impl<'a> Change<'a, SandboxSession> {
 
 impl Cached for SandboxSession {
     type Source = Self;
-    const OUTLIVES_BAD_EDIT: bool = true;
+    const KEEPS_LAST_READABLE: bool = true;
 
     fn read(source: Self::Source) -> Result<Self, String> {
         Ok(source)
@@ -48,7 +48,7 @@ impl Cached for SandboxSession {
     }
 
     fn index(&self) -> Vec<String> {
-        vec![self.of_same_thread(), Self::of_tenant(&self.spec.tenant), Self::with_uid(self.id())]
+        vec![self.thread_index_term(), Self::of_tenant(&self.spec.tenant), Self::with_uid(self.id())]
     }
 }
 

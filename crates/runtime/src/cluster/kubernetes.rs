@@ -24,7 +24,7 @@ pub enum ApiError {
     #[error("the object cannot be read: {0}")]
     Unreadable(String),
     #[error("this operator no longer leads")]
-    Deposed,
+    LeaseExpired,
 }
 
 impl ApiError {
@@ -42,7 +42,7 @@ impl ApiError {
     }
 
     /// Whether the write certainly did not happen.
-    pub fn is_definite(&self) -> bool {
+    pub fn is_definite_failure(&self) -> bool {
         self.code().is_some_and(|code| code < 500)
     }
 }
@@ -98,7 +98,7 @@ impl Kubernetes {
         Self { client, subscribers: Arc::default(), deadline: None }
     }
 
-    /// A connection whose calls fail with [`ApiError::Deposed`] once the deadline has passed.
+    /// A connection whose calls fail with [`ApiError::LeaseExpired`] once the deadline has passed.
     #[must_use]
     pub fn until_deadline(&self, deadline: watch::Receiver<Instant>) -> Self {
         Self { deadline: Some(deadline), ..self.clone() }
@@ -114,7 +114,7 @@ impl Kubernetes {
 
     pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
         if self.deadline.as_ref().is_some_and(|deadline| *deadline.borrow() <= Instant::now()) {
-            return Err(ApiError::Deposed);
+            return Err(ApiError::LeaseExpired);
         }
         match tokio::time::timeout(TIMEOUT, call).await {
             Ok(outcome) => outcome.map_err(ApiError::from),

@@ -106,7 +106,11 @@ impl Cluster {
     }
 
     /// Starts watching another kind in the sandbox namespaces.
-    pub async fn watch_too<T: Cached>(&self, config: Config, tasks: &mut JoinSet<()>) -> Arc<Cache<T>> {
+    pub async fn watch_in_sandbox_namespaces<T: Cached>(
+        &self,
+        config: Config,
+        tasks: &mut JoinSet<()>,
+    ) -> Arc<Cache<T>> {
         watch(Cache::new(&self.kubernetes, &self.install.sandbox_namespaces, config), tasks).await
     }
 
@@ -238,7 +242,7 @@ impl Cluster {
 
     /// The session's pod, if commands can run in it.
     pub fn working_pod(&self, session: &SandboxSession) -> Option<Arc<SandboxPod>> {
-        self.pod_of(session).filter(|pod| pod.is_usable() && !session.is_done_with_pod(&pod.uid))
+        self.pod_of(session).filter(|pod| pod.is_usable() && !session.has_final_save_of(&pod.uid))
     }
 
     /// A session has one pod. Only an operator that had lost its lease can have made a second, which is never
@@ -246,7 +250,7 @@ impl Cluster {
     pub fn pod_of(&self, session: &SandboxSession) -> Option<Arc<SandboxPod>> {
         let claimed = self.pods.find(&SandboxPod::of_session(session.id()));
         let pods = claimed.into_iter().filter(|pod| pod.namespace == session.namespace_name());
-        pods.min_by_key(|pod| (pod.inspection.is_none(), pod.is_leaving(), pod.created_at))
+        pods.min_by_key(|pod| (pod.inspection.is_none(), pod.is_terminating_or_ended(), pod.created_at))
     }
 }
 

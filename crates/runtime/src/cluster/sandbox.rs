@@ -110,7 +110,7 @@ impl SandboxPod {
     }
 
     /// Whether it has ended or is being deleted.
-    pub fn is_leaving(&self) -> bool {
+    pub fn is_terminating_or_ended(&self) -> bool {
         self.ended || self.deleted_at.is_some()
     }
 
@@ -122,11 +122,11 @@ impl SandboxPod {
     }
 
     pub fn is_usable(&self) -> bool {
-        !self.is_leaving() && self.daemon().is_some_and(|inspection| inspection.valid)
+        !self.is_terminating_or_ended() && self.daemon().is_some_and(|inspection| inspection.valid)
     }
 
     /// For a warm pod: it has crashed or cannot start, so a new pod is the better bet for a session.
-    pub fn is_faulty(&self) -> bool {
+    pub fn has_crashed_or_cannot_start(&self) -> bool {
         self.restarts > 0 || self.start_problem.as_ref().is_some_and(|problem| problem.cause != Cause::Unschedulable)
     }
 

@@ -43,7 +43,7 @@ impl Identity {
 
 impl Cached for Identity {
     type Source = Secret;
-    const OUTLIVES_BAD_EDIT: bool = true;
+    const KEEPS_LAST_READABLE: bool = true;
 
     fn read(secret: Secret) -> Result<Self, String> {
         Self::new(&secret.into()).map_err(|error| error.to_string())
@@ -64,7 +64,7 @@ impl ServingCertificate {
 
 impl Cached for ServingCertificate {
     type Source = Secret;
-    const OUTLIVES_BAD_EDIT: bool = true;
+    const KEEPS_LAST_READABLE: bool = true;
 
     fn read(secret: Secret) -> Result<Self, String> {
         let secret = SecretData::from(secret);

@@ -66,7 +66,7 @@ impl Trail {
 
 impl Follower {
     /// Looks for segments that have come since the last look.
-    pub async fn look(&mut self) -> store::Result<()> {
+    pub async fn poll(&mut self) -> store::Result<()> {
         let heads = self.current_heads().await?;
         if self.heads.as_ref() == Some(&heads) {
             return Ok(());

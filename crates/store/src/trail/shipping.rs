@@ -165,7 +165,7 @@ impl Trail {
     }
 
     /// Keeps out of the store the tenant's records up to this time, which other parts and replicas may still hold.
-    pub async fn refuse_until(&self, tenant: &str, until: Timestamp) -> store::Result<()> {
+    pub async fn mark_purged_until(&self, tenant: &str, until: Timestamp) -> store::Result<()> {
         self.store.client.put(&purge_marker_path(tenant), until.to_string().into()).await.map(drop)
     }
 

@@ -246,7 +246,7 @@ impl Spool {
     /// Packs a file for another gateway's spool to adopt. If shipping it `was_tried`, part of it may be in the store,
     /// so it keeps its writer and name, and shipping it again adds nothing. Otherwise its records join the adopter's
     /// chains, so that no chain is extended from two places.
-    pub async fn parcel(&self, batch: &Batch, was_tried: bool) -> io::Result<AdoptRequest> {
+    pub async fn pack_for_adoption(&self, batch: &Batch, was_tried: bool) -> io::Result<AdoptRequest> {
         let (writer, name) = if was_tried { self.identify(batch) } else { batch.origin().unwrap_or_default() };
         let lines = tokio::fs::read(self.path_of(batch)).await?;
         Ok(AdoptRequest { writer: writer.into(), name: name.into(), lines: lines.into() })

@@ -131,20 +131,20 @@ async fn a_spool_that_is_handed_on_twice_neither_loses_nor_repeats_a_record() {
         let third = Spool::open(&fixture.directory.path().join("third"), 1).unwrap();
         // The first file reaches the store, but its spool never learns that.
         fixture.spool.record(command("t", "1")).await.unwrap();
-        let tried = fixture.spool.parcel(&oldest_batch(&fixture.spool).await, true).await.unwrap();
+        let tried = fixture.spool.pack_for_adoption(&oldest_batch(&fixture.spool).await, true).await.unwrap();
         fixture.trail.ship(&fixture.spool).await.unwrap();
         if !head_was_written {
             fs::remove_file(&fixture.files("heads").await[0]).unwrap();
         }
         fixture.spool.record(command("t", "2")).await.unwrap();
         second.adopt(tried.clone()).await.unwrap();
-        let untried = fixture.spool.parcel(&oldest_batch(&fixture.spool).await, false).await.unwrap();
+        let untried = fixture.spool.pack_for_adoption(&oldest_batch(&fixture.spool).await, false).await.unwrap();
         second.adopt(untried).await.unwrap();
         second.note(command("t", "3"));
         second.close();
         assert!(second.adopt(tried).await.is_err());
         while let Some((batch, _)) = second.oldest().await.unwrap() {
-            third.adopt(second.parcel(&batch, false).await.unwrap()).await.unwrap();
+            third.adopt(second.pack_for_adoption(&batch, false).await.unwrap()).await.unwrap();
             second.remove(batch).await.unwrap();
         }
         fixture.trail.ship(&Spool::open(&fixture.directory.path().join("third"), 1).unwrap()).await.unwrap();
@@ -250,7 +250,7 @@ async fn records_from_before_a_purge_do_not_reach_the_store_after_it() {
     let late = command("t", "before");
     let mut new = command("t", "after");
     new.time += Duration::from_secs(1);
-    fixture.trail.refuse_until("demo", late.timestamp()).await.unwrap();
+    fixture.trail.mark_purged_until("demo", late.timestamp()).await.unwrap();
     fixture.spool.note(late.clone());
     fixture.trail.ship(&fixture.spool).await.unwrap();
     assert!(fixture.files("heads").await.is_empty());

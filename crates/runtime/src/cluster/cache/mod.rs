@@ -42,7 +42,7 @@ pub trait Cached: Sized + Send + Sync + 'static {
     type Source: Resource<DynamicType = (), Scope: Scope> + Clone + Debug + DeserializeOwned + Send + 'static;
 
     /// Whether an edit that cannot be read leaves the last version in force, rather than none.
-    const OUTLIVES_BAD_EDIT: bool = false;
+    const KEEPS_LAST_READABLE: bool = false;
 
     fn read(source: Self::Source) -> Result<Self, String>;
 

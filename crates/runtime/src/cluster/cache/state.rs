@@ -106,8 +106,10 @@ impl<T: Cached> State<T> {
                 Ok(object) => entry.object = Some(object.clone()),
                 Err(error) => {
                     entry.read_error = Some(error.clone());
-                    if T::OUTLIVES_BAD_EDIT {
-                        entry.object = self.entries.get(key).and_then(|known| known.object.clone());
+                    if T::KEEPS_LAST_READABLE {
+                        // An entry with another UID is of an object whose deletion the watch missed.
+                        let same_object = self.entries.get(key).filter(|known| known.uid == observation.uid);
+                        entry.object = same_object.and_then(|known| known.object.clone());
                     }
                 }
             }

@@ -20,14 +20,14 @@ const NAMESPACE: &str = "sandboxes";
 const NAME: &str = "only";
 
 /// A cached kind whose value is its UID and version, as in `a1`. It is indexed by its UID.
-struct Item<const OUTLIVES_BAD_EDIT: bool> {
+struct Item<const KEEPS_LAST_READABLE: bool> {
     uid: String,
     value: String,
 }
 
-impl<const OUTLIVES_BAD_EDIT: bool> Cached for Item<OUTLIVES_BAD_EDIT> {
+impl<const KEEPS_LAST_READABLE: bool> Cached for Item<KEEPS_LAST_READABLE> {
     type Source = ConfigMap;
-    const OUTLIVES_BAD_EDIT: bool = OUTLIVES_BAD_EDIT;
+    const KEEPS_LAST_READABLE: bool = KEEPS_LAST_READABLE;
 
     fn read(source: ConfigMap) -> Result<Self, String> {
         let mut data = source.data.unwrap_or_default();
@@ -100,7 +100,7 @@ enum Step {
 }
 
 /// Returns the state after the steps, and each update that listeners would have got, as in `a1>a2` or `a2>none`.
-fn play<const OUTLIVES_BAD_EDIT: bool>(steps: Vec<Step>) -> (State<Item<OUTLIVES_BAD_EDIT>>, String) {
+fn play<const KEEPS_LAST_READABLE: bool>(steps: Vec<Step>) -> (State<Item<KEEPS_LAST_READABLE>>, String) {
     let key = Key::new(NAMESPACE, NAME);
     let mut state = State::new();
     let mut updates = Vec::new();
@@ -130,14 +130,14 @@ fn play<const OUTLIVES_BAD_EDIT: bool>(steps: Vec<Step>) -> (State<Item<OUTLIVES
     (state, updates.join(" "))
 }
 
-fn describe<const OUTLIVES_BAD_EDIT: bool>(update: &Update<Item<OUTLIVES_BAD_EDIT>>) -> String {
+fn describe<const KEEPS_LAST_READABLE: bool>(update: &Update<Item<KEEPS_LAST_READABLE>>) -> String {
     let old = update.old.as_ref().map_or("none", |item| item.value.as_str());
     let new = update.new.as_ref().map_or("none", |item| item.value.as_str());
     format!("{old}>{new}")
 }
 
 /// What readers get in the end: the value, the read error, and whether a finalizer holds the name.
-fn visible<const OUTLIVES_BAD_EDIT: bool>(state: &State<Item<OUTLIVES_BAD_EDIT>>) -> (&str, Option<&str>, bool) {
+fn visible<const KEEPS_LAST_READABLE: bool>(state: &State<Item<KEEPS_LAST_READABLE>>) -> (&str, Option<&str>, bool) {
     let Some(entry) = state.entries.get(&Key::new(NAMESPACE, NAME)) else { return ("none", None, false) };
     let value = entry.object.as_ref().map_or("none", |item| item.value.as_str());
     (value, entry.read_error.as_deref(), entry.is_held)
@@ -311,6 +311,7 @@ fn an_unreadable_version_hides_the_last_good_one_unless_its_kind_outlives_bad_ed
         ("a stale good version", vec![Watched(invalid("a", 4)), Reply(object("a", 3))], "none", "a2", Some("invalid")),
         ("the watch's deletion", vec![Watched(invalid("a", 3)), WatchedDeletion(4)], "none", "none", None),
         ("our deletion", vec![Watched(invalid("a", 3)), DeleteSucceeded("a")], "none", "none", None),
+        ("a bad replacement", vec![ListBegan, Listed(invalid("b", 4))], "none", "none", Some("invalid")),
         ("a bad new object", vec![WatchedDeletion(3), Watched(invalid("b", 4))], "none", "none", Some("invalid")),
     ];
     for (name, later_steps, value, outliving_value, error) in cases {
