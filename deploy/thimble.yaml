@@ -580,7 +580,7 @@ spec:
         - name: thimble
           image: "registry.example.com/thimble:0.1.0"
           imagePullPolicy: IfNotPresent
-          command: [/thimble]
+          command: [/thimble-server]
           resources: {"limits":{"memory":"1Gi"},"requests":{"cpu":"20m","memory":"64Mi"}}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -640,7 +640,7 @@ spec:
         - name: thimble
           image: "registry.example.com/thimble:0.1.0"
           imagePullPolicy: IfNotPresent
-          command: [/thimble]
+          command: [/thimble-server]
           resources: {"limits":{"memory":"2Gi"},"requests":{"cpu":"50m","memory":"128Mi"}}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -703,7 +703,7 @@ spec:
         - name: thimble
           image: "registry.example.com/thimble:0.1.0"
           imagePullPolicy: IfNotPresent
-          command: [/thimble]
+          command: [/thimble-server]
           resources: {"limits":{"memory":"1Gi"},"requests":{"cpu":"20m","memory":"64Mi"}}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:

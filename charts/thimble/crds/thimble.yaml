@@ -1,4 +1,4 @@
-# Generated from src/resources by `make generate`.
+# Generated from crates/model by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

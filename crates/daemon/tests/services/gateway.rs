@@ -16,6 +16,7 @@ use thimble_model::{
 };
 use thimble_proto::{
     internal::{Empty, daemon_service_client::DaemonServiceClient},
+    pod::UID_VARIABLE,
     transport::Part,
 };
 use thimble_runtime::{
@@ -88,6 +89,7 @@ impl Gateway {
         let daemon = Command::new("unshare")
             .args(["--mount", "--pid", "--kill-child", "sh", "-c", include_str!("daemon.sh"), "daemon.sh"])
             .args([env!("CARGO_BIN_EXE_thimbled"), &ca, directory.path().to_str().unwrap()])
+            .env(UID_VARIABLE, "pod")
             .stdin(Stdio::null())
             .kill_on_drop(true)
             .spawn()
