@@ -98,8 +98,9 @@ impl Archives {
             };
             // A session's new archive replaces its old one.
             let replaced = of_session(&claim.tenant, &claim.session_uid);
-            let (ignored, roots) =
-                if to.prefix_matches(&replaced) { (&replaced, &ROOTS[..]) } else { (to, &ROOTS[..2]) };
+            let is_snapshot = !to.prefix_matches(&replaced);
+            let ignored = if is_snapshot { to } else { &replaced };
+            let roots = if is_snapshot { &ROOTS[..2] } else { &ROOTS[..] };
             let _slot = self.transfers.wait_for_slot(&claim.tenant).await;
             let mut room = self.storage_room(&claim.tenant, ignored, 0).await?;
             for &(root, name) in roots {

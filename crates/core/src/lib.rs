@@ -23,5 +23,5 @@ mod transfers;
 pub use self::{
     auth::{Authenticator, Caller},
     buffers::{Buffers, CallBuffers, Connection, Held},
-    start::{Background, Config, Services, start},
+    start::{Background, Config, Core, Services, start},
 };

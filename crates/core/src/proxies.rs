@@ -12,7 +12,7 @@ use thimble_proto::{
 };
 use thimble_runtime::{
     cluster::{Cache, ReadyPods},
-    link::Dialer,
+    link::PartDialer,
 };
 use tonic::transport::Channel;
 
@@ -20,12 +20,12 @@ const MAX_HOSTS: usize = 32;
 
 pub struct Proxies {
     ready: Arc<Cache<ReadyPods>>,
-    dialer: Dialer,
+    dialer: PartDialer,
     channels: Mutex<HashMap<IpAddr, Channel>>,
 }
 
 impl Proxies {
-    pub fn new(ready: Arc<Cache<ReadyPods>>, dialer: Dialer) -> Self {
+    pub fn new(ready: Arc<Cache<ReadyPods>>, dialer: PartDialer) -> Self {
         Self { ready, dialer, channels: Mutex::default() }
     }
 

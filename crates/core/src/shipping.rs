@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use thimble_proto::{internal::storage_service_client::StorageServiceClient, transport::Part};
-use thimble_runtime::link::Dialer;
+use thimble_runtime::link::PartDialer;
 use thimble_store::trail::{Spool, Trail};
 use tokio::{
     task::{AbortHandle, JoinSet},
@@ -19,7 +19,7 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Shipper {
     pub spool: Arc<Spool>,
     pub trail: Trail,
-    pub dialer: Dialer,
+    pub dialer: PartDialer,
     /// Resolves to every gateway that is ready.
     pub gateway_host: String,
     /// The spool is on the pod's own disk, and not on a volume that the next pod gets.

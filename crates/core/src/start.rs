@@ -34,7 +34,7 @@ use crate::{
     buffers::Buffers,
     catalog::Catalog,
     janitor::{self, Janitor},
-    pipeline::{Links, Pipeline},
+    pipeline::{Links, Pipeline, PrivateLinks},
     proxies::Proxies,
     sealing::Sealer,
     services::{Approvals, Audit, Commands, Files, Sessions, Snapshots, Storage, Tenants},
@@ -64,6 +64,13 @@ pub struct Config {
     memory_limit: Quantity,
 }
 
+pub struct Core {
+    pub services: Services,
+    /// It has no callers of its own, so serve it only to parts that have shown their certificate.
+    pub storage: Storage,
+    pub background: Background,
+}
+
 /// What a front chooses from. No service holds this, or another service.
 pub struct Services {
     pub authenticator: Arc<Authenticator>,
@@ -75,7 +82,6 @@ pub struct Services {
     pub snapshots: Snapshots,
     pub audit: Audit,
     pub tenants: Tenants,
-    pub storage: Storage,
 }
 
 /// The background work, and its orderly end.
@@ -99,7 +105,7 @@ pub async fn start(
     kubernetes: &Kubernetes,
     dialer: &Dialer,
     tasks: &mut JoinSet<()>,
-) -> anyhow::Result<(Services, Background)> {
+) -> anyhow::Result<Core> {
     let started_at = SystemTime::now();
     let keys: Arc<Cache<SecretData>> =
         cluster::watch(Cache::named(kubernetes, &config.install.namespace, secret::KEYS), tasks).await;
@@ -114,14 +120,14 @@ pub async fn start(
         approvals: cluster.watch_in_sandbox_namespaces(watcher::Config::default(), tasks).await,
         cluster: cluster.clone(),
     });
-    let proxies = Arc::new(Proxies::new(cluster.watch_proxies(tasks).await, dialer.clone()));
+    let proxies = Arc::new(Proxies::new(cluster.watch_proxies(tasks).await, dialer.parts_only()));
     let spool = Spool::open(&config.store.data_dir.join("spool"), config.spool_limit.whole());
     let spool = Arc::new(spool.context("cannot open the spool")?);
     let trail = Trail::new(store.clone(), audit_key, config.audit_retention.get())?;
     let shipper = Shipper {
         spool: spool.clone(),
         trail: trail.clone(),
-        dialer: dialer.clone(),
+        dialer: dialer.parts_only(),
         gateway_host: config.install.gateway_host(),
         goes_with_pod: config.store.s3_bucket.is_some(),
     };
@@ -143,7 +149,7 @@ pub async fn start(
         catalog: catalog.clone(),
         brakes: brakes.clone(),
         buffers: buffers.clone(),
-        links: links.clone(),
+        links: PrivateLinks::new(links.clone()),
         spool: spool.clone(),
         sealer: sealer.clone(),
         draining: draining.clone(),
@@ -161,7 +167,6 @@ pub async fn start(
             pipeline: pipeline.clone(),
             spool: spool.clone(),
             proxies: proxies.clone(),
-            links: links.clone(),
             archives: archives.clone(),
         },
         commands: Commands {
@@ -206,20 +211,15 @@ pub async fn start(
             shipper: shipper.clone(),
             store: store.clone(),
         },
-        storage: Storage {
-            cluster: cluster.clone(),
-            spool: spool.clone(),
-            links: links.clone(),
-            archives: archives.clone(),
-        },
         buffers: buffers.clone(),
         authenticator,
     };
+    let storage =
+        Storage { cluster: cluster.clone(), spool: spool.clone(), links: links.clone(), archives: archives.clone() };
     let janitor = Janitor { archives, trail, spool, snapshot_retention: config.snapshot_retention.map(Span::get) };
-    Ok((
-        services,
-        Background { draining, started_at, janitor, shipper, shipping: None, brakes, buffers, links, cluster },
-    ))
+    let background =
+        Background { draining, started_at, janitor, shipper, shipping: None, brakes, buffers, links, cluster };
+    Ok(Core { services, storage, background })
 }
 
 impl Background {

@@ -18,12 +18,14 @@ use crate::archives::{Archives, snapshots};
 /// Listing a tenant's archives for every save would make a round of checkpoints quadratic. So a listing serves for a
 /// while, as long as it leaves far more room than other gateways can fill in that time.
 const RECENT: Duration = Duration::from_secs(10);
-const AMPLE: u64 = 32 << 30;
+const AMPLE_ROOM: u64 = 32 << 30;
+const MAX_TRANSFERS: usize = 16;
+const MAX_TRANSFERS_OF_TENANT: usize = 6;
 
 struct Room {
     bytes: u64,
     listed_at: Instant,
-    /// A change of the quota changes it.
+    /// Of the SandboxTenant, so that a change of its quota is noticed.
     generation: Option<i64>,
 }
 
@@ -37,7 +39,7 @@ pub struct Transfers {
 
 impl Default for Transfers {
     fn default() -> Self {
-        Self { all: Arc::new(Semaphore::new(16)), by_tenant: Mutex::default(), rooms: Mutex::default() }
+        Self { all: Arc::new(Semaphore::new(MAX_TRANSFERS)), by_tenant: Mutex::default(), rooms: Mutex::default() }
     }
 }
 
@@ -46,7 +48,10 @@ impl Transfers {
         let own = {
             let mut by_tenant = self.by_tenant.lock();
             by_tenant.retain(|_, places| Arc::strong_count(places) > 1);
-            by_tenant.entry(tenant.to_owned()).or_insert_with(|| Arc::new(Semaphore::new(6))).clone()
+            by_tenant
+                .entry(tenant.to_owned())
+                .or_insert_with(|| Arc::new(Semaphore::new(MAX_TRANSFERS_OF_TENANT)))
+                .clone()
         };
         (own.acquire_owned().await, self.all.clone().acquire_owned().await)
     }
@@ -59,8 +64,9 @@ impl Archives {
         let rooms = &self.transfers.rooms;
         let generation = account.metadata.generation;
         let is_recent = |room: &Room| room.listed_at.elapsed() < RECENT;
-        let serves = |room: &&mut Room| is_recent(room) && room.generation == generation && room.bytes > AMPLE + taken;
-        if let Some(room) = rooms.lock().get_mut(tenant).filter(serves) {
+        let is_reusable =
+            |room: &&mut Room| is_recent(room) && room.generation == generation && room.bytes > AMPLE_ROOM + taken;
+        if let Some(room) = rooms.lock().get_mut(tenant).filter(is_reusable) {
             room.bytes -= taken;
             return Ok(room.bytes + taken);
         }

@@ -23,7 +23,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{
     checks::Target,
-    sandbox::{Refusal, Sandbox},
+    sandbox::{ErrorReply, Sandbox},
     upstream,
     usage::Slot,
 };
@@ -64,7 +64,7 @@ pub struct Outbound {
 impl Sandbox {
     /// Resolves the name once, checks the addresses, and dials those very addresses, so that a second answer from DNS
     /// cannot lead elsewhere. A parent proxy is given the name, and resolves it again itself.
-    pub async fn open(&self, target: &Target, purpose: Purpose) -> Result<Outbound, Refusal> {
+    pub async fn open(&self, target: &Target, purpose: Purpose) -> Result<Outbound, ErrorReply> {
         let egress = &self.egress;
         let host = &target.host;
         let port = target.port;
@@ -105,11 +105,11 @@ impl Sandbox {
     }
 
     /// Records that an allowed target could not be reached, and returns the reply to the sandbox.
-    pub fn unreachable(&self, target: &Target, error: &dyn std::error::Error) -> Refusal {
+    pub fn unreachable(&self, target: &Target, error: &dyn std::error::Error) -> ErrorReply {
         let host = &target.host;
         let port = target.port;
         let message = thimble_model::text::with_causes(error);
-        let refusal = Refusal {
+        let refusal = ErrorReply {
             status: http::StatusCode::BAD_GATEWAY,
             message: format!("Thimble allows {host}:{port}, but cannot reach it: {message}.\n"),
         };

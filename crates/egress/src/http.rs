@@ -28,7 +28,7 @@ use super::{
     Egress,
     checks::{RequestHosts, RequestVerdict, Target, TunnelHost},
     flow::{CountingStream, Flow, Outbound, Purpose},
-    sandbox::{Refusal, Sandbox},
+    sandbox::{ErrorReply, Sandbox},
     tunnel::{self, Inbound},
 };
 
@@ -140,7 +140,7 @@ fn reply(status: StatusCode, text: String) -> Reply {
 }
 
 impl HttpConnection {
-    async fn answer(&self, request: Request<Incoming>) -> Result<Reply, Refusal> {
+    async fn answer(&self, request: Request<Incoming>) -> Result<Reply, ErrorReply> {
         // The daemon's own questions to the proxy are told apart by having no Host header.
         if self.tunnel.is_none() && !request.headers().contains_key(header::HOST) {
             let question = request.uri().to_string();
@@ -149,7 +149,10 @@ impl HttpConnection {
             }
         }
         let Some(sandbox) = self.egress.sandbox_at(self.peer).await else {
-            return Err(Refusal { status: StatusCode::FORBIDDEN, message: "This address is no session's.\n".into() });
+            return Err(ErrorReply {
+                status: StatusCode::FORBIDDEN,
+                message: "This address is no session's.\n".into(),
+            });
         };
         if request.method() == Method::CONNECT {
             return self.open_tunnel(sandbox, request).await;
@@ -160,7 +163,7 @@ impl HttpConnection {
 
     /// A daemon asks which pod the proxy takes it for, or whether a direct connection could succeed. Returns `None` if
     /// the path is neither question.
-    async fn answer_daemon(&self, path: &str) -> Result<Option<String>, Refusal> {
+    async fn answer_daemon(&self, path: &str) -> Result<Option<String>, ErrorReply> {
         if path == WHOAMI_PATH {
             let uid = self.egress.pod_at(self.peer).map(|pod| pod.uid.clone());
             return Ok(Some(uid.unwrap_or_default()));
@@ -173,7 +176,7 @@ impl HttpConnection {
         Ok(Some(String::new()))
     }
 
-    async fn open_tunnel(&self, sandbox: Sandbox, mut request: Request<Incoming>) -> Result<Reply, Refusal> {
+    async fn open_tunnel(&self, sandbox: Sandbox, mut request: Request<Incoming>) -> Result<Reply, ErrorReply> {
         let authority = match request.uri().authority() {
             Some(authority) if self.tunnel.is_none() => authority,
             _ => return Err(sandbox.refuse("", 80, "a tunnel cannot be opened here")),
@@ -188,7 +191,7 @@ impl HttpConnection {
     }
 
     /// The URL, the Host header and the tunnel must all name one host, and the session must be allowed to reach it.
-    fn target(&self, sandbox: &Sandbox, request: &Request<Incoming>) -> Result<Target, Refusal> {
+    fn target(&self, sandbox: &Sandbox, request: &Request<Incoming>) -> Result<Target, ErrorReply> {
         let hosts = RequestHosts::of(request, self.tunnel.as_ref());
         let (name, port) = hosts.destination();
         let target = sandbox.target(name, port)?;
@@ -201,7 +204,7 @@ impl HttpConnection {
         sandbox: &Sandbox,
         target: Target,
         mut request: Request<Incoming>,
-    ) -> Result<Reply, Refusal> {
+    ) -> Result<Reply, ErrorReply> {
         let is_tls = self.tunnel.as_ref().is_some_and(|tunnel| tunnel.is_tls);
         // What is sent over a WebSocket cannot be checked, so a target that needs inspection gets none.
         let allows_websocket = !target.needs_inspection() && asks_for_websocket(request.headers());
@@ -234,7 +237,7 @@ impl HttpConnection {
         target: &Target,
         request: &mut Request<Incoming>,
         is_tls: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ErrorReply> {
         // A parent proxy sees only plain requests. TLS goes through it in a tunnel.
         let parent = if is_tls { None } else { self.egress.upstream.parent_for(&target.host) };
         let authority = target.authority(is_tls);
@@ -250,7 +253,7 @@ impl HttpConnection {
     }
 
     /// Reuses the last connection if it is still open, and was made for the same host, port and grants.
-    async fn connect(&self, sandbox: &Sandbox, target: &Target, is_tls: bool) -> Result<ServerConnection, Refusal> {
+    async fn connect(&self, sandbox: &Sandbox, target: &Target, is_tls: bool) -> Result<ServerConnection, ErrorReply> {
         let reusable = self.last_server.lock().take().filter(|last| last.target == *target);
         if let Some(mut server) = reusable
             && server.requests.ready().await.is_ok()
@@ -288,7 +291,7 @@ async fn inspect(
     target: &Target,
     request: &mut Request<Incoming>,
     is_tls: bool,
-) -> Result<(), Refusal> {
+) -> Result<(), ErrorReply> {
     let summary = format!("{} {}", request.method(), clip(request.uri().path(), 300));
     let refuse = |reason: &str| sandbox.refuse(&target.host, target.port, reason);
     let credential = match target.check_request(request.method().as_str(), request.uri().path()) {

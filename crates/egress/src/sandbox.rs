@@ -41,7 +41,7 @@ pub struct Sandbox {
 }
 
 /// The reply to a connection or request that is not passed on. Whoever makes one also does any recording of it.
-pub struct Refusal {
+pub struct ErrorReply {
     pub status: http::StatusCode,
     pub message: String,
 }
@@ -100,12 +100,12 @@ impl Sandbox {
     }
 
     /// Checks a name and port against the session's grants, and records a refusal.
-    pub fn target(&self, name: &str, port: u16) -> Result<Target, Refusal> {
+    pub fn target(&self, name: &str, port: u16) -> Result<Target, ErrorReply> {
         Target::check(name, port, self.grants()).map_err(|denial| self.refuse(&denial.host, port, denial.reason))
     }
 
     /// Refuses a connection that the NetworkPolicy is certain to drop, so that the daemon can fail it at once.
-    pub fn check_direct(&self, to: SocketAddr) -> Result<(), Refusal> {
+    pub fn check_direct(&self, to: SocketAddr) -> Result<(), ErrorReply> {
         let cluster = &self.egress.cluster;
         let verdict = checks::check_direct(to, cluster.egress_address, &self.grants(), &cluster.protected);
         verdict.map_err(|reason| self.refuse(&to.ip().to_string(), to.port(), reason))
@@ -123,7 +123,7 @@ impl Sandbox {
     }
 
     /// Counts and records a refusal, and returns the reply to it.
-    pub fn refuse(&self, host: &str, port: u16, reason: &str) -> Refusal {
+    pub fn refuse(&self, host: &str, port: u16, reason: &str) -> ErrorReply {
         // Both can hold text that the sandbox chose.
         let host = visible(&clip(host, 255));
         let reason = visible(&clip(reason, 500));
@@ -136,6 +136,9 @@ impl Sandbox {
             let record = self.record(Verdict::Deny, &host, port);
             self.egress.audit.send(Record { event: event.to_owned(), message: reason.clone(), ..record });
         }
-        Refusal { status: http::StatusCode::FORBIDDEN, message: format!("Thimble blocked {host}:{port}: {reason}.\n") }
+        ErrorReply {
+            status: http::StatusCode::FORBIDDEN,
+            message: format!("Thimble blocked {host}:{port}: {reason}.\n"),
+        }
     }
 }

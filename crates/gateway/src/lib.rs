@@ -7,14 +7,15 @@ mod listeners;
 mod mcp;
 mod traces;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use thimble_core::{Background, Services};
+use thimble_core::Core;
 use thimble_model::install::secret;
 use thimble_policy::Span;
 use thimble_runtime::{
     cluster::{self, Cache, Kubernetes},
     link::Dialer,
+    pki::Identity,
     service::Service,
 };
 use tokio::{task::JoinSet, time::timeout};
@@ -37,12 +38,11 @@ pub struct Args {
     handover: Option<Span>,
 }
 
-/// The core, and the connections that it was started with.
+/// The core, and what the listeners need besides.
 struct Started {
-    services: Services,
-    background: Background,
+    core: Core,
     kubernetes: Kubernetes,
-    dialer: Dialer,
+    identity: Arc<Cache<Identity>>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -51,8 +51,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let started = service.stopping.run_until_cancelled(start(&args, &mut tasks)).await;
     let Some(mut started) = started.transpose()? else { return Ok(()) };
     let serving = service.stopping.run_until_cancelled(listeners::serve(&started, &args, &mut tasks)).await;
-    let Some(mut serving) = serving.transpose()? else { return started.background.finish().await };
-    started.background.begin(&mut tasks);
+    let Some(mut serving) = serving.transpose()? else { return started.core.background.finish().await };
+    started.core.background.begin(&mut tasks);
     service.set_ready();
 
     tokio::select! {
@@ -61,18 +61,18 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         ended = &mut serving => anyhow::bail!("the server ended: {ended:?}"),
     }
     tokio::time::sleep(args.handover.map(Span::get).unwrap_or_default()).await;
-    started.background.draining.cancel();
+    started.core.background.draining.cancel();
     // Commands that are still running go on in their pods, and a retry with the request id gets the result.
     let _ = timeout(Duration::from_secs(10), serving).await;
-    started.background.finish().await
+    started.core.background.finish().await
 }
 
 async fn start(args: &Args, tasks: &mut JoinSet<()>) -> anyhow::Result<Started> {
     let kubernetes = Kubernetes::connect().await?;
     let identity = Cache::named(&kubernetes, &args.core.install.namespace, secret::GATEWAY);
-    let dialer = Dialer(cluster::watch(identity, tasks).await);
+    let identity: Arc<Cache<Identity>> = cluster::watch(identity, tasks).await;
     tracing::info!("waiting for the operator's keys");
-    dialer.0.first().await;
-    let (services, background) = thimble_core::start(&args.core, &kubernetes, &dialer, tasks).await?;
-    Ok(Started { services, background, kubernetes, dialer })
+    identity.first().await;
+    let core = thimble_core::start(&args.core, &kubernetes, &Dialer(identity.clone()), tasks).await?;
+    Ok(Started { core, kubernetes, identity })
 }

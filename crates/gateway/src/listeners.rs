@@ -54,9 +54,9 @@ pub async fn serve(
     args: &Args,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<JoinHandle<Result<(), tonic::transport::Error>>> {
-    let Started { services, background, kubernetes, dialer } = started;
-    let storage = StorageServiceServer::new(Grpc(services.storage.clone())).max_decoding_message_size(4 * MAX_REQUEST);
-    link::serve_internal(dialer.0.clone(), Routes::new(storage), tasks).await?;
+    let Started { core, kubernetes, identity } = started;
+    let storage = StorageServiceServer::new(Grpc(core.storage.clone())).max_decoding_message_size(4 * MAX_REQUEST);
+    link::serve_internal(identity.clone(), Routes::new(storage), tasks).await?;
 
     let certificate: Arc<Cache<ServingCertificate>> =
         cluster::watch(Cache::named(kubernetes, &args.core.install.namespace, &args.serving_secret), tasks).await;
@@ -73,8 +73,8 @@ pub async fn serve(
         .accept_http1(true)
         // Keeps load balancers from taking a silent command for an idle connection.
         .http2_keepalive_interval(Some(Duration::from_secs(25)))
-        .add_routes(routes(services, args)?)
-        .serve_with_incoming_shutdown(clients, background.draining.clone().cancelled_owned());
+        .add_routes(routes(&core.services, args)?)
+        .serve_with_incoming_shutdown(clients, core.background.draining.clone().cancelled_owned());
     Ok(tokio::spawn(public))
 }
 

@@ -49,7 +49,21 @@ pub struct Dialer(pub Arc<Cache<Identity>>);
 /// The hash of the one certificate that a daemon may show. If unset, the first that is shown sets it.
 pub type Pin = Arc<OnceLock<String>>;
 
+/// For code that must reach no daemon.
+#[derive(Clone)]
+pub struct PartDialer(Dialer);
+
+impl PartDialer {
+    pub fn part(&self, part: Part, host: String) -> Channel {
+        self.0.part(part, host)
+    }
+}
+
 impl Dialer {
+    pub fn parts_only(&self) -> PartDialer {
+        PartDialer(self.clone())
+    }
+
     pub fn part(&self, part: Part, host: String) -> Channel {
         self.channel((host, INTERNAL_PORT), part.name(), |identity| Ok(identity.client.clone()))
     }

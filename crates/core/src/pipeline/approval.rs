@@ -65,8 +65,11 @@ impl Call {
                     let edit = call.edit_of(approval)?;
                     let approved =
                         if edit.is_empty() { decision } else { (action.judge)(&call.policies, Some(&edit))? };
-                    let is_new = matches!(lookup.standing, Standing::Approved(_)) && approved.verdict != Verdict::Deny;
-                    if !is_new || call.use_up(approval, action, record, &lookup.user).await? {
+                    let is_unused = matches!(lookup.standing, Standing::Approved(_));
+                    let needs_using_up = is_unused && approved.verdict != Verdict::Deny;
+                    let may_go_on =
+                        if needs_using_up { call.use_up(approval, action, record, &lookup.user).await? } else { true };
+                    if may_go_on {
                         record_approver(record, approval);
                         record.edited_command = edit;
                         return Ok((call, approved));
@@ -77,7 +80,7 @@ impl Call {
                         call.mark(approval, json!({"deliveredAt": Timestamp::now()})).await?;
                     }
                     let record = Record { approval: approval.name_any(), ..record.clone() };
-                    return Err(call.refuse(record, rejection(approval), true));
+                    return Err(call.refuse_as_denial(record, rejection(approval)));
                 }
                 Standing::Pending(approval) => call.await_decision(approval, &decision, deadline, record).await?,
                 Standing::Unasked => call.ask(action, &decision, &lookup).await?,
@@ -88,7 +91,7 @@ impl Call {
         Ok((call, decision))
     }
 
-    /// The decision that `permit` would act on now, and the approval that it rests on. It changes nothing.
+    /// The decision that `decide` would act on now, and the approval that it rests on. It changes nothing.
     pub(super) async fn predict(&self, action: &Action<'_>) -> Result<(Decision, String)> {
         let decision = (action.judge)(&self.policies, None)?;
         if decision.verdict != Verdict::Ask {
@@ -169,7 +172,7 @@ impl Call {
         self.pipeline.spool.check_room()?;
         let affordable =
             self.pipeline.brakes.check_budget(&self.member, &self.session, &self.limits.brakes, action.cost);
-        affordable.map_err(|refusal| self.refuse(record.clone(), refusal, false))?;
+        affordable.map_err(|refusal| self.refuse(record.clone(), refusal))?;
         let used = json!({"state": ApprovalState::Used, "deliveredAt": Timestamp::now(), "usedBy": user});
         Ok(self.mark(approval, used).await?.is_some())
     }
@@ -205,7 +208,7 @@ impl Call {
             let refusal = Reason::ApprovalClosed
                 .because("Nobody decided in time. Repeat the call to ask again.")
                 .with("approval", &id);
-            return Err(self.refuse(record, refusal, false));
+            return Err(self.refuse(record, refusal));
         }
         if matches!(waited, Some(Ok(()))) {
             return Ok(());
@@ -223,7 +226,7 @@ impl Call {
             .with("rule", &spec.rule)
             .with("rules", record.asking_rules.join(","))
             .with("alternative", &spec.alternative);
-        Err(self.refuse(Record { message: decision.summary.clone(), ..record }, refusal, false))
+        Err(self.refuse(Record { message: decision.summary.clone(), ..record }, refusal))
     }
 
     async fn ask(&self, action: &Action<'_>, decision: &Decision, lookup: &Lookup) -> Result<()> {

@@ -13,7 +13,7 @@ use thimble_policy::{Command, Decision, Operation, Policies, Run, Span, Stdin, T
 use thimble_proto::{
     Reason, Result,
     internal::{RunRequest, run_request::Redirection},
-    v1::{CallToolRequest, ExecRequest},
+    v1::{CallToolRequest, ExecRequest, issue_token_request},
 };
 use thimble_runtime::service::without_stalling;
 
@@ -34,8 +34,9 @@ pub enum Mode {
     Detached,
 }
 
-/// A request whose fields have been checked.
+/// A request that its caller may make, and whose fields have been checked.
 pub struct CheckedCommand {
+    call: Call,
     request: ExecRequest,
     cwd: String,
     /// The session's variables and the request's, which the policy judges.
@@ -50,7 +51,8 @@ pub fn absolute(path: &str) -> String {
 }
 
 impl CheckedCommand {
-    pub fn command(call: &Call, request: ExecRequest) -> Result<Self> {
+    pub fn command(call: Call, request: ExecRequest) -> Result<Self> {
+        call.require(issue_token_request::Operation::Exec)?;
         if request.command.trim().is_empty() == request.argv.is_empty() {
             return Err(invalid("command", "give either a command or argv"));
         }
@@ -67,7 +69,8 @@ impl CheckedCommand {
         Self::new(call, request, None)
     }
 
-    pub fn tool(call: &Call, request: CallToolRequest) -> Result<Self> {
+    pub fn tool(call: Call, request: CallToolRequest) -> Result<Self> {
+        call.require(issue_token_request::Operation::Tools)?;
         at_most("arguments_json", request.arguments_json.len(), MAX_COMMAND, "bytes")?;
         at_most("name", request.name.len(), 128, "bytes")?;
         if call.member.scope().is_some_and(|scope| !scope.allows_tool(&request.name)) {
@@ -83,13 +86,13 @@ impl CheckedCommand {
         )
     }
 
-    fn new(call: &Call, request: ExecRequest, tool: Option<(String, serde_json::Value)>) -> Result<Self> {
+    fn new(call: Call, request: ExecRequest, tool: Option<(String, serde_json::Value)>) -> Result<Self> {
         at_most("request_id", request.request_id.len(), 128, "bytes")?;
         let own = env_of(&request.env)?;
         let env =
             call.session.spec.env.iter().chain(&own).map(|(name, value)| (name.to_string(), value.clone())).collect();
         let cwd = absolute(&thimble_policy::expand_home(&request.cwd).unwrap_or_else(|| request.cwd.clone()));
-        Ok(Self { request, cwd, env, tool })
+        Ok(Self { call, request, cwd, env, tool })
     }
 
     /// With `edit`, judges an approver's replacement for the command.
@@ -150,7 +153,8 @@ impl CheckedCommand {
     }
 
     /// The decision that `permit` would act on, and the approval that it rests on.
-    pub async fn predict(&self, call: &Call) -> Result<(Decision, String)> {
+    pub async fn predict(&self) -> Result<(Decision, String)> {
+        let call = &self.call;
         let request_id = self.request.request_id.clone();
         let action = Action {
             judge: &|policies, edit| self.judge(policies, edit),
@@ -165,7 +169,8 @@ impl CheckedCommand {
     }
 
     /// Judges the command, and builds what the daemon is to run from the very decision that allowed it.
-    pub async fn permit(self, call: Call, mode: Mode) -> Result<Permit<RunRequest>> {
+    pub async fn permit(self, mode: Mode) -> Result<Permit<RunRequest>> {
+        let call = self.call.clone();
         let tool =
             self.tool.as_ref().and_then(|(name, _)| call.policies.tools().into_iter().find(|tool| tool.name == *name));
         let request = &self.request;

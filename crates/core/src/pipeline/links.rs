@@ -40,7 +40,7 @@ const MAX_IDLE: Duration = Duration::from_mins(5);
 pub struct Links {
     dialer: Dialer,
     archives: Arc<Archives>,
-    /// By pod UID, with when each was last used.
+    /// By pod UID, with when each was last used. A warm pod's has no time, and is never closed as idle.
     open: Mutex<HashMap<String, (Arc<Link>, Option<Instant>)>>,
 }
 

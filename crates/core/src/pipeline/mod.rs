@@ -51,6 +51,7 @@ pub(crate) use self::{
     command::{absolute, output_cap, process_of},
     file::MAX_RECORDED_PATHS,
     links::{ArchiveLink, Links},
+    processes::ControlVia,
 };
 
 const MAX_INTENT: usize = 2 << 10;
@@ -60,11 +61,24 @@ pub struct Pipeline {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) brakes: Arc<Brakes>,
     pub(crate) buffers: Arc<Buffers>,
-    pub(crate) links: Arc<Links>,
+    pub(crate) links: PrivateLinks,
     pub(crate) spool: Arc<Spool>,
     pub(crate) sealer: Arc<Sealer>,
     /// Cancelled once the gateway takes no new call.
     pub(crate) draining: CancellationToken,
+}
+
+/// Keeps the connections to daemons from the services that hold the pipeline.
+pub(crate) struct PrivateLinks(Arc<Links>);
+
+impl PrivateLinks {
+    pub(crate) fn new(links: Arc<Links>) -> Self {
+        Self(links)
+    }
+
+    pub(crate) fn has_files(&self, pod: &SandboxPod) -> bool {
+        self.0.has_files(pod)
+    }
 }
 
 /// An agent's call on a live session. Its fields are private, so that no service can swap the policies that judge it.
@@ -96,23 +110,18 @@ struct Action<'a> {
 }
 
 impl Pipeline {
-    /// Admits an agent to the session that the request names. `operation` is what a sub-agent's token must allow.
-    pub fn enter(
-        self: &Arc<Self>,
-        caller: Caller,
-        request: &impl Addressed,
-        operation: Option<Operation>,
-    ) -> Result<Call> {
+    /// Admits an agent, which may be a sub-agent, to the session that the request names.
+    pub fn enter(self: &Arc<Self>, caller: Caller, request: &impl Addressed) -> Result<Call> {
         let address = request.address();
         let member = self.admission.admit(caller, address.tenant, &[Role::Agent])?;
-        self.enter_as(member, address.thread, address.options.cloned(), operation)
+        self.enter_as(member, address.thread, address.options.cloned())
     }
 
     /// For what only a backend may do, never its sub-agents.
     pub fn enter_as_backend(self: &Arc<Self>, caller: Caller, request: &impl Addressed) -> Result<Call> {
         let address = request.address();
         let member = self.admission.admit_backend(caller, address.tenant)?;
-        self.enter_as(member, address.thread, address.options.cloned(), None)
+        self.enter_as(member, address.thread, address.options.cloned())
     }
 
     /// Whether a call would wait neither for a pod nor for its files.
@@ -126,7 +135,6 @@ impl Pipeline {
         member: Member,
         thread: &str,
         options: Option<CallOptions>,
-        operation: Option<Operation>,
     ) -> Result<Call> {
         let session = self.catalog.find_live_session(&member, thread)?;
         let options = options.unwrap_or_default();
@@ -137,7 +145,7 @@ impl Pipeline {
         let entitlements_or_cause = entitlements.as_deref().map_err(|problem| problem.message.as_str());
         let token_restrictions = member.scope().map_or(&[][..], |scope| &scope.restrict);
         let policies = self.catalog.policies_of(&session, entitlements_or_cause, token_restrictions);
-        let call = Call {
+        Ok(Call {
             pipeline: self.clone(),
             limits: policies.limits(),
             entitlements: entitlements.ok(),
@@ -145,11 +153,7 @@ impl Pipeline {
             session,
             policies,
             options,
-        };
-        if let Some(operation) = operation {
-            call.require(operation)?;
-        }
-        Ok(call)
+        })
     }
 }
 
@@ -187,12 +191,13 @@ impl Call {
     /// The same call, as access, the session and its policies now stand.
     pub(crate) async fn refreshed(&self) -> Result<Self> {
         let member = self.pipeline.admission.authenticator.reauthorize(&self.member, Role::Agent).await?;
-        let call = self.pipeline.enter_as(member, &self.session.spec.thread, Some(self.options.clone()), None)?;
+        let call = self.pipeline.enter_as(member, &self.session.spec.thread, Some(self.options.clone()))?;
         let is_same = call.session.id() == self.session.id();
         if is_same { Ok(call) } else { Err(Reason::SessionNotFound.because("The session was closed during the call.")) }
     }
 
-    pub(crate) fn require(&self, operation: Operation) -> Result<()> {
+    /// Refuses a sub-agent whose token does not allow the operation.
+    fn require(&self, operation: Operation) -> Result<()> {
         if self.member.scope().is_none_or(|scope| scope.allows(operation)) {
             Ok(())
         } else {
@@ -200,10 +205,13 @@ impl Call {
         }
     }
 
-    pub(crate) fn out_of_scope(&self, what: &str) -> Refusal {
+    fn out_of_scope(&self, what: &str) -> Refusal {
         let record =
             Record { verdict: Some(Verdict::Deny), command: what.to_owned(), ..Record::new(Kind::Authentication, "") };
-        self.refuse(record, Reason::OutOfScope.because(format!("This sub-agent's token does not allow {what}.")), true)
+        self.refuse_as_denial(
+            record,
+            Reason::OutOfScope.because(format!("This sub-agent's token does not allow {what}.")),
+        )
     }
 
     /// Limits, decides and records. Returns the decision that stands, which is another if an approver edited.
@@ -231,11 +239,12 @@ impl Call {
         }
         let pod = call.await_pod().await?;
         // Room was checked before an approval was used up. A refusal now would waste that approval.
-        if record.approval.is_empty() || !record.grants.is_empty() {
+        let used_up_approval = !record.approval.is_empty() && record.grants.is_empty();
+        if !used_up_approval {
             pipeline.spool.check_room()?;
         }
         if action.cost != Used::default() {
-            call.spend(action.cost).map_err(|refusal| call.refuse(record.clone(), refusal, false))?;
+            call.spend(action.cost).map_err(|refusal| call.refuse(record.clone(), refusal))?;
         }
         record.pod.clone_from(&pod.name);
         let record = call.attribute(record);
@@ -246,7 +255,7 @@ impl Call {
     /// A resume can take minutes, and a verdict must be as fresh as the start of the work.
     async fn judge_when_ready(self, action: &Action<'_>) -> Result<(Self, Decision)> {
         let pod = self.await_pod().await?;
-        match self.pipeline.links.for_archives(&pod).await {
+        match self.pipeline.links.0.for_archives(&pod).await {
             // Forwarding waits for a daemon that is restarting.
             Err(refusal) if !receipt::is_not_ready(refusal.reason) => return Err(refusal),
             _ => {}
@@ -258,6 +267,7 @@ impl Call {
 
     /// For reading a process's output or result, which can wait long and so counts against the tenant's cap.
     async fn admit_reading(self, process_id: &str) -> Result<Receipt> {
+        self.require(Operation::Exec)?;
         self.pipeline.buffers.check_share(&self.member.tenant)?;
         let slot = self.pipeline.brakes.occupy_tenant(&self.member)?;
         let pod = self.await_pod().await?;
@@ -342,7 +352,7 @@ impl Call {
             .with("rule", &record.rule)
             .with("policy_version", &record.policy_version)
             .with("alternative", alternative);
-        self.refuse(Record { message: decision.summary.clone(), ..record }, refusal, true)
+        self.refuse_as_denial(Record { message: decision.summary.clone(), ..record }, refusal)
     }
 
     /// A brake's refusal has no verdict. Only some are recorded, as a runaway agent makes thousands.
@@ -351,18 +361,22 @@ impl Call {
             return refusal;
         }
         let command = (action.judge)(&self.policies, None).map(|decision| decision.normalized).unwrap_or_default();
-        self.refuse(Record { command, ..action.record.clone() }, refusal, false)
+        self.refuse(Record { command, ..action.record.clone() }, refusal)
     }
 
-    /// Records the refusal. A denial also counts towards the circuit breaker.
-    fn refuse(&self, record: Record, refusal: Refusal, is_denial: bool) -> Refusal {
+    /// Records the refusal, and counts it towards the circuit breaker.
+    fn refuse_as_denial(&self, record: Record, refusal: Refusal) -> Refusal {
+        let refusal = self.refuse(record, refusal);
+        self.note_incident(Incident::Denial);
+        refusal
+    }
+
+    /// Records the refusal.
+    fn refuse(&self, record: Record, refusal: Refusal) -> Refusal {
         let error = refusal.reason.as_str().to_owned();
         // A policy's reason quotes the values of variables, so its record comes with a message of its own.
         let message = if record.message.is_empty() { refusal.message.clone() } else { record.message.clone() };
         self.pipeline.spool.note_if_room(self.attribute(Record { error, message, ..record }));
-        if is_denial {
-            self.note_incident(Incident::Denial);
-        }
         refusal
     }
 }

@@ -15,8 +15,8 @@ use super::{ArchiveLink, Call, Receipt};
 /// # use thimble_core::pipeline::{Call, Mode, CheckedCommand, Permit};
 /// # use thimble_proto::{Result, internal::RunRequest, v1::{ExecRequest, StatRequest}};
 /// async fn run(call: Call, request: ExecRequest) -> Result<()> {
-///     let command = CheckedCommand::command(&call, request)?;
-///     let permit: Permit<RunRequest> = command.permit(call, Mode::Attached).await?;
+///     let command = CheckedCommand::command(call, request)?;
+///     let permit: Permit<RunRequest> = command.permit(Mode::Attached).await?;
 ///     permit.run().await.map(drop)
 /// }
 /// ```

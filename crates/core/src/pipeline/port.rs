@@ -7,7 +7,7 @@ use thimble_audit::{Kind, Record};
 use thimble_model::names::random_id;
 use thimble_proto::{
     Replies, Result,
-    v1::{ForwardRequest, ForwardResponse},
+    v1::{ForwardRequest, ForwardResponse, issue_token_request::Operation},
 };
 
 use super::{Action, Call, DaemonStream, Permit, links::Daemon};
@@ -16,6 +16,7 @@ use crate::{brakes::Used, spec::port_of};
 impl Call {
     /// `first` is the connection's first message, which names the port.
     pub(crate) async fn permit_port(self, first: ForwardRequest) -> Result<Permit<ForwardRequest>> {
+        self.require(Operation::Forward)?;
         let port = port_of("port", first.port)?;
         let action = Action {
             judge: &|policies, _| Ok(policies.judge_port(port)),

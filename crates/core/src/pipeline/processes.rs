@@ -2,19 +2,31 @@
 
 use std::time::Duration;
 
-use thimble_audit::Record;
+use thimble_audit::{Kind, Record};
 use thimble_proto::{
     Result,
     internal::{AbandonRequest, Empty, Report, RunRequest},
-    v1::{AttachProcessRequest, Control, ControlProcessRequest, ListProcessesResponse, Process, WaitProcessRequest},
+    v1::{
+        AttachProcessRequest, Control, ControlProcessRequest, ListProcessesResponse, Process, WaitProcessRequest,
+        control::Action, issue_token_request::Operation,
+    },
 };
 
 use super::{Call, DaemonStream, Permit, Receipt, links::Daemon};
+use crate::fields::invalid;
 
 /// For a call that the daemon answers at once.
 const QUICK_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Beyond a command's timeout, for ending it and listing its changes.
 const RESULT_GRACE: Duration = Duration::from_mins(2);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ControlVia {
+    /// A call of its own.
+    Call,
+    /// The stream that started the process. Its input is not recorded piece by piece, as that could be every key.
+    Stream,
+}
 
 impl Permit<RunRequest> {
     /// How long to wait for the command's result.
@@ -65,6 +77,7 @@ impl Call {
     }
 
     pub(crate) async fn list_processes(self) -> Result<ListProcessesResponse> {
+        self.require(Operation::Exec)?;
         let send = async |daemon: Daemon| daemon.processes().list(Empty {}).await;
         self.admit_unjudged(None).await?.forward(QUICK_CALL_TIMEOUT, send).await
     }
@@ -75,8 +88,10 @@ impl Call {
         self.admit_unjudged(None).await?.forward(QUICK_CALL_TIMEOUT, send).await.map(drop)
     }
 
-    /// Sends input, a signal or a new size to a process that is running. `record` is written first.
-    pub(crate) async fn control(self, process_id: &str, control: Control, record: Option<Record>) -> Result<()> {
+    /// Sends input, a signal or a new size to a process that is running.
+    pub(crate) async fn control(self, process_id: &str, control: Control, via: ControlVia) -> Result<()> {
+        self.require(Operation::Exec)?;
+        let record = record_of_control(process_id, &control, via)?;
         let request = ControlProcessRequest {
             process_id: process_id.to_owned(),
             control: Some(control),
@@ -103,4 +118,20 @@ impl Receipt {
         let send = async |daemon: Daemon| daemon.processes().wait(request.clone()).await;
         Ok(self.forward(max_wait, send).await?.report.unwrap_or_default())
     }
+}
+
+fn record_of_control(process_id: &str, control: &Control, via: ControlVia) -> Result<Option<Record>> {
+    let record =
+        |event: &str| Record { event: event.into(), call: process_id.into(), ..Record::new(Kind::Lifecycle, "") };
+    Ok(match &control.action {
+        Some(Action::Cancel(false) | Action::CloseStdin(false)) => {
+            return Err(invalid("control", "cancel and close_stdin can only be true"));
+        }
+        Some(Action::Stdin(data)) if via == ControlVia::Call => {
+            Some(Record { stdin_bytes: data.len() as u64, ..record("stdin") })
+        }
+        Some(Action::Signal(number)) => Some(Record { signal: *number, ..record("signal") }),
+        Some(Action::Cancel(_)) => Some(record("cancel")),
+        Some(Action::Stdin(_) | Action::CloseStdin(_) | Action::Resize(_)) | None => None,
+    })
 }

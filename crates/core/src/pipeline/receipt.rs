@@ -129,7 +129,7 @@ impl Receipt {
         let began = Instant::now();
         loop {
             let pod = self.pod();
-            let cause = match pipeline.links.daemon(&pod, self.context.clone()).await {
+            let cause = match pipeline.links.0.daemon(&pod, self.context.clone()).await {
                 Ok(daemon) => {
                     self.confirm().await?;
                     let judged_at = self.judged_at.lock().take();
@@ -185,7 +185,7 @@ impl Receipt {
         }
     }
 
-    /// A daemon's stream as the caller gets it. The permit lives as long.
+    /// A daemon's stream as the caller gets it. The receipt lives as long.
     pub(crate) fn relay<T: Send + 'static>(self: Arc<Self>, replies: DaemonStream<T>) -> Replies<T> {
         self.call.member.caller.buffers.note_relay();
         replies

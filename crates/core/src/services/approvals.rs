@@ -195,10 +195,11 @@ impl Watch {
         let given = self.given.insert(HashMap::new());
         let mut news = Vec::new();
         for (_, approval) in self.service.approvals_of(&self.member, &self.request.thread) {
-            let now = (approval.state(Timestamp::now()), approval.granted_rules().len());
-            let is_listed = self.request.all || now.0 == ApprovalState::Pending;
-            given.insert(approval.uid(), now);
-            if before.as_ref().map_or(is_listed, |before| before.get(&approval.uid()) != Some(&now)) {
+            let state = approval.state(Timestamp::now());
+            let current = (state, approval.granted_rules().len());
+            let is_listed = self.request.all || state == ApprovalState::Pending;
+            given.insert(approval.uid(), current);
+            if before.as_ref().map_or(is_listed, |before| before.get(&approval.uid()) != Some(&current)) {
                 news.push(approval);
             }
         }
@@ -272,7 +273,9 @@ impl Approvals {
             return Err(Reason::SelfApproval
                 .because("A credential cannot approve what it, or a sub-agent of its own, has asked for."));
         }
-        if !request.approve && (is_edit || request.for_session) || is_edit && request.for_session {
+        let extras = usize::from(is_edit) + usize::from(request.for_session);
+        let allowed_extras = usize::from(request.approve);
+        if extras > allowed_extras {
             return Err(invalid(
                 "approve",
                 "give at most one of edited_command and for_session, and only with an approval",

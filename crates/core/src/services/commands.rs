@@ -6,13 +6,12 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt};
-use thimble_audit::{Kind, Record};
 use thimble_model::text::clip;
 use thimble_proto::{
     Reason, Replies, Result, streams,
     v1::{
         self, Control, ControlProcessRequest, ExecRequest, ExecResponse, ProcessEvent, control,
-        interact_request::Message, issue_token_request::Operation,
+        interact_request::Message,
     },
 };
 use thimble_runtime::metrics;
@@ -25,12 +24,10 @@ use crate::{
     brakes::Brakes,
     catalog::Catalog,
     fields::{at_most, invalid},
-    pipeline::{Call, CheckedCommand, Mode, Pipeline, Receipt, output_cap, process_of},
+    pipeline::{CheckedCommand, ControlVia, Mode, Pipeline, Receipt, output_cap, process_of},
     proxies::Proxies,
     spec::port_of,
 };
-
-const EXEC: Option<Operation> = Some(Operation::Exec);
 
 #[derive(Clone)]
 pub struct Commands {
@@ -44,13 +41,13 @@ pub struct Commands {
 
 impl Commands {
     pub async fn exec(&self, caller: Caller, request: ExecRequest) -> Result<ExecResponse> {
-        let call = self.pipeline.enter(caller, &request, EXEC)?;
-        self.run(CheckedCommand::command(&call, request)?, call).await
+        let call = self.pipeline.enter(caller, &request)?;
+        self.run(CheckedCommand::command(call, request)?).await
     }
 
     pub async fn call_tool(&self, caller: Caller, request: v1::CallToolRequest) -> Result<ExecResponse> {
-        let call = self.pipeline.enter(caller, &request, Some(Operation::Tools))?;
-        self.run(CheckedCommand::tool(&call, request)?, call).await
+        let call = self.pipeline.enter(caller, &request)?;
+        self.run(CheckedCommand::tool(call, request)?).await
     }
 
     pub async fn exec_stream(&self, caller: Caller, request: ExecRequest) -> Result<Replies<ProcessEvent>> {
@@ -71,8 +68,9 @@ impl Commands {
     }
 
     pub async fn check(&self, caller: Caller, request: ExecRequest) -> Result<v1::CheckResponse> {
-        let call = self.pipeline.enter(caller, &request, EXEC)?;
-        let (decision, approval) = CheckedCommand::command(&call, request)?.predict(&call).await?;
+        let call = self.pipeline.enter(caller, &request)?;
+        let policy_version = call.policies().version();
+        let (decision, approval) = CheckedCommand::command(call, request)?.predict().await?;
         let part = |part: thimble_policy::Part| v1::check_response::Part {
             text: clip(&part.text, 1024),
             verdict: wire_verdict(part.verdict),
@@ -85,21 +83,21 @@ impl Commands {
             rule: decision.rule.unwrap_or_default(),
             reason: decision.reason,
             alternative: decision.alternative.unwrap_or_default(),
-            policy_version: call.policies().version(),
+            policy_version,
             parts: decision.parts.into_iter().take(1000).map(part).collect(),
             approval,
         })
     }
 
     pub async fn start_process(&self, caller: Caller, request: ExecRequest) -> Result<v1::Process> {
-        let call = self.pipeline.enter(caller, &request, EXEC)?;
-        let permit = CheckedCommand::command(&call, request)?.permit(call, Mode::Detached).await?;
+        let call = self.pipeline.enter(caller, &request)?;
+        let permit = CheckedCommand::command(call, request)?.permit(Mode::Detached).await?;
         let mut running = Running::started(self, &permit, Mode::Detached);
         running.check(permit.start().await)
     }
 
     pub async fn list_processes(&self, caller: Caller, request: v1::SessionRef) -> Result<v1::ListProcessesResponse> {
-        self.pipeline.enter(caller, &request, EXEC)?.list_processes().await
+        self.pipeline.enter(caller, &request)?.list_processes().await
     }
 
     pub async fn control_process(
@@ -107,18 +105,19 @@ impl Commands {
         caller: Caller,
         request: ControlProcessRequest,
     ) -> Result<v1::ControlProcessResponse> {
-        let call = self.pipeline.enter(caller, &request, EXEC)?;
+        let call = self.pipeline.enter(caller, &request)?;
         let control = request.control.unwrap_or_default();
         at_most("process_id", request.process_id.len(), 64, "bytes")?;
         let id =
             if request.request_id.is_empty() { request.process_id } else { process_of(&call, &request.request_id) };
-        send_control(call, &id, control, true).await?;
+        call.control(&id, control, ControlVia::Call).await?;
         Ok(v1::ControlProcessResponse {})
     }
 
     pub async fn wait_process(&self, caller: Caller, request: v1::WaitProcessRequest) -> Result<ExecResponse> {
-        let call = self.pipeline.enter(caller, &request, EXEC)?;
-        let max_output_bytes = output_cap(&call, request.max_output_bytes, true);
+        let call = self.pipeline.enter(caller, &request)?;
+        let may_have_changes = true;
+        let max_output_bytes = output_cap(&call, request.max_output_bytes, may_have_changes);
         let permit = call.permit_wait(v1::WaitProcessRequest { max_output_bytes, ..request }).await?;
         let mut running = Running::watched(self, permit.receipt());
         let report = permit.wait(running.limit).await?;
@@ -130,13 +129,13 @@ impl Commands {
         caller: Caller,
         request: v1::AttachProcessRequest,
     ) -> Result<Replies<ProcessEvent>> {
-        let permit = self.pipeline.enter(caller, &request, EXEC)?.permit_attach(request).await?;
+        let permit = self.pipeline.enter(caller, &request)?.permit_attach(request).await?;
         let running = Running::watched(self, permit.receipt());
         Ok(running.relay(permit.attach().await?))
     }
 
     pub fn list_tools(&self, caller: Caller, request: &v1::SessionRef) -> Result<v1::ListToolsResponse> {
-        let call = self.pipeline.enter(caller, request, None)?;
+        let call = self.pipeline.enter(caller, request)?;
         let offered = call
             .policies()
             .tools()
@@ -158,23 +157,23 @@ impl Commands {
     ) -> Result<Replies<v1::ForwardResponse>> {
         let first = streams::first(&mut requests).await?;
         let port = port_of("port", first.port)?;
-        let permit = self.pipeline.enter(caller, &first, Some(Operation::Forward))?.permit_port(first).await?;
+        let permit = self.pipeline.enter(caller, &first)?.permit_port(first).await?;
         let receipt = permit.receipt();
         let replies = permit.connect(requests.filter_map(|request| std::future::ready(request.ok()))).await?;
         Ok(until_failure(replies, keep_allowed(receipt, port)))
     }
 
     async fn stream(&self, caller: Caller, request: ExecRequest) -> Result<(Arc<Receipt>, Replies<ProcessEvent>)> {
-        let call = self.pipeline.enter(caller, &request, EXEC)?;
-        let permit = CheckedCommand::command(&call, request)?.permit(call, Mode::Attached).await?;
+        let call = self.pipeline.enter(caller, &request)?;
+        let permit = CheckedCommand::command(call, request)?.permit(Mode::Attached).await?;
         let mut running = Running::started(self, &permit, Mode::Attached);
         let reports = running.check(permit.stream().await)?;
         Ok((running.receipt.clone(), running.relay(reports)))
     }
 
-    async fn run(&self, command: CheckedCommand, call: Call) -> Result<ExecResponse> {
+    async fn run(&self, command: CheckedCommand) -> Result<ExecResponse> {
         let began = Instant::now();
-        let permit = command.permit(call, Mode::Attached).await?;
+        let permit = command.permit(Mode::Attached).await?;
         let mut running = Running::started(self, &permit, Mode::Attached);
         let report = running.check(permit.run().await)?;
         let result = running.finish(report).await?;
@@ -194,34 +193,18 @@ async fn forward_input(receipt: Arc<Receipt>, mut requests: impl Requests<v1::In
             None => (Control { action: Some(control::Action::CloseStdin(true)) }, true),
         };
 
-        match send_control(receipt.call.refreshed().await?, &receipt.record.call, control, false).await {
+        let call = receipt.call.refreshed().await?;
+        if let Err(refusal) = call.control(&receipt.record.call, control, ControlVia::Stream).await {
             // The command has stopped reading or has ended, and its result will say so.
-            Err(refusal)
-                if !matches!(refusal.reason, Reason::NoInput | Reason::ProcessNotFound | Reason::OutcomeUnknown) =>
-            {
+            let is_over = matches!(refusal.reason, Reason::NoInput | Reason::ProcessNotFound | Reason::OutcomeUnknown);
+            if !is_over {
                 return Err(refusal);
             }
-            _ if is_last => return Ok(()),
-            _ => {}
+        }
+        if is_last {
+            return Ok(());
         }
     }
-}
-
-/// A stream's input is not recorded piece by piece: it could be every key that is typed.
-async fn send_control(call: Call, process_id: &str, control: Control, records_input: bool) -> Result<()> {
-    let record = |event: String| Record { event, call: process_id.to_owned(), ..Record::new(Kind::Lifecycle, "") };
-    let record = match &control.action {
-        Some(control::Action::Cancel(false) | control::Action::CloseStdin(false)) => {
-            return Err(invalid("control", "cancel and close_stdin can only be true"));
-        }
-        Some(control::Action::Stdin(data)) => {
-            records_input.then(|| Record { stdin_bytes: data.len() as u64, ..record("stdin".into()) })
-        }
-        Some(control::Action::Signal(number)) => Some(Record { signal: *number, ..record("signal".into()) }),
-        Some(control::Action::Cancel(_)) => Some(record("cancel".into())),
-        Some(control::Action::CloseStdin(_) | control::Action::Resize(_)) | None => None,
-    };
-    call.control(process_id, control, record).await
 }
 
 /// The replies, cut short by the error of `guard` if it fails first.

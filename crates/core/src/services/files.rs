@@ -91,7 +91,7 @@ impl Files {
     }
 
     async fn permit<Q: FileAction>(&self, caller: Caller, request: Q) -> Result<(Permit<Q>, Vec<String>)> {
-        self.pipeline.enter(caller, &request, None)?.permit_file(request).await
+        self.pipeline.enter(caller, &request)?.permit_file(request).await
     }
 
     async fn send<Q: FileAction<Sent = Q>, R>(

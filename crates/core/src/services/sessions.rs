@@ -31,7 +31,7 @@ use crate::{
     auth::{Admission, Authenticator, Caller, Member},
     catalog::Catalog,
     fields::{at_most, invalid, parse, parse_all, parse_given},
-    pipeline::{Links, Pipeline},
+    pipeline::Pipeline,
     proxies::Proxies,
     spec::egress_of,
 };
@@ -47,7 +47,6 @@ pub struct Sessions {
     pub(crate) pipeline: Arc<Pipeline>,
     pub(crate) spool: Arc<Spool>,
     pub(crate) proxies: Arc<Proxies>,
-    pub(crate) links: Arc<Links>,
     pub(crate) archives: Arc<Archives>,
 }
 
@@ -129,7 +128,7 @@ impl Sessions {
     }
 
     pub async fn keep_alive(&self, caller: Caller, request: v1::SessionRef) -> Result<v1::Session> {
-        let call = self.pipeline.enter(caller, &request, None)?;
+        let call = self.pipeline.enter(caller, &request)?;
         let member = call.member().clone();
         call.touch().await?;
         Ok(self.describe(&*self.catalog.find_session(&member, &request.thread)?))
@@ -192,7 +191,7 @@ impl Sessions {
         caller: Caller,
         request: v1::SessionRef,
     ) -> Result<v1::ListBlockedHostsResponse> {
-        let call = self.pipeline.enter(caller, &request, None)?;
+        let call = self.pipeline.enter(caller, &request)?;
         let hosts = self.proxies.blocked_hosts(call.session(), None, Duration::from_secs(3)).await;
         Ok(v1::ListBlockedHostsResponse { hosts })
     }
@@ -242,7 +241,8 @@ impl Sessions {
         let pod = cluster.pod_of(session);
         let expires_at = cluster.expiry(session);
         let restore_fails = session.problem().is_some_and(|problem| problem.cause == Cause::RestoreFailed);
-        let works = cluster.working_pod(session).is_some_and(|pod| !restore_fails || self.links.has_files(&pod));
+        let works =
+            cluster.working_pod(session).is_some_and(|pod| !restore_fails || self.pipeline.links.has_files(&pod));
         let problem = if cluster.is_live(session) {
             session.problem().filter(|_| !works)
         } else {

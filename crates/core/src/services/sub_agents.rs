@@ -25,7 +25,7 @@ const MAX_TTL: Duration = Duration::from_hours(24);
 
 impl Sessions {
     pub(super) async fn issue(&self, member: &Member, request: IssueTokenRequest) -> Result<IssueTokenResponse> {
-        let call = self.pipeline.enter_as(member.clone(), &request.thread, None, None)?;
+        let call = self.pipeline.enter_as(member.clone(), &request.thread, None)?;
         let agent = parse::<Id>("agent", &request.agent)?;
         let ttl = parse_given("ttl", &request.ttl)?.map_or(DEFAULT_TTL, Span::get);
         if ttl > MAX_TTL {

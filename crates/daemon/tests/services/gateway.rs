@@ -104,8 +104,8 @@ impl Gateway {
         let data = directory.path().to_str().unwrap();
         let flags =
             Flags::parse_from(["", "--namespace", NAMESPACE, "--sandbox-namespaces", NAMESPACE, "--data-dir", data]);
-        let (services, _) = thimble_core::start(&flags.config, &kubernetes, &dialer, &mut watches).await.unwrap();
-        Self { services, _watches: watches, _daemon: daemon, _directory: directory }
+        let core = thimble_core::start(&flags.config, &kubernetes, &dialer, &mut watches).await.unwrap();
+        Self { services: core.services, _watches: watches, _daemon: daemon, _directory: directory }
     }
 }
 
