@@ -22,6 +22,10 @@ sandboxes:
     persistentvolumeclaims: "2000"
   # The runtime classes under which a template may run as root.
   sandboxedRuntimeClasses: [gvisor, kata, kata-qemu, kata-clh, kata-fc]
+  # How long a call waits for a node with room for its sandbox, which an autoscaler may be starting.
+  schedulingTimeout: 3m
+  # Requests all of each sandbox's disk limit. Needed where limits are cut to requests, as on GKE Autopilot.
+  reserveDisk: false
 
 # The cluster's pod, Service and node ranges. No egress rule opens them by being wider. Private ranges are protected as
 # a whole even if this is empty, so it is needed when the cluster uses public ranges or a template grants a private one.
@@ -29,6 +33,12 @@ clusterCidrs: []
 
 # Runs commands in pods that were never seen to be isolated. Only for a throwaway cluster that ignores NetworkPolicy.
 allowUnisolatedSandboxes: false
+# Runs commands in pods that can reach their own node, if they are otherwise isolated. Some network plugins, such as
+# EKS's, always allow that. Sandboxes can then connect to the kubelet, and to all else that listens on their node.
+allowNodeAccess: false
+
+# Lets Thimble's pods use OpenShift's security context constraint nonroot-v2. Default: if the cluster is OpenShift.
+openshift: null
 
 # The tenant `demo`, with the service accounts thimble-demo (agent) and thimble-demo-approver (approver and auditor).
 demoTenant:

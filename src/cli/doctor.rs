@@ -1,7 +1,7 @@
 //! `doctor`: checks an install through the kubeconfig, and from inside a sandbox.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
 };
 
@@ -20,7 +20,7 @@ use kube::{
 use serde::Serialize;
 use thimble_model::{
     entitlements::ranges,
-    install::{CONTAINER, ISOLATION, MANAGED, annotation, label},
+    install::{CONTAINER, INSTALLER, INSTALLER_DISK, ISOLATION, KUBELET_PORT, MANAGED, annotation, label},
     lenient::Lenient,
     resources::{CommandPolicy, SandboxTemplate, SandboxTenant},
     text::{visible, with_causes},
@@ -29,8 +29,6 @@ use thimble_proto::{Reason, pod::BIN_DIR, v1::ListSessionsRequest};
 use tokio::io::AsyncReadExt;
 
 use super::{Output, connection};
-
-const KUBELET_PORT: u16 = 10250;
 
 #[derive(Serialize)]
 struct Finding {
@@ -59,7 +57,8 @@ pub async fn run(connection: &connection::Settings, output: Output) -> anyhow::R
         ("Tenants, templates and policies are valid", doctor.check_resources().await),
         ("Nothing else opens the sandboxes' network", doctor.check_network_policies().await),
         ("The cluster's addresses are protected", doctor.check_addresses().await),
-        ("A sandbox cannot reach its node", doctor.check_node_access().await),
+        ("A sandbox cannot reach its node, unless allowNodeAccess lets it", doctor.check_node_access().await),
+        ("The cluster does not change sandbox pods", doctor.check_pod_changes().await),
     ];
     let mut is_healthy = true;
     for (check, outcome) in checks {
@@ -224,9 +223,18 @@ impl Doctor {
         )])
     }
 
+    async fn check_pod_changes(&self) -> Problems {
+        let pods = self.sandbox_pods(label::SANDBOX).await?;
+        let problems: BTreeSet<_> = pods.iter().flat_map(pod_changes).collect();
+        Ok(problems.into_iter().collect())
+    }
+
     /// Some network plugins let every pod reach its own node, whatever its policy says. This tries it from a warm pod,
     /// which no session is using.
     async fn check_node_access(&self) -> Problems {
+        if self.flags.contains_key("--allow-node-access") {
+            return Ok(Vec::new());
+        }
         let unclaimed = format!("{},!{}", label::SANDBOX, label::SESSION);
         let pods = self.sandbox_pods(&unclaimed).await?;
         let is_warm = |pod: &&Pod| connection::is_ready(pod) && pod.annotations().contains_key(annotation::INSPECTION);
@@ -244,7 +252,7 @@ impl Doctor {
             "blocked" => Ok(Vec::new()),
             "reached" => Ok(vec![format!(
                 "A sandbox reached its node's kubelet at {node}. Deny traffic from pods to nodes with your network \
-                 plugin's own policies, or a host firewall."
+                 plugin's own policies or a host firewall, or accept it with allowNodeAccess."
             )]),
             _ => bail!("the daemon said {answer:?}"),
         }
@@ -304,6 +312,31 @@ fn opens_sandboxes(policy: &NetworkPolicy, namespace: &str, sandboxes: &[Pod]) -
     Ok(selector.selects_all() || sandboxes.iter().any(is_selected))
 }
 
+/// What the cluster's admission webhooks have done to a sandbox pod.
+fn pod_changes(pod: &Pod) -> Vec<String> {
+    let Some(spec) = &pod.spec else { return Vec::new() };
+    let mut problems = Vec::new();
+    let installer = spec.containers.iter().find(|container| container.name == INSTALLER);
+    let disk_limit =
+        installer.and_then(|installer| installer.resources.as_ref()?.limits.as_ref()?.get("ephemeral-storage"));
+    if disk_limit.is_some_and(|limit| limit.0 != INSTALLER_DISK) {
+        let problem = "The cluster cuts disk limits to their requests, as GKE Autopilot does, so sandboxes are evicted \
+                       long before their limit. Set sandboxes.reserveDisk.";
+        problems.push(problem.to_owned());
+    }
+    // Thimble makes no init container and a template may not, while a mesh needs one to redirect the pod's traffic.
+    let is_mesh_proxy =
+        |name: &str| ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane"].contains(&name);
+    let sidecars = spec.containers.iter().filter(|container| is_mesh_proxy(&container.name));
+    for container in spec.init_containers.iter().flatten().chain(sidecars) {
+        problems.push(format!(
+            "Something, such as a service mesh, adds the container {} to sandboxes. Make it skip the sandbox namespaces.",
+            container.name
+        ));
+    }
+    problems
+}
+
 fn name_server(pod: &Pod) -> Option<String> {
     let dns = pod.spec.as_ref()?.dns_config.as_ref()?;
     dns.nameservers.as_ref()?.first().cloned()
@@ -331,6 +364,22 @@ mod tests {
         for (namespace, labels, spec, expected) in cases {
             let policy = from_value(json!({"metadata": {"labels": labels}, "spec": spec})).unwrap();
             assert_eq!(opens_sandboxes(&policy, namespace, &pods).unwrap(), expected, "{namespace} {labels} {spec}");
+        }
+    }
+
+    #[test]
+    fn a_cut_disk_limit_and_an_injected_container_are_named() {
+        let installer = |disk| json!({"name": INSTALLER, "resources": {"limits": {"ephemeral-storage": disk}}});
+        let cases = [
+            (json!({"containers": [installer("2Gi"), {"name": "database"}]}), None),
+            (json!({"containers": [installer("16Mi")]}), Some("reserveDisk")),
+            (json!({"containers": [installer("2Gi"), {"name": "istio-proxy"}]}), Some("istio-proxy")),
+            (json!({"containers": [installer("2Gi")], "initContainers": [{"name": "mesh-init"}]}), Some("mesh-init")),
+        ];
+        for (spec, expected) in cases {
+            let problems = pod_changes(&from_value(json!({"spec": spec})).unwrap());
+            assert_eq!(problems.len(), usize::from(expected.is_some()), "{problems:?}");
+            assert!(problems.concat().contains(expected.unwrap_or_default()), "{problems:?}");
         }
     }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from harness.cluster import ROOT, SYSTEM, apply, eventually, run
 
 STATE = Path(os.environ["KUBECONFIG"]).parent
+CHART = ROOT / "charts" / "thimble"
 CA, CA_KEY = STATE / "test-ca.crt", STATE / "test-ca.key"
 # Pods reach a server that a test runs in its own process at this address.
 NODE = "10.200.0.1"
@@ -35,12 +36,11 @@ def current_values():
 
 def upgrade(values, *flags):
     """Installs the chart with exactly these values, and returns once only its new pods are left and serve."""
-    chart = ROOT / "charts" / "thimble"
     helm(
         "upgrade",
         "--install",
         "thimble",
-        chart,
+        CHART,
         "--reset-values",
         "--wait",
         *flags,
@@ -85,6 +85,7 @@ def prepare():
             "allowFrom": [{"namespaceSelector": {}, "podSelector": {"matchLabels": {"app": "test-scraper"}}}]
         },
         "gateway": {"allowedOrigins": ["https://app.example.com"]},
+        "sandboxes": {"schedulingTimeout": "20s"},
         "tracing": {"otlpEndpoint": f"http://{NODE}:{OTLP_PORT}"},
     }
     values = current_values()

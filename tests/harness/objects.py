@@ -1,5 +1,7 @@
 """The state of Kubernetes objects, and waiting for it."""
 
+import json
+
 from harness.cluster import eventually, get, kubectl
 
 
@@ -38,3 +40,8 @@ def await_reason(name, reason, kind="sandboxsession"):
         return found
 
     return eventually(has_reason, every=0.3)
+
+
+def session_uid_of(pod):
+    claim = pod["metadata"]["annotations"].get("thimble.dev/claim")
+    return claim and json.loads(claim)["sessionUid"]

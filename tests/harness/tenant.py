@@ -12,6 +12,8 @@ from harness.values import sha256
 
 PYTHON = "testbed.local/python:1"
 BUSYBOX = "testbed.local/busybox:1"
+# A failed pull may pass, so an open waits for it. With this, a missing image is a lasting fault.
+NEVER_PULL = {"podTemplate": {"spec": {"containers": [{"name": "sandbox", "imagePullPolicy": "Never"}]}}}
 ROLES = ("agent", "approver", "auditor", "admin")
 
 

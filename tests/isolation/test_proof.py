@@ -1,12 +1,13 @@
 """No command runs in a pod before the pod has been seen to be isolated; and `thimble doctor`."""
 
 import json
+import signal
 from contextlib import contextmanager
 
 import pytest
 
-from harness import HACK, SANDBOXES, eventually, get, install, refused, run, web, world
-from harness.parts import metric
+from harness import HACK, SANDBOXES, SYSTEM, eventually, get, install, kubectl, refused, run, web, world
+from harness.parts import Container, metric
 
 pytestmark = pytest.mark.alone
 OPENINGS = "Nothing else opens the sandboxes' network"
@@ -34,7 +35,7 @@ def doctor():
     done = run("thimble", "doctor", "-o", "json", check=False)
     findings = [json.loads(line) for line in done.stdout.splitlines()]
     failed = {finding["check"]: finding["problems"] for finding in findings if finding["problems"]}
-    assert (len(findings), done.returncode) == (6, int(bool(failed))), done
+    assert (len(findings), done.returncode) == (7, int(bool(failed))), done
     return failed
 
 
@@ -70,6 +71,44 @@ def test_without_enforcement_nothing_runs_until_the_chart_says_to_do_without(ten
             assert "allowUnisolatedSandboxes is set" in doctor()[OPENINGS][0]
             box.CloseSession()
             run(HACK, "netpol", "strict")
+
+
+def test_where_a_pod_can_reach_its_node_nothing_runs_until_the_chart_accepts_just_that(tenant, outside):
+    with netpol("open-node"):
+        with refused("NOT_ISOLATED") as refusal:
+            tenant.open()
+        assert "allowNodeAccess" in refusal.message
+        with install.reconfigured({"allowNodeAccess": True}):
+            box = tenant.open()
+            assert web.reachable(box, outside) == []
+
+            # Taking the value back would stop that session, so the upgrade fails before it changes anything.
+            upgrade = install.helm(
+                "upgrade", "thimble", install.CHART, "--reuse-values", "--set=allowNodeAccess=false", check=False
+            )
+            assert upgrade.returncode != 0
+            assert "allowNodeAccess" in kubectl("logs", "job/thimble-definitions", namespace=SYSTEM).stdout
+            assert box.sh("echo still") == "still\n"
+
+            run(HACK, "netpol", "off")
+            with refused("NOT_ISOLATED") as refusal:
+                tenant.open()
+            assert "must enforce NetworkPolicy" in refusal.message
+            run(HACK, "netpol", "strict")
+
+
+def test_a_pod_with_a_way_out_in_the_other_address_family_runs_nothing(tenant):
+    box = tenant.open()
+    pod = tenant.pod_of(box.session.name)
+    in_pod = ("nsenter", "--net", "-t", str(Container.find(pod).pid))
+    run(*in_pod, "ip", "-6", "address", "add", "fd00:ec2::2/64", "dev", "eth0", "nodad")
+    run(*in_pod, "ip", "-6", "route", "add", "default", "dev", "eth0")
+    # A new daemon is inspected anew.
+    Container.find(pod).signal(signal.SIGKILL)
+    eventually(lambda: box.GetSession().reason == "NotIsolated", every=0.5)
+    with refused("NOT_ISOLATED") as refusal:
+        box.Exec(command="true")
+    assert "ENABLE_V6_EGRESS=false" in refusal.message
 
 
 def test_doctor_passes_a_sound_install_and_says_what_to_fix_in_another(tenant):

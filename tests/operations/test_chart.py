@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from harness import ROOT
-from harness.install import helm
+from harness.install import CHART, helm
 
 BUCKET = {"storage": {"s3": {"bucket": "audit"}}}
 
@@ -98,3 +98,23 @@ def test_a_service_for_outside_callers_keeps_the_addresses_that_allow_from_is_ab
     rendered = render({"gateway": {"service": {"type": kind}, "allowFrom": ["203.0.113.0/24"]}})
     spec = rendered["Service", "thimble-gateway"]["spec"]
     assert (spec.get("externalTrafficPolicy"), spec.get("loadBalancerSourceRanges")) == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "api", "is_granted"),
+    [
+        ({}, "example.com/v1", False),
+        ({}, "security.openshift.io/v1", True),
+        ({"openshift": True}, "example.com/v1", True),
+        ({"openshift": False}, "security.openshift.io/v1", False),
+    ],
+)
+def test_on_openshift_the_parts_and_the_sandboxes_may_keep_their_user_ids(values, api, is_granted):
+    flags = ("--kube-version", "1.34.0", "--api-versions", api, "-f", "-")
+    text = helm("template", "thimble", CHART, *flags, input=json.dumps(values)).stdout
+    roles = [item for item in yaml.load_all(text, yaml.CSafeLoader) if item and item["kind"] == "Role"]
+    granting = {
+        (role["metadata"]["namespace"], role["metadata"]["name"]) for role in roles if "nonroot-v2" in str(role)
+    }
+    parts = {("thimble-system", f"thimble-{part}") for part in ("operator", "gateway", "egress")}
+    assert granting == (parts | {("thimble-sandboxes", "thimble-operator")} if is_granted else set())

@@ -18,6 +18,7 @@ from harness.files import INVENTORY
 from harness.install import CA, NODE, certificate, reconfigured
 from harness.load import ASKS, Load, persist, repeating, witness
 from harness.node import cluster_lock
+from harness.objects import session_uid_of
 from harness.parts import await_parts, containers, logs, parts, served_certificate
 from harness.trail import records
 from harness.watching import watch
@@ -232,7 +233,7 @@ def test_invariants_hold_under_seeded_faults(store, new_tenant, box, tenant):
 
     served = defaultdict(set)
     for pods in events.moments():
-        claims = {pod["metadata"]["uid"]: pod["metadata"]["labels"].get("thimble.dev/session-uid") for pod in pods}
+        claims = {pod["metadata"]["uid"]: session_uid_of(pod) for pod in pods}
         sessions = list(filter(None, claims.values()))
         assert len(set(sessions)) == len(sessions) <= quota
         for pod, session in claims.items():

@@ -10,6 +10,7 @@ from harness.clock import outlast
 from harness.faults import paused
 from harness.objects import await_ready, await_reason, condition
 from harness.parts import Container, leader, parts
+from harness.tenant import NEVER_PULL
 from harness.watching import watch
 
 # Seconds between the operator's attempts to fill a pool, or to give a session a pod.
@@ -47,7 +48,7 @@ def test_a_pool_never_overshoots_while_it_is_drained_edited_and_resized(new_tena
             "Unschedulable",
             "SESSION_NOT_READY",
         ),
-        ({"image": "testbed.local/missing:1"}, "ImageUnavailable", "SESSION_FAILED"),
+        ({"image": "testbed.local/missing:1", **NEVER_PULL}, "ImageUnavailable", "SESSION_FAILED"),
     ],
     ids=["unschedulable", "bad image"],
 )

@@ -9,6 +9,7 @@ import pytest
 
 from harness import BUSYBOX, SYSTEM, eventually, get, kubectl, outcome, refusal, refused, run, unique
 from harness.objects import await_ready, await_reason, condition
+from harness.tenant import NEVER_PULL
 from harness.trail import records
 from harness.values import pick
 from harness.watching import seconds
@@ -145,7 +146,7 @@ def test_a_session_of_an_unknown_tenant_says_so(tenant):
 
 def test_an_image_that_cannot_be_pulled_is_named_within_seconds(new_tenant):
     image = "testbed.local/absent:1"
-    tenant = new_tenant(template={"image": image})
+    tenant = new_tenant(template={"image": image, **NEVER_PULL})
     name = tenant.apply_session()
     began = time.monotonic()
     with refused("SESSION_FAILED") as error:

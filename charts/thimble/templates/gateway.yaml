@@ -8,6 +8,7 @@
   "oidc-issuers" (toJson .Values.oidc.issuers)
   "audit-retention" $storage.retention.audit
   "snapshot-retention" $storage.retention.snapshots
+  "scheduling-timeout" .Values.sandboxes.schedulingTimeout
   "spool-limit" $storage.spoolLimit
   "allowed-origins" .Values.gateway.allowedOrigins
   "otlp-endpoint" .Values.tracing.otlpEndpoint

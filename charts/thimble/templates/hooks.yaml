@@ -1,5 +1,6 @@
 {{/*
-Before an upgrade, the definitions are updated, since Helm never does that and the new chart's objects may need them.
+Before an upgrade, running sandboxes are put to the new isolation check, and the definitions are updated, since Helm
+never does that and the new chart's objects may need them.
 Before an uninstall, every session is saved and every sandbox pod removed. Argo CD runs a pre-upgrade hook at the first
 sync too, when its service account does not exist yet, and applies crds/ itself, so it is told to skip that one.
 */}}
@@ -17,16 +18,24 @@ metadata:
     {{- end }}
 spec:
   backoffLimit: 1
+  {{- if eq $name "definitions" }}
+  # A failed one stays for its log, but not for long: its labels upset the operator's disruption budget.
+  ttlSecondsAfterFinished: 600
+  {{- end }}
   template:
+    {{- if eq $name "definitions" }}
+    # Sandboxes admit no other pod's calls.
+    metadata:
+      labels: {{- include "thimble.selector" "operator" | nindent 8 }}
+    {{- end }}
     spec:
       serviceAccountName: thimble-operator
       restartPolicy: Never
       {{- include "thimble.podSpec" (list $ $.Values.operator) | nindent 6 }}
-          {{- if eq $name "definitions" }}
-          args: [crds, --apply]
-          {{- else }}
           args:
-            - uninstall
+            - {{ eq $name "definitions" | ternary "prepare-upgrade" "uninstall" }}
             {{- include "thimble.installFlags" $ | nindent 12 }}
-          {{- end }}
+            {{- if eq $name "definitions" }}
+            {{- include "thimble.flags" (dict "allow-unisolated-sandboxes" $.Values.allowUnisolatedSandboxes "allow-node-access" $.Values.allowNodeAccess) | trim | nindent 12 }}
+            {{- end }}
 {{- end }}

@@ -5,6 +5,8 @@
   "daemon-pull-secrets" .Values.image.pullSecrets
   "sandboxed-runtime-classes" .Values.sandboxes.sandboxedRuntimeClasses
   "allow-unisolated-sandboxes" .Values.allowUnisolatedSandboxes
+  "allow-node-access" .Values.allowNodeAccess
+  "reserve-disk" .Values.sandboxes.reserveDisk
   "extra-names" .Values.tls.extraNames
   "certificate-lifetime" .Values.tls.lifetime
   "serving-secret" (include "thimble.servingSecret" .)

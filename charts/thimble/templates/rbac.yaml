@@ -3,6 +3,7 @@ operator:
   cluster:
     - {apiGroups: [thimble.dev], resources: [sandboxtenants], verbs: [get, list, watch]}
     - {apiGroups: [thimble.dev], resources: [sandboxtenants/status], verbs: [patch]}
+    - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
     - apiGroups: [apiextensions.k8s.io]
       resources: [customresourcedefinitions]
       resourceNames:
@@ -71,7 +72,14 @@ egress:
     - {apiGroups: [""], resources: [pods, secrets], verbs: [list, watch]}
 {{- end }}
 
+{{- $isOpenShift := ternary .Values.openshift (.Capabilities.APIVersions.Has "security.openshift.io/v1") (kindIs "bool" .Values.openshift) }}
 {{- range $part, $rules := include "thimble.rules" . | fromYaml }}
+{{- if $isOpenShift }}
+{{- /* The default constraint gives a namespace's pods one user id. Each sandbox needs its own, for its limit on processes. */}}
+{{- $anyUser := dict "apiGroups" (list "security.openshift.io") "resources" (list "securitycontextconstraints") "resourceNames" (list "nonroot-v2") "verbs" (list "use") }}
+{{- $_ := set $rules "system" (append $rules.system $anyUser) }}
+{{- if eq $part "operator" }}{{ $_ := set $rules "sandboxes" (append $rules.sandboxes $anyUser) }}{{ end }}
+{{- end }}
 {{- $places := list (list "ClusterRole" "" $rules.cluster) (list "Role" $.Release.Namespace $rules.system) }}
 {{- range $.Values.sandboxes.namespaces }}{{ $places = append $places (list "Role" . $rules.sandboxes) }}{{ end }}
 {{- range $places }}

@@ -59,6 +59,9 @@ pub struct Config {
     /// While the store is away, work is refused once the spool has this size
     #[arg(long, default_value = "512Mi")]
     spool_limit: Quantity,
+    /// How long a call waits for a node with room for its sandbox
+    #[arg(long, default_value = "3m")]
+    scheduling_timeout: Span,
     /// The container's limit, of which calls may hold a third
     #[arg(long, env = "THIMBLE_MEMORY_LIMIT", default_value = "2Gi")]
     memory_limit: Quantity,
@@ -119,6 +122,7 @@ pub async fn start(
         policies: cluster.watch_in_sandbox_namespaces(watcher::Config::default(), tasks).await,
         approvals: cluster.watch_in_sandbox_namespaces(watcher::Config::default(), tasks).await,
         cluster: cluster.clone(),
+        scheduling_timeout: config.scheduling_timeout.get(),
     });
     let proxies = Arc::new(Proxies::new(cluster.watch_proxies(tasks).await, dialer.parts_only()));
     let spool = Spool::open(&config.store.data_dir.join("spool"), config.spool_limit.whole());

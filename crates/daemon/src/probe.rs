@@ -2,11 +2,11 @@
 //!
 //! A target has two addresses: the control, which the policy allows, and the canary, which it must block.
 
-use std::time::Duration;
+use std::{net::UdpSocket, time::Duration};
 
 use futures::future::join_all;
 use thimble_proto::{
-    internal::{probe_request::Target, probe_response::Finding},
+    internal::{ProbeRequest, probe_request::Target, probe_response::Finding},
     pod::WHOAMI_PATH,
     transport::connect_with_fast_retries,
 };
@@ -19,10 +19,23 @@ use tokio::{
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(3);
 const CANARY_ATTEMPTS: u32 = 3;
 
-pub async fn probe(targets: &[Target], pod_uid: &str) -> Finding {
-    let findings = join_all(targets.iter().map(|target| probe_one(target, pod_uid))).await;
+pub async fn probe(request: &ProbeRequest, pod_uid: &str) -> Finding {
+    if has_uncovered_family(&request.pod_addresses) {
+        return Finding::UncoveredFamily;
+    }
+    let findings = join_all(request.targets.iter().map(|target| probe_one(target, pod_uid))).await;
     let worst_first = [Finding::CanaryReached, Finding::NoControl, Finding::Isolated];
     worst_first.into_iter().find(|finding| findings.contains(finding)).unwrap_or(Finding::NoControl)
+}
+
+/// Some network plugins give a pod a way out in the address family that the cluster lacks, and no policy covers it.
+/// Connecting a UDP socket sends nothing, and succeeds if there is a route.
+fn has_uncovered_family(pod_addresses: &[String]) -> bool {
+    let lacks = |is_ipv6| !pod_addresses.is_empty() && pod_addresses.iter().all(|own| own.contains(':') != is_ipv6);
+    let has_route = |local, remote| UdpSocket::bind(local).and_then(|socket| socket.connect(remote)).is_ok();
+    let uncovered_ipv4 = lacks(false) && has_route("0.0.0.0:0", "192.0.2.1:9");
+    let uncovered_ipv6 = lacks(true) && has_route("[::]:0", "[2001:db8::1]:9");
+    uncovered_ipv4 || uncovered_ipv6
 }
 
 /// A canary that does not answer proves isolation only if the control, which is on the same pod, answers both before

@@ -98,7 +98,7 @@ impl DaemonService for Daemon {
     }
 
     async fn probe(&self, request: Request<ProbeRequest>) -> Result<Response<ProbeResponse>> {
-        let finding = probe::probe(&request.get_ref().targets, &pod_uid()?).await;
+        let finding = probe::probe(request.get_ref(), &pod_uid()?).await;
         Ok(Response::new(ProbeResponse { finding: finding.into() }))
     }
 

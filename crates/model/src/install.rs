@@ -3,6 +3,8 @@
 /// Where the gateway serves clients.
 pub const GATEWAY_PORT: u16 = 8443;
 
+pub const KUBELET_PORT: u16 = 10250;
+
 /// The ports of an egress proxy's pod.
 pub mod proxy {
     /// The Service maps 53, 80 and 443 to these three.
@@ -57,6 +59,7 @@ pub mod label {
     /// A hash of all that makes two pods interchangeable.
     pub const REVISION: &str = "thimble.dev/revision";
     pub const SESSION: &str = "thimble.dev/session";
+    /// Only where the session's own NetworkPolicy must select the pod. Cilium makes an identity for each set of labels.
     pub const SESSION_UID: &str = "thimble.dev/session-uid";
 }
 
@@ -66,7 +69,14 @@ pub mod annotation {
     pub const INSPECTION: &str = "thimble.dev/inspection";
     /// The term of the leader that made the pod or took it over.
     pub const TERM: &str = "thimble.dev/term";
+    /// The pod was given up with its node. Thimble takes it for gone, though its object stays until the node is back.
+    pub const ABANDONED: &str = "thimble.dev/abandoned";
 }
 
+/// The container of a sandbox pod that installs the daemon.
+pub const INSTALLER: &str = "thimble";
+/// The kubelet holds a pod's volumes to the sum of its containers' disk limits. The installer's share is room for the
+/// daemon's own files, and for what a command writes before the daemon stops it.
+pub const INSTALLER_DISK: &str = "2Gi";
 /// The container of a sandbox pod that runs commands.
 pub const CONTAINER: &str = "sandbox";

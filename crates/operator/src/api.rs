@@ -37,5 +37,10 @@ pub async fn delete_pod(pods: &Cache<SandboxPod>, pod: &SandboxPod) -> Result<()
 /// What a status says when the API server refuses to create or change a pod.
 pub fn pod_rejection(error: &ApiError) -> Problem {
     let cause = if error.to_string().contains("exceeded quota") { Cause::QuotaExceeded } else { Cause::PodRejected };
+    if error.to_string().contains("security context constraint") {
+        // The remedy comes first, as the rest is longer than a condition may be.
+        return cause
+            .because(format!("OpenShift refuses the pod. Set the chart's `openshift` to true. It says: {error}"));
+    }
     cause.because(format!("Kubernetes refuses the pod: {error}"))
 }

@@ -13,7 +13,7 @@ use thimble_model::{
 };
 use thimble_proto::internal::storage_service_client::StorageServiceClient;
 use thimble_runtime::{
-    cluster::{ApiError, Cache, Cluster, CompiledPolicy, Key, Kubernetes, ReadyPods, SandboxPod},
+    cluster::{self, ApiError, Cache, Cluster, CompiledPolicy, Key, Kubernetes, ReadyPods, SandboxPod},
     link::Dialer,
 };
 use tokio::{sync::Semaphore, task::JoinSet};
@@ -29,6 +29,7 @@ use crate::{
     inspector::{Findings, Inspector, Prober},
     install_definitions,
     network_policies::{ManagedPolicy, NamespaceReconciler},
+    nodes::{NodeHealth, NodeReconciler},
     policies::PolicyReconciler,
     pool::PoolReconciler,
     queue::Reconciler,
@@ -80,7 +81,7 @@ pub async fn lead(kubernetes: Kubernetes, args: &Args, clients: &Clients) -> any
         memories: shared.memories.clone(),
         audit: clients.audit.clone(),
     });
-    router.subscribe(&caches.command_policies, &caches.approvals, &caches.network_policies);
+    router.subscribe(&caches.command_policies, &caches.approvals, &caches.network_policies, &caches.nodes);
 
     let sessions = session_reconciler(args, clients, &caches, &shared);
     let inspector = Arc::new(inspector(args, clients, &caches, &shared));
@@ -91,6 +92,7 @@ pub async fn lead(kubernetes: Kubernetes, args: &Args, clients: &Clients) -> any
         pod_settings: args.pods.clone(),
         term: shared.term.clone(),
     };
+    let nodes = NodeReconciler::new(caches.nodes.clone(), caches.cluster.pods.clone(), clients.dialer.clone());
     let tenants = TenantReconciler { cluster: caches.cluster.clone(), background_writes: shared.background_writes };
     let policies = PolicyReconciler { command_policies: caches.command_policies };
     let approvals = ApprovalReconciler { approvals: caches.approvals.clone(), announcer, audit: clients.audit.clone() };
@@ -104,6 +106,7 @@ pub async fn lead(kubernetes: Kubernetes, args: &Args, clients: &Clients) -> any
     tasks.spawn(queues.policies.run(Arc::new(policies)));
     tasks.spawn(queues.approvals.run(Arc::new(approvals)));
     tasks.spawn(queues.namespaces.run(namespaces));
+    tasks.spawn(queues.nodes.run(Arc::new(nodes)));
     tasks.spawn(inspector.keep_rechecking_isolation());
     tasks.spawn(gauges.keep_updating());
     let ended = tasks.join_next().await;
@@ -116,6 +119,7 @@ struct Caches {
     command_policies: Arc<Cache<CompiledPolicy>>,
     approvals: Arc<Cache<SandboxApproval>>,
     proxies: Arc<Cache<ReadyPods>>,
+    nodes: Arc<Cache<NodeHealth>>,
 }
 
 impl Caches {
@@ -126,7 +130,8 @@ impl Caches {
         let command_policies = cluster.watch_in_sandbox_namespaces(Config::default(), tasks).await;
         let approvals = cluster.watch_in_sandbox_namespaces(Config::default(), tasks).await;
         let proxies = cluster.watch_proxies(tasks).await;
-        Self { cluster: Arc::new(cluster), network_policies, command_policies, approvals, proxies }
+        let nodes = cluster::watch(Cache::new(&cluster.kubernetes, &[String::new()], Config::default()), tasks).await;
+        Self { cluster: Arc::new(cluster), network_policies, command_policies, approvals, proxies, nodes }
     }
 }
 
@@ -215,7 +220,8 @@ fn inspector(args: &Args, clients: &Clients, caches: &Caches, shared: &Shared) -
         prober: Prober {
             dialer: clients.dialer.clone(),
             proxies: caches.proxies.clone(),
-            allow_unisolated: args.allow_unisolated_sandboxes,
+            proxy_service: caches.cluster.egress_address,
+            settings: args.isolation,
         },
         findings: shared.findings.clone(),
         session_queue: shared.queues.sessions.clone(),

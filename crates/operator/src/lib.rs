@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `session` | A session's pod, saves, NetworkPolicy and status, within the quotas that `admission` enforces |
 //! | `inspector` | A pod: checks its isolation before it is used, and ends it afterwards |
+//! | `nodes` | A node that is not Ready: moves its sessions to others |
 //! | `pool` | A template's warm pods and status |
 //! | `approvals` | An approval's announcement, expiry and removal |
 //! | `tenants`, `policies` | The status of tenants and of command policies |
@@ -23,6 +24,7 @@ mod leader;
 mod lease;
 mod manifests;
 mod network_policies;
+mod nodes;
 mod policies;
 mod pool;
 mod queue;
@@ -32,6 +34,7 @@ mod tenants;
 #[cfg(test)]
 mod testing;
 pub mod uninstall;
+pub mod upgrade;
 
 use std::time::Duration;
 
@@ -72,9 +75,8 @@ pub struct Args {
     /// This replica's name in the lease
     #[arg(long, env = "HOSTNAME")]
     identity: String,
-    /// Use pods that were never seen to be isolated
-    #[arg(long)]
-    allow_unisolated_sandboxes: bool,
+    #[command(flatten)]
+    isolation: inspector::Settings,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -115,7 +117,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 /// Applies the CustomResourceDefinitions, which Helm installs but never upgrades. Helm is named as the field manager,
 /// or a later `helm install` would conflict.
-pub async fn install_definitions(kubernetes: &Kubernetes) -> Result<(), ApiError> {
+async fn install_definitions(kubernetes: &Kubernetes) -> Result<(), ApiError> {
     let api = Api::<CustomResourceDefinition>::all(kubernetes.client().clone());
     let params = PatchParams::apply("helm").force();
     for definition in resources::definitions() {

@@ -8,7 +8,10 @@ use thimble_model::resources::{Phase, SandboxApproval, SandboxSession, SandboxTe
 use thimble_runtime::cluster::{Cache, Cached, Change, Cluster, CompiledPolicy, Key, SandboxPod};
 use tokio::time::Instant;
 
-use crate::{admission::Ledger, inspector::Findings, network_policies::ManagedPolicy, queue::Queue, session::Memories};
+use crate::{
+    admission::Ledger, inspector::Findings, network_policies::ManagedPolicy, nodes::NodeHealth, queue::Queue,
+    session::Memories,
+};
 
 /// A pool is not refilled at once, because the new pod's start would compete with the first command of the session
 /// that has just taken a warm one.
@@ -27,6 +30,7 @@ pub struct Queues {
     pub approvals: Queue,
     /// Keyed by namespace, with an empty name.
     pub namespaces: Queue,
+    pub nodes: Queue,
 }
 
 /// Besides queueing keys, it drops what the leader holds in memory for a session or pod that is gone.
@@ -46,6 +50,7 @@ impl Router {
         command_policies: &Cache<CompiledPolicy>,
         approvals: &Cache<SandboxApproval>,
         network_policies: &Cache<ManagedPolicy>,
+        nodes: &Cache<NodeHealth>,
     ) {
         self.route(&self.cluster.sessions, Self::session_changed);
         self.route(&self.cluster.pods, Self::pod_changed);
@@ -54,6 +59,7 @@ impl Router {
         self.route(command_policies, Self::command_policy_changed);
         self.route(approvals, Self::approval_changed);
         self.route(network_policies, Self::network_policy_changed);
+        self.route(nodes, Self::node_changed);
     }
 
     fn route<T: Cached>(self: &Arc<Self>, cache: &Cache<T>, handle: fn(&Self, &Change<'_, T>)) {
@@ -182,6 +188,12 @@ impl Router {
         match change.both().find_map(|policy| policy.session.as_ref()) {
             Some(session) => self.queues.sessions.add(Key::new(namespace, session)),
             None => self.queues.namespaces.add(Key::new(namespace, "")),
+        }
+    }
+
+    fn node_changed(&self, change: &Change<'_, NodeHealth>) {
+        if change.old != change.new {
+            self.queues.nodes.add(change.key.clone());
         }
     }
 

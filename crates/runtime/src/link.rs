@@ -98,7 +98,7 @@ impl Dialer {
                 None => Err(io::Error::other("the operator has not issued a certificate yet")),
             };
             let address = address.clone();
-            async move {
+            let connect = async move {
                 let config = config?;
                 let address = tokio::net::lookup_host(address).await?.next().ok_or(io::ErrorKind::NotFound)?;
                 let (tcp, _) = transport::connect_with_fast_retries(address).await?;
@@ -106,11 +106,12 @@ impl Dialer {
                 let name = ServerName::try_from(name).map_err(io::Error::other)?;
                 let enlarge_buffer = |tls: &mut ClientConnection| tls.set_buffer_limit(TLS_BUFFER);
                 TlsConnector::from(config).connect_with(name, Socket::from(tcp), enlarge_buffer).await.map(TokioIo::new)
-            }
+            };
+            // The endpoint's own timeout would not give a `ConnectError`, by which `never_connected` knows it.
+            async move { tokio::time::timeout(CONNECT_TIMEOUT, connect).await? }
         });
         // Pings go out only while a call is open, so an idle daemon is never woken.
         transport::with_http2_settings(Endpoint::from_static("http://thimble.internal"))
-            .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(Duration::from_secs(10))
             .keep_alive_timeout(Duration::from_secs(20))
             .connect_with_connector_lazy(connector)

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use thimble_model::{resources, text::with_causes};
-use thimble_runtime::cluster::{Install, Kubernetes};
+use thimble_runtime::cluster::Install;
 
 /// A call makes many small allocations on several threads, which the system's allocator is slower at.
 #[global_allocator]
@@ -21,11 +21,10 @@ enum Part {
     Egress(Box<thimble_egress::Args>),
     /// Save every session's files and remove the sandbox pods, before an uninstall
     Uninstall(Install),
-    /// Print the CustomResourceDefinitions, or apply them
-    Crds {
-        #[arg(long)]
-        apply: bool,
-    },
+    /// Check that the sandboxes would go on working, and apply the CustomResourceDefinitions, before an upgrade
+    PrepareUpgrade(thimble_operator::upgrade::Args),
+    /// Print the CustomResourceDefinitions
+    Crds,
 }
 
 fn main() -> ExitCode {
@@ -52,8 +51,8 @@ async fn run(part: Part) -> anyhow::Result<()> {
         Part::Gateway(args) => thimble_gateway::run(*args).await,
         Part::Egress(args) => thimble_egress::run(*args).await,
         Part::Uninstall(install) => thimble_operator::uninstall::run(install).await,
-        Part::Crds { apply: true } => Ok(thimble_operator::install_definitions(&Kubernetes::connect().await?).await?),
-        Part::Crds { apply: false } => {
+        Part::PrepareUpgrade(args) => thimble_operator::upgrade::run(args).await,
+        Part::Crds => {
             let definitions: Vec<_> = resources::definitions().iter().map(|crd| serde_json::json!(crd)).collect();
             print!("{}", serde_saphyr::to_string_multiple(&definitions)?);
             Ok(())

@@ -3,7 +3,7 @@
 mod notices;
 mod readiness;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use thimble_model::{
@@ -25,6 +25,8 @@ pub struct Catalog {
     pub cluster: Arc<Cluster>,
     pub policies: Arc<Cache<CompiledPolicy>>,
     pub approvals: Arc<Cache<SandboxApproval>>,
+    /// How long a call waits for a node with room, which an autoscaler may be starting.
+    pub scheduling_timeout: Duration,
 }
 
 impl Catalog {

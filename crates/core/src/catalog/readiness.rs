@@ -12,8 +12,21 @@ use super::Catalog;
 
 /// An image may have to be pulled first.
 const MAX_WAIT: Duration = Duration::from_mins(3);
-/// A node may be on its way, but the caller should not have to guess why nothing happens.
-const SCHEDULING_TIMEOUT: Duration = Duration::from_secs(8);
+/// The kubelet tries a failed pull again after 10 and 30 seconds.
+const PULL_TIMEOUT: Duration = Duration::from_secs(45);
+/// A container that has crashed before is started again after a pause.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(32);
+/// What kubelets and registries say, in lower case, when another pull would fail too.
+const LASTING_PULL_ERRORS: [&str; 8] = [
+    "invalidimagename",
+    "errimageneverpull",
+    "not found",
+    "manifest unknown",
+    "no match for platform",
+    "unauthorized",
+    "forbidden",
+    "denied",
+];
 
 /// How long an object that was just applied may take to reach the watch caches.
 pub const CATCH_UP: Duration = Duration::from_millis(1500);
@@ -31,14 +44,15 @@ impl Catalog {
         if let Some(Readiness::Ready(pod)) = self.readiness(session_uid, Duration::ZERO) {
             return Ok(pod);
         }
+        let max_wait = MAX_WAIT.max(self.scheduling_timeout + CATCH_UP);
         loop {
             let look = || self.readiness(session_uid, began.elapsed());
-            let tick = (Instant::now() + Duration::from_secs(1)).min(began + MAX_WAIT);
+            let tick = (Instant::now() + Duration::from_secs(1)).min(began + max_wait);
             match timeout_at(tick, self.cluster.changes_to(session_uid).until(look)).await {
                 Ok(Readiness::Ready(pod)) => return Ok(pod),
                 Ok(Readiness::Stuck(refusal)) => return Err(refusal),
                 Ok(Readiness::Suspended(session)) => self.wake(&session).await?,
-                Err(_) if began.elapsed() < MAX_WAIT => {}
+                Err(_) if began.elapsed() < max_wait => {}
                 Err(_) => {
                     let problem = self.cluster.session(session_uid).and_then(|session| session.problem());
                     let why = problem.map_or("The operator has not given it a pod; is it running?".into(), |problem| {
@@ -64,16 +78,10 @@ impl Catalog {
         } else if let Err(problem) = self.check_room(&session) {
             Some(Readiness::Stuck(problem.into()))
         } else {
-            let is_final = |cause| match cause {
-                Cause::Starting | Cause::Suspended | Cause::RestoreFailed => false,
-                Cause::Unschedulable => waited > SCHEDULING_TIMEOUT,
-                // A container that has crashed before is started again after a pause.
-                Cause::PodFailed => session.state().incarnation.is_none() || waited > SCHEDULING_TIMEOUT * 4,
-                // Each kind has a watch of its own, so the operator may not yet have seen what was just applied.
-                Cause::TenantNotFound | Cause::TemplateNotFound | Cause::NotGranted => waited > CATCH_UP,
-                _ => true,
-            };
-            session.problem().filter(|problem| is_final(problem.cause)).map(|problem| Readiness::Stuck(problem.into()))
+            let has_started = session.state().incarnation.is_some();
+            let problem = session.problem()?;
+            let max_wait = max_wait_for(&problem, has_started, self.scheduling_timeout)?;
+            (waited >= max_wait).then(|| Readiness::Stuck(problem.into()))
         }
     }
 
@@ -108,5 +116,44 @@ impl Catalog {
     pub fn incarnation_of(&self, session: &SandboxSession) -> String {
         let claimed = self.cluster.pod_of(session).and_then(|pod| Some(pod.claim.as_ref()?.incarnation.clone()));
         claimed.or_else(|| session.state().incarnation.clone()).unwrap_or_default()
+    }
+}
+
+/// How long a call waits for the problem to pass. `None` is for as long as it waits at all.
+fn max_wait_for(problem: &Problem, has_started: bool, scheduling_timeout: Duration) -> Option<Duration> {
+    let is_lasting_pull_error = || {
+        let message = problem.message.to_lowercase();
+        LASTING_PULL_ERRORS.iter().any(|words| message.contains(words))
+    };
+    match problem.cause {
+        Cause::Starting | Cause::Suspended | Cause::RestoreFailed => None,
+        Cause::Unschedulable => Some(scheduling_timeout),
+        Cause::ImageUnavailable if !is_lasting_pull_error() => Some(PULL_TIMEOUT),
+        Cause::PodFailed if has_started => Some(RESTART_TIMEOUT),
+        // Each kind has a watch of its own, so the operator may not yet have seen what was just applied.
+        Cause::TenantNotFound | Cause::TemplateNotFound | Cause::NotGranted => Some(CATCH_UP),
+        _ => Some(Duration::ZERO),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_waits_only_for_a_problem_that_may_pass() {
+        let for_node = Duration::from_secs(170);
+        for (cause, message, has_started, expected) in [
+            (Cause::Starting, "", false, None),
+            (Cause::Unschedulable, "", false, Some(for_node)),
+            (Cause::ImageUnavailable, "(ErrImagePull): 503 Service Unavailable", false, Some(PULL_TIMEOUT)),
+            (Cause::ImageUnavailable, "(ErrImagePull): example.com/a:1: not found", false, Some(Duration::ZERO)),
+            (Cause::ImageUnavailable, "(ImagePullBackOff): 401 Unauthorized", true, Some(Duration::ZERO)),
+            (Cause::PodFailed, "", false, Some(Duration::ZERO)),
+            (Cause::PodFailed, "", true, Some(RESTART_TIMEOUT)),
+            (Cause::NotIsolated, "", true, Some(Duration::ZERO)),
+        ] {
+            assert_eq!(max_wait_for(&cause.because(message), has_started, for_node), expected, "{cause:?} {message}");
+        }
     }
 }

@@ -24,6 +24,9 @@ use crate::brakes::{Incident, Slot};
 
 /// How long a call waits for a daemon that is restarting or being saved.
 const MAX_WAIT: Duration = Duration::from_mins(2);
+/// Longer than Kubernetes takes to report a restart. Beyond it the node may be lost, and the caller should know that
+/// nothing was done before its own deadline hides that.
+const MAX_UNREACHABLE: Duration = Duration::from_secs(8);
 /// A verdict that is older than this when its work is sent is confirmed first.
 const FRESH: Duration = Duration::from_millis(5);
 /// How long Kubernetes has to say why a daemon went silent.
@@ -127,8 +130,11 @@ impl Receipt {
     {
         let pipeline = &self.call.pipeline;
         let began = Instant::now();
+        // Since when this very daemon has not been connected to.
+        let mut unreachable_since = None;
         loop {
             let pod = self.pod();
+            let tried_at = Instant::now();
             let cause = match pipeline.links.0.daemon(&pod, self.context.clone()).await {
                 Ok(daemon) => {
                     self.confirm().await?;
@@ -137,6 +143,7 @@ impl Receipt {
                         Ok(Ok(response)) => return Ok(response.into_inner()),
                         Ok(Err(status)) if is_transient(&status) => {
                             *self.judged_at.lock() = judged_at;
+                            unreachable_since = never_connected(&status).then(|| unreachable_since.unwrap_or(tried_at));
                             with_causes(&status)
                         }
                         Ok(Err(status)) => return Err(self.explain(status).await),
@@ -150,7 +157,8 @@ impl Receipt {
                 Err(refusal) if is_not_ready(refusal.reason) => refusal.message,
                 Err(refusal) => return Err(refusal),
             };
-            if began.elapsed() > MAX_WAIT {
+            let is_unreachable = unreachable_since.is_some_and(|since| since.elapsed() > MAX_UNREACHABLE);
+            if is_unreachable || began.elapsed() > MAX_WAIT {
                 tracing::warn!(pod = pod.name, error = cause, "a daemon cannot be reached");
                 return Err(
                     Reason::SessionNotReady.because("Nothing was done: the sandbox cannot be reached. Try again.")
@@ -161,6 +169,9 @@ impl Receipt {
             // What was approved for one set of files is not for a pod that lost them.
             if let Some(claim) = pod.claim.as_ref().filter(|_| self.context.approved) {
                 self.call.check_incarnation(&next, &claim.incarnation)?;
+            }
+            if next.daemon() != pod.daemon() {
+                unreachable_since = None;
             }
             *self.pod.lock() = next;
         }

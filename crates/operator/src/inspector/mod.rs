@@ -12,9 +12,13 @@ use thimble_model::{install::annotation, resources::Cause};
 use thimble_runtime::cluster::{ApiError, Cluster, Key, SandboxPod, sandbox::Inspection};
 use tokio::time::{Instant, sleep};
 
-pub use self::{findings::Findings, probe::Prober};
+pub use self::{
+    findings::Findings,
+    probe::{Prober, Settings},
+};
 use crate::{
     api::delete_pod,
+    nodes::abandon,
     queue::{Outcome, Queue, Reconciler},
     session::needs_evacuation,
 };
@@ -24,7 +28,7 @@ const MIN_RETRY: Duration = Duration::from_millis(20);
 const MAX_RETRY: Duration = Duration::from_secs(2);
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// If a deleted pod is still there this long after its grace period, its node is taken to be gone.
-const FORCE_DELETE_AFTER: Duration = Duration::from_secs(30);
+const ABANDON_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Inspector {
     pub cluster: Arc<Cluster>,
@@ -94,8 +98,10 @@ impl Inspector {
 
     /// Shuts down a deleted pod's daemon once its files are saved, rather than waiting out the grace period.
     async fn finish_deletion(&self, pod: &SandboxPod, grace_ends_at: Timestamp) -> Outcome {
-        if Timestamp::now() > grace_ends_at + FORCE_DELETE_AFTER {
-            self.cluster.pods.delete(&pod.key(), &pod.uid, Some(0)).await?;
+        // A volume's files may still be written by the node, until Kubernetes says otherwise.
+        let has_volume = pod.claim.as_ref().is_some_and(|claim| claim.durable);
+        if Timestamp::now() > grace_ends_at + ABANDON_AFTER && !has_volume {
+            abandon(&self.cluster.pods, pod).await?;
             return Ok(None);
         }
         let session = pod.claim.as_ref().and_then(|claim| self.cluster.session(&claim.session_uid));
@@ -136,7 +142,7 @@ impl Inspector {
             sleep(RECHECK_INTERVAL).await;
             let mut warm = self.cluster.pods.all();
             warm.retain(|pod| pod.claim.is_none() && pod.is_usable());
-            if warm.is_empty() || self.prober.allow_unisolated {
+            if warm.is_empty() || self.prober.settings.allow_unisolated_sandboxes {
                 continue;
             }
             let pod = &warm[round % warm.len()];

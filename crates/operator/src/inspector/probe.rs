@@ -2,6 +2,7 @@
 //!
 //! To show that it is isolated, a daemon connects to two ports of each egress proxy: the proxy's own, which its
 //! NetworkPolicy allows, and a *canary* port, which it forbids. It must reach the first and not the second.
+//! It must also reach the proxies through their Service, and not reach its own node's kubelet.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -11,7 +12,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use thimble_model::{
-    install::proxy,
+    install::{KUBELET_PORT, proxy},
     resources::{Cause, Problem},
 };
 use thimble_proto::{
@@ -30,11 +31,22 @@ use tonic::transport::Channel;
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const CANARY_TIMEOUT: Duration = Duration::from_millis(500);
 
+#[derive(Clone, Copy, clap::Args)]
+#[group(id = "isolation")]
+pub struct Settings {
+    /// Use pods that were never seen to be isolated
+    #[arg(long)]
+    pub allow_unisolated_sandboxes: bool,
+    /// Use pods that can reach their own node, if they are otherwise isolated
+    #[arg(long)]
+    pub allow_node_access: bool,
+}
+
 pub struct Prober {
     pub dialer: Dialer,
     pub proxies: Arc<Cache<ReadyPods>>,
-    /// Skips the probe, so that every daemon which answers passes.
-    pub allow_unisolated: bool,
+    pub proxy_service: IpAddr,
+    pub settings: Settings,
 }
 
 struct Connection {
@@ -50,15 +62,11 @@ impl Prober {
         let Ok(result) = timeout(CALL_TIMEOUT, self.probe(pod, address)).await else {
             return Err(not_yet("its daemon does not answer"));
         };
-        match result {
-            Ok((inspection, Finding::Isolated)) => Ok(inspection),
-            Ok((_, Finding::CanaryReached)) => Err(Cause::NotIsolated.because(format!(
-                "Pod {} reached an address that its NetworkPolicy forbids, so no command will run in it. The cluster's \
-                 network plugin must enforce NetworkPolicy, and no other policy may open a sandbox's egress.",
-                pod.name
-            ))),
-            Ok(_) => Err(not_yet("it cannot reach every egress proxy")),
-            Err(error) => Err(not_yet(&error.to_string())),
+        let (inspection, findings) = result.map_err(|error| not_yet(&error.to_string()))?;
+        match judge(findings, pod) {
+            Judgement::Isolated => Ok(inspection),
+            Judgement::Undecided => Err(not_yet("it cannot reach every egress proxy, and their Service")),
+            Judgement::Open(how) => Err(Cause::NotIsolated.because(format!("Pod {} {how}", pod.name))),
         }
     }
 
@@ -85,19 +93,36 @@ impl Prober {
         Ok(Connection { daemon, certificate })
     }
 
-    async fn probe(&self, pod: &SandboxPod, address: IpAddr) -> anyhow::Result<(Inspection, Finding)> {
-        let Connection { mut daemon, certificate } =
+    async fn probe(&self, pod: &SandboxPod, address: IpAddr) -> anyhow::Result<(Inspection, Findings)> {
+        let Connection { daemon, certificate } =
             self.connect(pod, address).await.context("its daemon does not answer")?;
         // Another certificate means that the daemon has restarted, which in a claimed pod may have killed processes.
         let earlier = pod.inspection.as_ref().filter(|_| pod.claim.is_some());
         let interrupted = earlier.is_some_and(|earlier| earlier.interrupted || earlier.certificate != certificate);
         let inspection = Inspection { address, restarts: pod.restarts, certificate, valid: true, interrupted };
-        if self.allow_unisolated {
-            return Ok((inspection, Finding::Isolated));
+        if self.settings.allow_unisolated_sandboxes {
+            return Ok((inspection, Findings { of_network: Finding::Isolated, of_node: Finding::Isolated }));
         }
         let targets = self.targets(address).await?;
-        let reply = daemon.probe(ProbeRequest { targets }).await?.into_inner();
-        Ok((inspection, reply.finding()))
+        let pod_addresses = pod.addresses.iter().map(ToString::to_string).collect();
+        let of_network = ask(daemon.clone(), ProbeRequest { targets, pod_addresses });
+        let of_node = ask(daemon, ProbeRequest { targets: self.node_targets(pod), ..ProbeRequest::default() });
+        let (of_network, of_node) = tokio::try_join!(of_network, of_node)?;
+        Ok((inspection, Findings { of_network, of_node }))
+    }
+
+    /// The kubelet is what listens on every node.
+    fn node_targets(&self, pod: &SandboxPod) -> Vec<Target> {
+        if self.settings.allow_node_access {
+            return Vec::new();
+        }
+        let target =
+            |&node| Target { control: self.service_control(), canary: SocketAddr::new(node, KUBELET_PORT).to_string() };
+        pod.node_addresses.iter().map(target).collect()
+    }
+
+    fn service_control(&self) -> String {
+        SocketAddr::new(self.proxy_service, PROXY_PORT).to_string()
     }
 
     /// Every ready proxy is a target, so that each is seen to know which pod now holds the address. The operator tries
@@ -113,7 +138,82 @@ impl Prober {
                 targets.push(Target { control: control.to_string(), canary: canary.to_string() });
             }
         }
-        ensure!(!targets.is_empty(), "no egress proxy is ready");
+        let canary = targets.first().context("no egress proxy is ready")?.canary.clone();
+        // Sandboxes use the Service, which some network plugins judge before they translate its address.
+        targets.push(Target { control: self.service_control(), canary });
         Ok(targets)
+    }
+}
+
+/// With nothing to probe there is nothing to find.
+async fn ask(mut daemon: DaemonServiceClient<Channel>, request: ProbeRequest) -> anyhow::Result<Finding> {
+    if request.targets.is_empty() {
+        return Ok(Finding::Isolated);
+    }
+    Ok(daemon.probe(request).await?.into_inner().finding())
+}
+
+#[derive(Clone, Copy)]
+struct Findings {
+    of_network: Finding,
+    of_node: Finding,
+}
+
+#[derive(Debug, PartialEq)]
+enum Judgement {
+    Isolated,
+    Undecided,
+    /// What the pod can do, and the remedy.
+    Open(String),
+}
+
+/// The node is blamed only if the rest is isolated, or `allowNodeAccess` would be advised where nothing is enforced.
+fn judge(findings: Findings, pod: &SandboxPod) -> Judgement {
+    let how = match (findings.of_network, findings.of_node) {
+        (Finding::Isolated, Finding::Isolated) => return Judgement::Isolated,
+        (Finding::CanaryReached, _) => {
+            "reached an address that its NetworkPolicy forbids, so no command will run in it. The cluster's network \
+             plugin must enforce NetworkPolicy, and no other policy may open a sandbox's egress."
+                .to_owned()
+        }
+        (Finding::UncoveredFamily, _) => {
+            let family = if pod.address.is_some_and(|address| address.is_ipv6()) { 4 } else { 6 };
+            format!(
+                "has a way out by IPv{family}, which no NetworkPolicy covers, so no command will run in it. Turn that off \
+                 in the network plugin. With Amazon's VPC CNI, set ENABLE_V{family}_EGRESS=false."
+            )
+        }
+        (Finding::Isolated, Finding::CanaryReached) => {
+            "reached its own node, so no command will run in it. Deny that with the network plugin's own policies or a \
+             host firewall. To let sandboxes reach whatever listens on their node, set the chart's allowNodeAccess."
+                .to_owned()
+        }
+        _ => return Judgement::Undecided,
+    };
+    Judgement::Open(how)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        Finding::{CanaryReached, Isolated, NoControl, UncoveredFamily, Unspecified},
+        *,
+    };
+    use crate::testing::usable_pod;
+
+    #[test]
+    fn a_pod_passes_only_if_both_probes_do_and_the_remedy_is_for_the_widest_hole() {
+        for (of_network, of_node, expected) in [
+            (Isolated, Isolated, "Isolated"),
+            (Isolated, NoControl, "Undecided"),
+            (NoControl, CanaryReached, "Undecided"),
+            (Unspecified, Isolated, "Undecided"),
+            (Isolated, CanaryReached, "allowNodeAccess"),
+            (CanaryReached, CanaryReached, "must enforce NetworkPolicy"),
+            (UncoveredFamily, CanaryReached, "ENABLE_V6_EGRESS=false"),
+        ] {
+            let judgement = format!("{:?}", judge(Findings { of_network, of_node }, &usable_pod("p")));
+            assert!(judgement.contains(expected), "{of_network:?} {of_node:?}: {judgement}");
+        }
     }
 }

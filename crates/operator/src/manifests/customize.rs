@@ -13,7 +13,10 @@ use thimble_model::{
 };
 use thimble_policy::{HOME, WORKSPACE};
 
-use super::{PodSettings, pod::restricted};
+use super::{
+    PodSettings,
+    pod::{MESH_OPT_OUTS, restricted},
+};
 
 const SCHEDULING_FIELDS: [&str; 7] = [
     "nodeSelector",
@@ -50,7 +53,12 @@ pub fn customize(pod: &mut Value, template: &SandboxTemplateSpec, settings: &Pod
     let given = &template.pod_template;
     for (part, entries) in [("labels", &given.metadata.labels), ("annotations", &given.metadata.annotations)] {
         for (key, value) in entries {
-            if key.starts_with("thimble.dev/") || key.contains("security.") || key.starts_with("k8s.v1.cni.cncf.io/") {
+            let invites_mesh = MESH_OPT_OUTS.iter().any(|(_, name, opt_out)| name == key && opt_out != value);
+            if invites_mesh
+                || key.starts_with("thimble.dev/")
+                || key.contains("security.")
+                || key.starts_with("k8s.v1.cni.cncf.io/")
+            {
                 return Err(format!("podTemplate.metadata.{part}: {key} could undo the sandbox's isolation."));
             }
             pod["metadata"][part][key] = json!(value);

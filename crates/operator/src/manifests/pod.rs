@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use thimble_model::{
     entitlements::{Protected, Size, check_template_rules},
-    install::{CONTAINER, TRUST_CONFIG_MAP, annotation, label},
+    install::{CONTAINER, INSTALLER, INSTALLER_DISK, TRUST_CONFIG_MAP, annotation, label},
     names::{random_id, short_hash},
     resources::{Cause, Problem, Quantity, SandboxSession, SandboxTemplate, VolumeClaim},
 };
@@ -26,9 +26,15 @@ const GROUP: u32 = 1000;
 const PASSWD: &str = "thimble.dev/passwd";
 /// Long enough to save a workspace during a drain. The operator ends the pod as soon as that is done.
 const GRACE_SECONDS: u32 = 120;
-/// The kubelet holds a pod's volumes to the sum of its containers' disk limits. The first container's share is room
-/// for the daemon's own files, and for what a command writes before the daemon stops it.
-const DISK_SLACK: &str = "2Gi";
+/// The labels and annotations that keep a service mesh out. Its sidecar would hold a credential, and a way around the
+/// proxy.
+pub const MESH_OPT_OUTS: [(&str, &str, &str); 5] = [
+    ("labels", "sidecar.istio.io/inject", "false"),
+    ("labels", "istio.io/dataplane-mode", "none"),
+    ("labels", "kuma.io/sidecar-injection", "disabled"),
+    ("annotations", "linkerd.io/inject", "disabled"),
+    ("annotations", "consul.hashicorp.com/connect-inject", "false"),
+];
 /// Autoscalers may take a warm pod away, but not a session's.
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
@@ -45,6 +51,9 @@ pub struct PodSettings {
     /// The runtime classes under which a sandbox may run as root
     #[arg(long, value_delimiter = ',')]
     pub sandboxed_runtime_classes: Vec<String>,
+    /// Request all of each disk limit, for a cluster that cuts limits to requests
+    #[arg(long)]
+    pub reserve_disk: bool,
 }
 
 /// A pod's manifest without its name, owner and user id. Pods made from equal blueprints are interchangeable.
@@ -84,6 +93,9 @@ impl Blueprint {
             Size::of(&template.spec).check_minimum()?;
             check_template_rules(&template.spec, protected)?;
             let mut pod = base_pod(template, shape, settings, dns);
+            for (part, key, value) in MESH_OPT_OUTS {
+                pod["metadata"][part][key] = json!(value);
+            }
             let sidecars = customize(&mut pod, &template.spec, settings)?;
             let revision = short_hash([template.uid().unwrap_or_default(), pod.to_string()]);
             pod["metadata"]["labels"][label::REVISION] = json!(revision);
@@ -101,9 +113,8 @@ impl Blueprint {
         pod
     }
 
-    pub fn session_pod(&self, name: &str, session: &SandboxSession, claim: &Claim, term: &str) -> Value {
+    pub fn session_pod(&self, name: &str, session: &SandboxSession, metadata: &Value, term: &str) -> Value {
         let mut pod = self.instance(name, session.id(), term);
-        let metadata = claim_metadata(session, claim);
         for part in ["labels", "annotations"] {
             for (key, value) in metadata[part].as_object().into_iter().flatten() {
                 pod["metadata"][part][key] = value.clone();
@@ -151,9 +162,13 @@ pub fn session_pod_name(session: &SandboxSession, is_free: impl Fn(&str) -> bool
 }
 
 /// The metadata that assigns a pod to a session.
-pub fn claim_metadata(session: &SandboxSession, claim: &Claim) -> Value {
+pub fn claim_metadata(session: &SandboxSession, claim: &Claim, has_direct_egress: bool) -> Value {
+    let mut labels = json!({label::SESSION: session.name_any()});
+    if has_direct_egress {
+        labels[label::SESSION_UID] = json!(session.id());
+    }
     json!({
-        "labels": {label::SESSION: session.name_any(), label::SESSION_UID: session.id()},
+        "labels": labels,
         "annotations": {
             annotation::CLAIM: json!(claim).to_string(),
             SAFE_TO_EVICT: "false",
@@ -243,6 +258,9 @@ fn base_pod(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings
     let Storage { volumes, installer_mounts, sandbox_mounts } = storage(durable, spec.root);
     let pull_secrets: Vec<_> = settings.daemon_pull_secrets.iter().map(|name| json!({"name": name})).collect();
     let mebibyte = Quantity::mebibytes(1);
+    let installer_disk = if settings.reserve_disk { INSTALLER_DISK } else { "16Mi" };
+    let sandbox_disk =
+        if settings.reserve_disk { size.disk } else { request(spec.requests.disk, size.disk, 100, mebibyte) };
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -269,14 +287,14 @@ fn base_pod(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings
             "volumes": volumes,
             "containers": [
                 {
-                    "name": "thimble",
+                    "name": INSTALLER,
                     "image": settings.daemon_image,
                     "imagePullPolicy": settings.daemon_pull_policy,
                     "command": ["/thimbled", "hold"],
                     "lifecycle": {"postStart": {"exec": {"command": ["/thimbled", "install"]}}},
                     "resources": {
-                        "requests": {"cpu": "1m", "memory": "4Mi", "ephemeral-storage": "16Mi"},
-                        "limits": {"cpu": "1", "memory": "64Mi", "ephemeral-storage": DISK_SLACK},
+                        "requests": {"cpu": "1m", "memory": "4Mi", "ephemeral-storage": installer_disk},
+                        "limits": {"cpu": "1", "memory": "64Mi", "ephemeral-storage": INSTALLER_DISK},
                     },
                     "securityContext": restricted(),
                     "volumeMounts": installer_mounts,
@@ -295,7 +313,7 @@ fn base_pod(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings
                         "requests": {
                             "cpu": request(spec.requests.cpu, size.cpu, 100, Quantity::millis(1)),
                             "memory": request(spec.requests.memory, size.memory, 32, mebibyte),
-                            "ephemeral-storage": request(spec.requests.disk, size.disk, 100, mebibyte),
+                            "ephemeral-storage": sandbox_disk,
                         },
                         "limits": {"cpu": size.cpu, "memory": size.memory, "ephemeral-storage": size.disk},
                     },
@@ -312,13 +330,18 @@ pub mod tests {
     use super::*;
     use thimble_model::testing::template;
 
-    pub fn pod(spec: &str) -> Result<Value, String> {
-        let settings = PodSettings {
+    fn settings() -> PodSettings {
+        PodSettings {
             daemon_image: "thimble".into(),
             daemon_pull_policy: "Never".into(),
             daemon_pull_secrets: vec![],
             sandboxed_runtime_classes: vec!["gvisor".into()],
-        };
+            reserve_disk: false,
+        }
+    }
+
+    pub fn pod(spec: &str) -> Result<Value, String> {
+        let settings = settings();
         let template = template(spec);
         let blueprint =
             Blueprint::new(&template, Shape::of(&template), &settings, &Protected::default(), [10, 0, 0, 1].into());
@@ -333,6 +356,17 @@ pub mod tests {
             revision("env: {A: b}, ttl: 1h, egress: [{hosts: [a.test]}], resources: {processes: 9}")
         );
         assert_ne!(revision(""), revision("resources: {cpu: 2}"));
+    }
+
+    #[test]
+    fn with_reserve_disk_each_container_requests_its_whole_disk_limit() {
+        let settings = PodSettings { reserve_disk: true, ..settings() };
+        let template = template("resources: {disk: 5Gi}");
+        let pod = base_pod(&template, Shape::of(&template), &settings, [10, 0, 0, 1].into());
+        let disk =
+            |index: usize, kind| pod["spec"]["containers"][index]["resources"][kind]["ephemeral-storage"].clone();
+        assert_eq!([disk(0, "requests"), disk(1, "requests")], ["2Gi", "5Gi"]);
+        assert_eq!([disk(0, "limits"), disk(1, "limits")], ["2Gi", "5Gi"]);
     }
 
     #[test]

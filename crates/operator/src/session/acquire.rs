@@ -11,7 +11,7 @@ use thimble_model::{
     resources::{Cause, Problem, SandboxSession},
 };
 use thimble_runtime::{
-    cluster::{ApiError, Cluster, Key, SandboxPod, sandbox::Claim},
+    cluster::{ApiError, Cluster, Key, SandboxPod},
     metrics,
 };
 use tokio::time::Instant;
@@ -81,9 +81,11 @@ impl PodAcquirer {
             Ok(admitted) => admitted,
             Err(problem) => return Ok(Acquisition::Blocked(problem)),
         };
+        let policy = manifests::session_policy(&session, &admitted.entitlements.grants, &self.cluster.protected);
+        let metadata = manifests::claim_metadata(&session, &admitted.reservation.claim, policy.is_some());
         let written = match &admitted.reservation.warm_pod {
-            Some(pod) => self.claim_warm_pod(pod, &session, &admitted.reservation.claim).await,
-            None => self.create_pod(&session, &admitted).await,
+            Some(pod) => self.claim_warm_pod(pod, &metadata).await,
+            None => self.create_pod(&session, &admitted, &metadata).await,
         };
         let reservation = admitted.reservation;
         match written {
@@ -150,25 +152,25 @@ impl PodAcquirer {
     }
 
     /// False if the pod has changed since it was reserved, perhaps by an earlier attempt at this very write.
-    async fn claim_warm_pod(
-        &self,
-        pod: &SandboxPod,
-        session: &SandboxSession,
-        claim: &Claim,
-    ) -> Result<bool, ApiError> {
-        let patch = json!({"metadata": manifests::claim_metadata(session, claim)});
+    async fn claim_warm_pod(&self, pod: &SandboxPod, metadata: &Value) -> Result<bool, ApiError> {
+        let patch = json!({"metadata": metadata});
         let patched = self.cluster.pods.patch_unchanged(&pod.key(), &pod.version, patch).await?;
         Ok(patched.is_some())
     }
 
     /// False if a pod of that name exists already. The cache then has it.
-    async fn create_pod(&self, session: &SandboxSession, admitted: &Admitted<'_>) -> Result<bool, ApiError> {
+    async fn create_pod(
+        &self,
+        session: &SandboxSession,
+        admitted: &Admitted<'_>,
+        metadata: &Value,
+    ) -> Result<bool, ApiError> {
         let Admitted { entitlements, blueprint, reservation } = admitted;
         let namespace = session.namespace_name();
         if let Some(volume) = &entitlements.volume {
             self.ensure_volume_claim(namespace, &manifests::volume_claim(session, volume, entitlements.size)).await?;
         }
-        let pod = blueprint.session_pod(&reservation.new_pod_name, session, &reservation.claim, &self.term);
+        let pod = blueprint.session_pod(&reservation.new_pod_name, session, metadata, &self.term);
         match self.cluster.pods.create(namespace, &pod).await {
             Ok(_) => Ok(true),
             Err(error) if error.is_conflict() => {

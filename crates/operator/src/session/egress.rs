@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use thimble_model::{
     entitlements::Grant,
-    resources::{Cause, Problem},
+    install::label,
+    resources::{Cause, Problem, SandboxSession},
 };
 use thimble_runtime::cluster::{ApiError, Cache, Cluster, Key};
 
@@ -26,6 +28,9 @@ impl EgressWriter {
         let session = &pass.session;
         let grants = self.current_grants(pass).unwrap_or_default();
         let wanted = manifests::session_policy(session, &grants, &self.cluster.protected);
+        if wanted.is_some() {
+            self.label_pod(session).await?;
+        }
         let key = Key::new(session.namespace_name(), &session.owned_object_name());
         match ensure_policy(&self.network_policies, &key, wanted).await {
             Ok(()) => Ok(None),
@@ -36,6 +41,14 @@ impl EgressWriter {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// For a session that got its first direct rule after its pod.
+    async fn label_pod(&self, session: &SandboxSession) -> Result<(), ApiError> {
+        let Some(pod) = self.cluster.pod_of(session).filter(|pod| !pod.has_session_uid_label) else { return Ok(()) };
+        // With a precondition, so that a pod which has just been given up does not get its egress back.
+        let patch = json!({"metadata": {"labels": {label::SESSION_UID: session.id()}}});
+        self.cluster.pods.patch_unchanged(&pod.key(), &pod.version, patch).await.map(drop)
     }
 
     /// Reads the session from the cache again, because its rules may have changed during a long pass. A session that is

@@ -75,6 +75,11 @@ pub async fn watch<T: Cached>(cache: Arc<Cache<T>>, tasks: &mut JoinSet<()>) -> 
     cache
 }
 
+pub async fn watch_proxies(kubernetes: &Kubernetes, namespace: &str, tasks: &mut JoinSet<()>) -> Arc<Cache<ReadyPods>> {
+    let config = Config::default().labels(&format!("kubernetes.io/service-name={EGRESS_SERVICE}"));
+    watch(Cache::new(kubernetes, &[namespace.to_owned()], config), tasks).await
+}
+
 impl Cluster {
     /// Returns once everything has been listed.
     pub async fn watch(kubernetes: Kubernetes, install: Install, tasks: &mut JoinSet<()>) -> Self {
@@ -115,8 +120,7 @@ impl Cluster {
     }
 
     pub async fn watch_proxies(&self, tasks: &mut JoinSet<()>) -> Arc<Cache<ReadyPods>> {
-        let config = Config::default().labels(&format!("kubernetes.io/service-name={EGRESS_SERVICE}"));
-        watch(Cache::new(&self.kubernetes, std::slice::from_ref(&self.install.namespace), config), tasks).await
+        watch_proxies(&self.kubernetes, &self.install.namespace, tasks).await
     }
 
     /// Wakes when the session, one of its pods or one of its approvals changes, or the settings that it is under.
@@ -263,7 +267,7 @@ fn template_key(session: &SandboxSession, tenant: &SandboxTenant) -> Key {
     Key::new(session.namespace_name(), template_name(session, tenant))
 }
 
-async fn wait_for_egress_address(kubernetes: &Kubernetes, namespace: &str) -> IpAddr {
+pub async fn wait_for_egress_address(kubernetes: &Kubernetes, namespace: &str) -> IpAddr {
     let services = Api::<Service>::namespaced(kubernetes.client().clone(), namespace);
     loop {
         let service = kubernetes.call(services.get(EGRESS_SERVICE)).await;

@@ -92,8 +92,12 @@ pub struct SandboxPod {
     pub claim: Option<Claim>,
     pub inspection: Option<Inspection>,
     pub address: Option<IpAddr>,
-    /// The address of its node.
+    /// One of each family that the cluster has, and so that its NetworkPolicies cover.
+    pub addresses: Vec<IpAddr>,
+    /// The name of its node.
     pub node: Option<String>,
+    pub node_addresses: Vec<IpAddr>,
+    pub has_session_uid_label: bool,
     pub running: bool,
     /// It will never run again.
     pub ended: bool,
@@ -155,24 +159,36 @@ impl SandboxPod {
         format!("pool {} {}", template.0, template.1)
     }
 
+    pub fn on_node(name: &str) -> String {
+        format!("node {name}")
+    }
+
     pub fn at(address: IpAddr) -> String {
         format!("address {address}")
     }
 }
 
-/// Leaves out the spec, which is most of a pod.
+/// Leaves out nearly all of the spec, which is most of a pod.
 #[derive(kube::Resource, Clone, Debug, Deserialize)]
 #[resource(inherit = "Pod")]
 pub struct SlimPod {
     metadata: ObjectMeta,
     #[serde(default)]
+    spec: SlimSpec,
+    #[serde(default)]
     status: PodStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct SlimSpec {
+    node_name: Option<String>,
 }
 
 impl Cached for SandboxPod {
     type Source = SlimPod;
 
-    fn read(SlimPod { metadata, status }: SlimPod) -> Result<Self, String> {
+    fn read(SlimPod { metadata, spec, status }: SlimPod) -> Result<Self, String> {
         let label = |name| metadata.labels.as_ref().and_then(|labels| labels.get(name)).cloned().unwrap_or_default();
         let containers = status.container_statuses.as_deref().unwrap_or_default();
         let container = containers.iter().find(|container| container.name == CONTAINER);
@@ -191,7 +207,10 @@ impl Cached for SandboxPod {
             claim: parse_annotation(&metadata, annotation::CLAIM)?,
             inspection: parse_annotation(&metadata, annotation::INSPECTION)?,
             address: status.pod_ip.as_deref().and_then(|address| address.parse().ok()),
-            node: status.host_ip.clone(),
+            addresses: status.pod_ips.iter().flatten().filter_map(|entry| entry.ip.parse().ok()).collect(),
+            node: spec.node_name,
+            node_addresses: status.host_ips.iter().flatten().filter_map(|entry| entry.ip.parse().ok()).collect(),
+            has_session_uid_label: !label(label::SESSION_UID).is_empty(),
             running: container_state.is_some_and(|state| state.running.is_some()),
             ended: matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")),
             restarts: container.map_or(0, |container| container.restart_count),
@@ -203,7 +222,8 @@ impl Cached for SandboxPod {
 
     /// The kubelet ends the grace period once the containers have stopped, as a forced deletion does at once.
     fn is_gone(metadata: &ObjectMeta) -> bool {
-        metadata.deletion_grace_period_seconds == Some(0)
+        let is_abandoned = metadata.annotations.as_ref().is_some_and(|all| all.contains_key(annotation::ABANDONED));
+        is_abandoned || metadata.deletion_grace_period_seconds == Some(0)
     }
 
     fn topics(change: &Change<'_, Self>) -> Vec<Topic> {
@@ -224,6 +244,7 @@ impl Cached for SandboxPod {
             }
             None => vec![Self::in_pool(&Key::new(&self.namespace, &self.template))],
         };
+        terms.extend(self.node.as_deref().map(Self::on_node));
         // The address of a pod that has ended may already be another pod's.
         if !self.ended {
             terms.extend(self.address.map(Self::at));
