@@ -23,6 +23,8 @@ use tonic::{
 };
 use tower::util::MapResponse;
 
+use crate::proxy::Proxy;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
@@ -112,7 +114,10 @@ impl Client {
     }
 }
 
-async fn connect_tcp(uri: http::Uri) -> std::io::Result<TokioIo<Socket>> {
+async fn connect_tcp(uri: http::Uri) -> anyhow::Result<TokioIo<Socket>> {
+    if let Some(proxy) = Proxy::from_environment(&uri)? {
+        return Ok(TokioIo::new(Socket::from(proxy.connect(uri).await?)));
+    }
     // A URI has brackets around an IPv6 address.
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     let port = uri.port_u16().unwrap_or(443);

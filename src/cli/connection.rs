@@ -16,9 +16,9 @@ use thimble_proto::v1::{CallOptions, SessionRef};
 use tokio::net::TcpListener;
 
 use super::Output;
-use crate::client::Client;
+use crate::{client::Client, proxy};
 
-const GATEWAY_SELECTOR: &str = "app.kubernetes.io/name=thimble,app.kubernetes.io/component=gateway";
+pub const GATEWAY_SELECTOR: &str = "app.kubernetes.io/name=thimble,app.kubernetes.io/component=gateway";
 /// Used with a kubeconfig when no credential is given.
 const DEMO_SERVICE_ACCOUNT: &str = "thimble-demo";
 
@@ -162,7 +162,7 @@ impl Settings {
 
     /// Forwards a local port to a gateway pod, for one connection, and connects to that port.
     async fn connect_through_cluster(&self, ca: Option<String>, token: Option<String>) -> anyhow::Result<Client> {
-        let cluster = kube::Client::try_default().await?;
+        let cluster = proxy::kubernetes().await?;
         let namespace = &self.system_namespace;
         let pods = Api::<Pod>::namespaced(cluster.clone(), namespace);
         let gateways = pods.list(&ListParams::default().labels(GATEWAY_SELECTOR)).await?;
@@ -191,7 +191,7 @@ impl Settings {
 
     /// Asks Kubernetes for a token of the service account `[NAMESPACE/]NAME`.
     async fn request_token(&self, account: &str) -> anyhow::Result<String> {
-        let cluster = kube::Client::try_default().await.context("a service account's token needs a kubeconfig")?;
+        let cluster = proxy::kubernetes().await.context("a service account's token needs a kubeconfig")?;
         let (namespace, name) = account.split_once('/').unwrap_or((&self.system_namespace, account));
         let spec = TokenRequestSpec { audiences: vec!["thimble".into()], ..TokenRequestSpec::default() };
         let request = TokenRequest { spec, ..TokenRequest::default() };
