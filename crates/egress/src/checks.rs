@@ -119,7 +119,7 @@ fn have_same_conditions(old: &Grant, new: &Grant) -> bool {
 /// How to answer a DNS query.
 #[derive(Debug, PartialEq)]
 pub enum LookupVerdict {
-    /// With the name's real addresses. A rule lists it in `names`, and the sandbox connects without the proxy.
+    /// With the name's real records. A rule lists it in `names`, and the sandbox connects without the proxy.
     Resolve(Host),
     /// With the proxy's address. A rule lists it in `hosts`.
     ProxyAddress,

@@ -9,8 +9,8 @@ use std::{
 
 use anyhow::Context;
 use bytes::Bytes;
-use hickory_proto::rr::Name;
-use hickory_resolver::{TokioResolver, config::LookupIpStrategy};
+use hickory_proto::rr::{Name, RData, RecordType};
+use hickory_resolver::{TokioResolver, config::LookupIpStrategy, net::NetError};
 use http::{HeaderValue, header};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
@@ -30,6 +30,8 @@ const DNS_CACHE_TTL: Duration = Duration::from_secs(5);
 /// For a name that has no address of a family.
 const DNS_NEGATIVE_CACHE_TTL: Duration = Duration::from_secs(1);
 const DNS_CACHE_CAPACITY: u64 = 20_000;
+/// For a sandbox's query. Its resolver waits five seconds, and should get an answer before then.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
 /// Of each family.
 const MAX_ADDRESSES_TRIED: usize = 4;
 /// For each of a name's addresses.
@@ -55,6 +57,13 @@ pub struct Settings {
 pub struct ParentProxy {
     address: String,
     pub authorization: Option<HeaderValue>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LookupFailure {
+    NoSuchName,
+    /// The name servers timed out or failed, so the name may well exist.
+    NoAnswer,
 }
 
 pub struct Upstream {
@@ -88,10 +97,27 @@ impl Upstream {
     }
 
     pub async fn resolve(&self, host: &Host) -> io::Result<Vec<IpAddr>> {
-        // The final dot keeps the resolver from trying the cluster's search domains.
-        let absolute_name = Name::from_ascii(format!("{host}.")).map_err(io::Error::other)?;
-        let found = self.resolver.lookup_ip(absolute_name).await.map_err(io::Error::other)?;
+        let name = absolute_name(host).map_err(io::Error::other)?;
+        let found = self.resolver.lookup_ip(name).await.map_err(io::Error::other)?;
         Ok(found.iter().collect())
+    }
+
+    /// The name's records of one type, with any alias followed and left out.
+    pub async fn records(&self, host: &Host, kind: RecordType) -> Result<Vec<RData>, LookupFailure> {
+        let lookup = async {
+            let found = self.resolver.lookup(absolute_name(host)?, kind).await?;
+            let of_kind = found.answers().iter().filter(|record| record.record_type() == kind);
+            Ok(of_kind.map(|record| record.data.clone()).collect())
+        };
+        let lookup = async {
+            let outcome = lookup.await.or_else(|error| no_records_or_failure(&error));
+            // Some servers say NXDOMAIN for a type that a name lacks, and a resolver would then drop its addresses too.
+            if outcome == Err(LookupFailure::NoSuchName) && self.resolve(host).await.is_ok() {
+                return Ok(Vec::new());
+            }
+            outcome
+        };
+        timeout(LOOKUP_TIMEOUT, lookup).await.unwrap_or(Err(LookupFailure::NoAnswer))
     }
 
     /// Starts TLS on the stream, and verifies the server as the sandbox would have.
@@ -102,6 +128,21 @@ impl Upstream {
     ) -> io::Result<TlsStream<T>> {
         let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
         timeout(TLS_HANDSHAKE_TIMEOUT, self.tls.connect(name, stream)).await?
+    }
+}
+
+/// The final dot keeps the resolver from trying the cluster's search domains.
+fn absolute_name(host: &Host) -> Result<Name, NetError> {
+    Ok(Name::from_ascii(format!("{host}."))?)
+}
+
+fn no_records_or_failure(error: &NetError) -> Result<Vec<RData>, LookupFailure> {
+    if error.is_nx_domain() {
+        Err(LookupFailure::NoSuchName)
+    } else if error.is_no_records_found() {
+        Ok(Vec::new())
+    } else {
+        Err(LookupFailure::NoAnswer)
     }
 }
 
@@ -185,7 +226,25 @@ impl ParentProxy {
 
 #[cfg(test)]
 mod tests {
+    use hickory_proto::op::{Query, ResponseCode};
+    use hickory_resolver::net::{DnsError, NoRecords};
+
     use super::*;
+
+    #[test]
+    fn only_a_name_server_that_says_so_makes_a_name_not_exist() {
+        let no_records = |code| NetError::Dns(DnsError::NoRecordsFound(NoRecords::new(Query::default(), code)));
+        for (error, expected) in [
+            (no_records(ResponseCode::NXDomain), Err(LookupFailure::NoSuchName)),
+            (no_records(ResponseCode::NoError), Ok(vec![])),
+            (NetError::Timeout, Err(LookupFailure::NoAnswer)),
+            (NetError::NoConnections, Err(LookupFailure::NoAnswer)),
+            (NetError::Dns(DnsError::ResponseCode(ResponseCode::ServFail)), Err(LookupFailure::NoAnswer)),
+            (NetError::Dns(DnsError::ResponseCode(ResponseCode::Refused)), Err(LookupFailure::NoAnswer)),
+        ] {
+            assert_eq!(no_records_or_failure(&error), expected, "{error}");
+        }
+    }
 
     #[test]
     fn the_parent_proxy_is_an_http_url_with_an_optional_password() {
