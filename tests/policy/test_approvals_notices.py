@@ -38,12 +38,15 @@ def test_a_watch_gives_what_is_pending_and_then_each_change(tenant, box):
     assert (states(), states(all=True), states(thread="another")) == (["Pending"], ["Pending", "Rejected", "Used"], [])
 
 
-def test_the_webhook_is_signed_and_retried_until_it_is_taken(tenant, box):
-    with webhook(tenant, failures=2) as deliveries:
+def test_the_webhook_is_signed_and_retried_ever_later_until_it_is_taken(tenant, box):
+    with webhook(tenant, (429, {"retry-after": "2"}), (503, {})) as deliveries:
         asked = ask(box.Exec, **COUNTED)
         eventually(lambda: get("sandboxapproval", asked).get("status", {}).get("announced"), every=0.5)
     assert len(deliveries) == 3
-    for signature, body in deliveries:
+    first, second, third = (moment for _, _, moment in deliveries)
+    assert second - first >= 2
+    assert third - second >= 1.5
+    for signature, body, _ in deliveries:
         parts = dict(part.split("=") for part in signature.split(","))
         signed = parts["t"].encode() + b"." + body
         assert parts["v1"] == hmac.new(install.WEBHOOK_KEY.encode(), signed, hashlib.sha256).hexdigest()
@@ -51,6 +54,18 @@ def test_the_webhook_is_signed_and_retried_until_it_is_taken(tenant, box):
         notice = json.loads(body)
         assert pick(notice, "event", "id") == ("approval.pending", asked)
         assert pick(notice["approval"], "thread", "command", "rule") == (box.thread, "tee -a runs", "change")
+
+
+def test_an_answer_of_410_ends_the_posts_of_that_approval_alone(tenant, box):
+    def announced(command):
+        asked = ask(box.Exec, command=command)
+        eventually(lambda: get("sandboxapproval", asked).get("status", {}).get("announced"), every=0.5)
+        return asked
+
+    with webhook(tenant, (410, {})) as deliveries:
+        asked = [announced("mkdir gone"), announced("mkdir taken")]
+    assert [json.loads(body)["id"] for _, body, _ in deliveries] == asked
+    assert get("sandboxapproval", asked[0])["status"]["state"] == "Pending"
 
 
 def test_an_approver_watches_approves_edits_and_rejects_with_the_cli(tenant, box):

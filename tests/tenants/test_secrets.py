@@ -39,7 +39,7 @@ def test_an_approvals_object_and_announcement_hold_only_what_chooses_the_code(te
     request = {"command": f'curl -d @- -H "X: $K" -u me:{token} a.test', "env": env, "stdin": f"{secret}3".encode()}
     with webhook(tenant) as deliveries:
         asked = ask(box.Exec, **request)
-        ((_, announcement),) = eventually(lambda: deliveries)
+        ((_, announcement, _),) = eventually(lambda: deliveries)
     for text in (announcement.decode(), json.dumps(get("sandboxapproval", asked))):
         assert (secret in text, token in text, "/tmp/evil.so" in text) == (False, False, True)
     assert "me:[redacted]" in kubectl("get", "sbxapproval", asked).stdout

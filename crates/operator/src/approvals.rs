@@ -1,19 +1,29 @@
 //! Announces pending approvals to a webhook, expires them, and removes them once they are of no more use.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use aws_lc_rs::hmac;
 use jiff::Timestamp;
 use kube::ResourceExt;
+use parking_lot::Mutex;
+use reqwest::StatusCode;
 use serde_json::json;
 use thimble_audit::{AuditSender, Record};
 use thimble_model::resources::{ApprovalState, SandboxApproval, SandboxApprovalSpec};
-use thimble_runtime::cluster::{ApiError, Cache, Key};
+use thimble_runtime::{
+    cluster::{ApiError, Cache, Key},
+    https,
+};
+use tokio::time::Instant;
 
 use crate::queue::{Outcome, Reconciler};
 
 /// How long a finished approval can still be looked at. The audit trail keeps it for longer.
 const RETENTION: Duration = Duration::from_hours(1);
+const MIN_BACKOFF: Duration = Duration::from_secs(1);
+/// Someone is waiting, so a webhook that is back should hear soon.
+const MAX_BACKOFF: Duration = Duration::from_mins(2);
+const MAX_RETRY_AFTER: Duration = Duration::from_mins(10);
 
 #[derive(Clone, clap::Args)]
 pub struct Webhook {
@@ -72,16 +82,28 @@ impl Reconciler for ApprovalReconciler {
     const KIND: &'static str = "approval";
 
     async fn reconcile(&self, key: &Key) -> Outcome {
-        let Some(approval) = self.approvals.get(key) else { return Ok(None) };
-        match plan(&approval, self.announcer.is_some(), Timestamp::now()) {
+        let Some(approval) = self.approvals.get(key) else {
+            self.forget_failures(key);
+            return Ok(None);
+        };
+        let now = Timestamp::now();
+        let step = plan(&approval, self.announcer.is_some(), now);
+        if step != Step::Announce {
+            self.forget_failures(key);
+        }
+        match step {
             Step::Keep => {}
             Step::MarkPending => {
                 self.patch_status(&approval, json!({"state": ApprovalState::Pending})).await?;
             }
             Step::Announce => {
                 if let Some(announcer) = &self.announcer {
-                    // The queue retries a failure, for as long as the approval is pending.
-                    announcer.announce(&approval).await?;
+                    if let Some(wait) = announcer.wait_before_next_try(key) {
+                        let until_expiry = approval.spec.expires_at.duration_since(now).unsigned_abs();
+                        return Ok(Some(wait.min(until_expiry)));
+                    }
+                    // The queue counts and logs a failure, and soon comes back to the wait above.
+                    announcer.announce(key, &approval).await?;
                     self.patch_status(&approval, json!({"state": ApprovalState::Pending, "announced": true})).await?;
                 }
             }
@@ -98,6 +120,12 @@ impl Reconciler for ApprovalReconciler {
 }
 
 impl ApprovalReconciler {
+    fn forget_failures(&self, key: &Key) {
+        if let Some(announcer) = &self.announcer {
+            announcer.failures.lock().remove(key);
+        }
+    }
+
     /// False if the approval has changed or gone since it was read. That change queues another reconcile.
     async fn patch_status(&self, approval: &SandboxApproval, status: serde_json::Value) -> Result<bool, ApiError> {
         let patch = json!({"metadata": {"resourceVersion": approval.resource_version()}, "status": status});
@@ -115,17 +143,57 @@ pub struct Announcer {
     url: String,
     /// Read for each announcement, so that the key can be rotated without a restart.
     key_file: PathBuf,
+    /// Of each pending approval whose announcement has failed.
+    failures: Mutex<HashMap<Key, Failures>>,
+}
+
+struct Failures {
+    count: u32,
+    next_try: Instant,
+}
+
+/// The wait after this many failures in a row. `jitter`, from 0 to 1, keeps approvals from being retried together.
+fn backoff(failures: u32, retry_after: Option<Duration>, jitter: f64) -> Duration {
+    let doubled = MIN_BACKOFF.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1)));
+    let own = doubled.min(MAX_BACKOFF).mul_f64(1. - jitter / 4.);
+    own.max(retry_after.unwrap_or_default().min(MAX_RETRY_AFTER))
 }
 
 impl Announcer {
     pub fn new(webhook: &Webhook) -> anyhow::Result<Option<Self>> {
-        let http = thimble_runtime::https::client(webhook.approval_webhook_ca.as_deref())?;
+        let http = https::client(webhook.approval_webhook_ca.as_deref())?;
         let Some(url) = webhook.approval_webhook_url.clone() else { return Ok(None) };
         let Some(key_file) = webhook.approval_webhook_key.clone() else { return Ok(None) };
-        Ok(Some(Self { http, url, key_file }))
+        Ok(Some(Self { http, url, key_file, failures: Mutex::default() }))
     }
 
-    async fn announce(&self, approval: &SandboxApproval) -> anyhow::Result<()> {
+    fn wait_before_next_try(&self, key: &Key) -> Option<Duration> {
+        self.failures.lock().get(key)?.next_try.checked_duration_since(Instant::now())
+    }
+
+    /// Succeeds if the webhook need not be told again.
+    async fn announce(&self, key: &Key, approval: &SandboxApproval) -> anyhow::Result<()> {
+        let (error, retry_after) = match self.post(approval).await {
+            Ok(response) if response.status().is_success() => return Ok(()),
+            // It ends only this approval's posts. An answer about one tenant's request must not silence all others.
+            Ok(response) if response.status() == StatusCode::GONE => {
+                tracing::warn!(approval = key.1, "the approval webhook answered 410 Gone, so it is not tried again");
+                return Ok(());
+            }
+            Ok(response) => {
+                let error = anyhow::anyhow!("the approval webhook answered {}", response.status());
+                (error, https::retry_after(response.headers(), Timestamp::now()))
+            }
+            Err(error) => (error, None),
+        };
+        let mut failures = self.failures.lock();
+        let count = failures.get(key).map_or(1, |earlier| earlier.count + 1);
+        let next_try = Instant::now() + backoff(count, retry_after, rand::random());
+        failures.insert(key.clone(), Failures { count, next_try });
+        Err(error)
+    }
+
+    async fn post(&self, approval: &SandboxApproval) -> anyhow::Result<reqwest::Response> {
         let spec = SandboxApprovalSpec { sealed: String::new(), ..approval.spec.clone() };
         let body = json!({"event": "approval.pending", "id": approval.name_any(), "approval": spec}).to_string();
         let time = Timestamp::now().as_second();
@@ -139,10 +207,7 @@ impl Announcer {
             .header("thimble-signature", format!("t={time},v1={signature}"))
             .body(body);
         // The error is logged, and the URL may hold a secret.
-        let response = request.send().await.map_err(reqwest::Error::without_url)?;
-        let status = response.status();
-        anyhow::ensure!(status.is_success(), "the approval webhook answered {status}");
-        Ok(())
+        Ok(request.send().await.map_err(reqwest::Error::without_url)?)
     }
 }
 
@@ -179,6 +244,22 @@ mod tests {
             (Some("state: Approved"), true, wait(15)),
         ] {
             assert_eq!(plan(&approval(status), has_webhook, at("09:45")), expected, "{status:?}");
+        }
+    }
+
+    #[test]
+    fn the_wait_after_a_failed_post_doubles_up_to_a_limit_unless_the_webhook_asks_for_longer() {
+        for (failures, retry_after, jitter, seconds) in [
+            (1, None, 0., 1),
+            (4, None, 0., 8),
+            (4, None, 1., 6),
+            (1000, None, 0., 120),
+            (1, Some(30), 1., 30),
+            (4, Some(0), 0., 8),
+            (1, Some(u64::MAX), 0., 600),
+        ] {
+            let wait = backoff(failures, retry_after.map(Duration::from_secs), jitter);
+            assert_eq!(wait, Duration::from_secs(seconds), "{failures} {retry_after:?} {jitter}");
         }
     }
 

@@ -147,7 +147,7 @@ pub struct SandboxApprovalStatus {
     /// Identifies the call that used it, so that a retry of that call is not taken for a replay.
     #[serde(default, skip_serializing_if = "is_default")]
     pub used_by: String,
-    /// The webhook has been told.
+    /// The webhook has been told, and has answered with 2xx or 410.
     #[serde(default, skip_serializing_if = "is_default")]
     pub announced: bool,
 }
