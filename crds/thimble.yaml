@@ -1058,7 +1058,9 @@ spec:
                           nullable: true
                           type: string
                         tenantClaim:
-                          description: The claim that holds the tenant's id, or a list with it.
+                          description: >-
+                            The claim that holds the tenant's id, or a list with it. Dots lead into nested
+                            claims.
                           nullable: true
                           type: string
                       required:
@@ -1990,7 +1992,7 @@ spec:
             nullable: true
             properties:
               announced:
-                description: The webhook has been told.
+                description: The webhook has been told, and has answered with 2xx or 410.
                 type: boolean
               decidedAt:
                 format: date-time

@@ -58,6 +58,10 @@ storage:
     endpoint: ""
     # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without one, the pod's workload identity is used.
     secretName: ""
+    # More CAs to trust, in PEM.
+    ca: ""
+    # Sends a SHA-256 checksum with each upload. A bucket with Object Lock needs it, and some stores refuse it.
+    checksums: false
   retention:
     audit: 365d
     # Empty keeps snapshots until they are deleted.
@@ -76,7 +80,8 @@ tls:
   certManagerIssuer: {}
 
 oidc:
-  # Each: {name, url, audience (default: thimble), groupsClaim (default: groups), ca (PEM)}.
+  # Each: {name, url, audience (one or a list; default: thimble), audienceClaim (default: aud), groupsClaim (default:
+  # groups), jwksUrl (default: by discovery), ca (PEM)}. Several may have the same url.
   issuers: []
 
 approvals:

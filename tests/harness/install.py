@@ -77,9 +77,16 @@ def prepare():
         usage = ("-addext", "keyUsage=keyCertSign")
         run("openssl", "req", "-x509", *NEW_KEY, *usage, "-subj", "/CN=Test CA", "-out", CA, "-keyout", CA_KEY)
     ca = CA.read_text()
+    # It has no discovery document, and its entries read tokens as Keycloak and Cognito write them.
+    realm = {"url": f"https://{NODE}:{ISSUER_PORT}/realm", "jwksUrl": f"https://{NODE}:{ISSUER_PORT}/certs", "ca": ca}
+    issuers = [
+        {"name": "corp", "url": f"https://{NODE}:{ISSUER_PORT}", "ca": ca},
+        realm | {"name": "people", "audience": ["web", "cli"], "groupsClaim": "realm_access.roles"},
+        realm | {"name": "machines", "audience": "batch", "audienceClaim": "client_id"},
+    ]
     wanted = {
         "egress": {"extraCa": ca},
-        "oidc": {"issuers": [{"name": "corp", "url": f"https://{NODE}:{ISSUER_PORT}", "ca": ca}]},
+        "oidc": {"issuers": issuers},
         "approvals": {"webhook": {"url": f"http://{NODE}:{WEBHOOK_PORT}/", "secretName": "test-webhook"}},
         "monitoring": {
             "allowFrom": [{"namespaceSelector": {}, "podSelector": {"matchLabels": {"app": "test-scraper"}}}]

@@ -1,12 +1,14 @@
 """Company identity: OIDC, one credential for many tenants, and taking access away."""
 
+import secrets
 import time
 
 import jwt
 import pytest
 
 from harness import SANDBOXES, Api, eventually, kubectl, outcome, refused, unique
-from harness.issuer import new_key, serving
+from harness.asking import POLICY, ask
+from harness.issuer import URL, new_key, serving
 from harness.trail import records
 
 BY_CLAIM = {"role": "agent", "oidc": {"issuer": "corp", "tenantClaim": "org_id"}}
@@ -49,6 +51,45 @@ def test_claims_choose_the_tenant_and_the_role_across_a_key_rotation(issuer, new
     issuer.rotate("ES256")
     await_outcome(Api(issuer.token(org_id=tenant.id)), "OK")
     await_outcome(agent, "UNAUTHENTICATED")
+
+
+def test_one_issuer_has_several_entries_with_their_own_audiences_and_claims(issuer, new_tenant):
+    def caller(**claims):
+        return Api(issuer.token(**{"iss": f"{URL}/realm", "aud": None} | claims))
+
+    number, role = 10**12 + secrets.randbelow(10**12), unique("sre")
+    access = [
+        {"role": "agent", "oidc": {"issuer": "machines", "tenantClaim": "org.id"}},
+        {"role": "approver", "oidc": {"issuer": "people", "group": role}},
+    ]
+    tenant = new_tenant(POLICY, ids=[str(number)], access=access)
+    machine, person = {"client_id": "batch", "org": {"id": number}}, {"realm_access": {"roles": [role]}}
+    agent = await_outcome(caller(**machine), "OK")
+    for claims, as_agent, as_approver in [
+        (person | {"aud": "web"}, "ROLE_REQUIRED", "OK"),
+        (person | {"aud": ["account", "cli"]}, "ROLE_REQUIRED", "OK"),
+        (person | machine, "SESSION_NOT_FOUND", "ROLE_REQUIRED"),
+        (person | machine | {"aud": "web"}, "SESSION_NOT_FOUND", "OK"),
+        (machine | {"org": {"id": number + 1}}, "TENANT_NOT_FOUND", "TENANT_NOT_FOUND"),
+        (machine | {"client_id": "web"}, "UNAUTHENTICATED", "UNAUTHENTICATED"),
+        (person | {"aud": "batch"}, "UNAUTHENTICATED", "UNAUTHENTICATED"),
+        (machine | {"key": new_key("RS256")}, "UNAUTHENTICATED", "UNAUTHENTICATED"),
+    ]:
+        api = caller(**claims)
+        found = outcome(api.Exec, thread="t", command="ls"), outcome(api.ListApprovals)
+        assert found == (as_agent, as_approver), claims
+    assert set(issuer.requests) == {"/certs"}
+
+    try:
+        agent.OpenSession(thread="t")
+        asked = ask(agent.Exec, thread="t", command="mkdir a")
+        assert outcome(caller(aud="web", **person).DecideApproval, id=asked, approve=True) == "SELF_APPROVAL"
+        caller(aud="web", sub="colleague", **person).DecideApproval(id=asked, approve=True)
+        assert agent.Exec(thread="t", command="mkdir a").exit_code == 0
+        callers = {record["caller"] for record in records(tenant, "command", at_least=2)}
+        assert callers == {"oidc:machines:backend"}
+    finally:
+        kubectl("delete", "sandboxsessions", f"--field-selector=spec.tenant={number}", "--wait=false")
 
 
 def test_a_token_with_a_wrong_issuer_audience_algorithm_or_time_is_refused(issuer, new_tenant):

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use serde_json::{Value, json};
+use serde_json::json;
 use thimble_audit::{Kind, NO_TENANT, Record};
 use thimble_model::{
     names::{Id, short_hash},
@@ -10,7 +10,7 @@ use thimble_model::{
 };
 use thimble_proto::{Reason, Result};
 
-use super::{Authenticator, Caller, Principal, Scope};
+use super::{Authenticator, Caller, Principal, Scope, claims};
 
 /// A caller that has a role for a tenant.
 #[derive(Clone)]
@@ -66,11 +66,6 @@ fn hash_of(access: &Access) -> String {
     short_hash([json!(access).to_string()])
 }
 
-/// A claim's value, whether it is one text or a list.
-pub fn texts(claim: &Value) -> impl Iterator<Item = &str> {
-    claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice).iter().filter_map(Value::as_str)
-}
-
 /// Which entry of a tenant's `access` a caller has, by its index.
 #[derive(Debug, PartialEq)]
 enum Entry {
@@ -97,11 +92,14 @@ impl Principal {
         match self {
             Self::ServiceAccount(user) => access.service_account.is_some() && access.holder().as_ref() == Some(user),
             Self::ApiKey(hash) => access.api_key.as_ref().is_some_and(|key| key.sha256.eq_ignore_ascii_case(hash)),
-            Self::Oidc { issuer, groups, claims } => access.oidc.as_ref().is_some_and(|oidc| {
-                oidc.issuer == *issuer
-                    && oidc.group.as_ref().is_none_or(|group| groups.contains(group))
+            Self::Oidc { admitted, claims, .. } => access.oidc.as_ref().is_some_and(|oidc| {
+                let mut of_issuer = admitted.iter().filter(|entry| entry.issuer == oidc.issuer);
+                of_issuer.any(|entry| oidc.group.as_ref().is_none_or(|group| entry.groups.contains(group)))
                     && oidc.subject.as_ref().is_none_or(|subject| claims["sub"] == **subject)
-                    && oidc.tenant_claim.as_ref().is_none_or(|claim| texts(&claims[claim]).any(|id| id == tenant))
+                    && oidc
+                        .tenant_claim
+                        .as_ref()
+                        .is_none_or(|claim| claims::values(claims, claim).any(|id| id == tenant))
             }),
             Self::SubAgent(scope) => {
                 scope.tenant == tenant && access.role == Role::Agent && hash_of(access) == scope.access_hash
@@ -116,7 +114,8 @@ impl Principal {
                 Some(key) => format!("key:{}", key.name),
                 None => format!("key:{}", &hash[..12]),
             },
-            Self::Oidc { issuer, claims, .. } => {
+            Self::Oidc { first_name, claims, .. } => {
+                let issuer = access.and_then(|access| access.oidc.as_ref()).map_or(first_name, |oidc| &oidc.issuer);
                 format!("oidc:{issuer}:{}", claims["sub"].as_str().unwrap_or_default())
             }
             Self::SubAgent(scope) => scope.issued_by.clone(),
@@ -164,13 +163,13 @@ impl Authenticator {
     }
 
     fn accounts_of(&self, principal: &Principal) -> Vec<Arc<SandboxTenant>> {
-        let term = match principal {
-            Principal::ServiceAccount(user) => user.clone(),
-            Principal::ApiKey(hash) => Access::of_key(hash),
-            Principal::Oidc { issuer, .. } => Access::of_issuer(issuer),
-            Principal::SubAgent(scope) => SandboxTenant::with_id(&scope.tenant),
+        let terms = match principal {
+            Principal::ServiceAccount(user) => vec![user.clone()],
+            Principal::ApiKey(hash) => vec![Access::of_key(hash)],
+            Principal::Oidc { admitted, .. } => admitted.iter().map(|entry| Access::of_issuer(&entry.issuer)).collect(),
+            Principal::SubAgent(scope) => vec![SandboxTenant::with_id(&scope.tenant)],
         };
-        self.cluster.tenants.find(&term)
+        terms.iter().flat_map(|term| self.cluster.tenants.find(term)).collect()
     }
 
     fn is_listed_for(&self, principal: &Principal, tenant: &str) -> bool {
@@ -194,7 +193,7 @@ fn only_tenant(principal: &Principal, accounts: impl FnOnce() -> Vec<Arc<Sandbox
         for access in &account.spec.access {
             let ids = match (principal, access.oidc.as_ref().and_then(|oidc| oidc.tenant_claim.as_ref())) {
                 (Principal::Oidc { claims, .. }, Some(claim)) => {
-                    texts(&claims[claim]).filter(|id| account.lists(id)).map(str::to_owned).collect()
+                    claims::values(claims, claim).filter(|id| account.lists(id)).map(String::from).collect()
                 }
                 _ => account.ids(),
             };
@@ -210,13 +209,14 @@ fn only_tenant(principal: &Principal, accounts: impl FnOnce() -> Vec<Arc<Sandbox
 
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
     use thimble_model::testing::from_yaml;
 
     use super::{
         Entry::{WithOtherRole, WithRole},
         *,
     };
-    use crate::auth::scoped::example_scope;
+    use crate::auth::{oidc::Admitted, scoped::example_scope};
 
     fn account(ids: &str) -> SandboxTenant {
         from_yaml(&format!(
@@ -234,7 +234,10 @@ mod tests {
     }
 
     fn person(issuer: &str, group: &str, claims: Value) -> Principal {
-        Principal::Oidc { issuer: issuer.into(), groups: vec![group.into()], claims }
+        let entry = |issuer: &str, group: &str| Admitted { issuer: issuer.into(), groups: vec![group.into()] };
+        // The groups that another entry reads must not count for this one.
+        let admitted = vec![entry("first", "security"), entry(issuer, group)];
+        Principal::Oidc { first_name: "first".into(), admitted, claims }
     }
 
     fn sub_agent(tenant: &str, issued_under: &Access) -> Principal {

@@ -9,7 +9,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, ensure};
 use futures::FutureExt;
 use governor::DefaultDirectRateLimiter;
 use jiff::Timestamp;
@@ -17,14 +16,13 @@ use jsonwebtoken::{Algorithm, DecodingKey, Validation, errors::ErrorKind};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::{Api, api::PostParams};
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::Value;
 use thimble_proto::{Reason, Result};
 use thimble_runtime::{cluster::Kubernetes, metrics};
 
-use super::{Principal, access::texts, key_set::KeySet, limiter, unauthenticated};
+use super::{Principal, claims, key_set::KeySet, limiter, oidc::Issuers, unauthenticated};
 
-const AUDIENCE: &str = "thimble";
+pub const AUDIENCE: &str = "thimble";
 /// After this long an answer is checked again, off the call's path.
 const FRESH: Duration = Duration::from_secs(5);
 /// An answer this old is checked before it is used, unless that has just been tried and the API server was away.
@@ -33,21 +31,10 @@ const STALE: Duration = Duration::from_secs(20);
 const OUTAGE: Duration = Duration::from_mins(15);
 const MAX_REMEMBERED: usize = 50_000;
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct IssuerSettings {
-    name: String,
-    url: String,
-    audience: Option<String>,
-    groups_claim: Option<String>,
-    /// More CAs to trust, in PEM.
-    ca: Option<String>,
-}
-
 pub struct Verifier {
     kubernetes: Kubernetes,
     cluster_keys: KeySet,
-    issuers: Vec<(IssuerSettings, KeySet)>,
+    issuers: Issuers,
     remembered: Mutex<HashMap<String, Answer>>,
     /// Calls that bring the same new token at once share one review.
     review_locks: [tokio::sync::Mutex<()>; 16],
@@ -80,19 +67,13 @@ impl Answer {
 
 impl Verifier {
     pub fn new(kubernetes: Kubernetes, issuers: &str) -> anyhow::Result<Arc<Self>> {
-        let issuers: Vec<IssuerSettings> = serde_json::from_str(issuers).context("oidc.issuers")?;
-        let discover = |issuer: IssuerSettings| {
-            let http = thimble_runtime::https::client(issuer.ca.as_deref())?;
-            let url = issuer.url.clone();
-            anyhow::Ok((issuer, KeySet::new(Box::new(move || fetch_keys(http.clone(), url.clone()).boxed()))))
-        };
         let api = kubernetes.clone();
         let cluster_keys = KeySet::new(Box::new(move || {
             let api = api.clone();
             async move { Ok(api.send(http::Request::get("/openid/v1/jwks").body(Vec::new())?).await?) }.boxed()
         }));
         Ok(Arc::new(Self {
-            issuers: issuers.into_iter().map(discover).collect::<Result<_, _>>()?,
+            issuers: Issuers::parse(issuers)?,
             kubernetes,
             cluster_keys,
             remembered: Mutex::default(),
@@ -138,8 +119,8 @@ impl Verifier {
         if Timestamp::now().as_second() >= expires_at {
             return Err(unauthenticated("it has expired"));
         }
-        let principal = match self.issuers.iter().find(|(issuer, _)| claims["iss"] == issuer.url) {
-            Some((issuer, keys)) => check_oidc(issuer, keys, token, claims).await,
+        let principal = match self.issuers.check(token, &claims).await {
+            Some(outcome) => outcome,
             None => self.review(token, &claims).await,
         };
         let now = Instant::now();
@@ -169,12 +150,12 @@ impl Verifier {
         if !claims["sub"].as_str().is_some_and(|subject| subject.starts_with("system:serviceaccount:")) {
             return Err(unauthenticated("its issuer is not known here"));
         }
-        if !texts(&claims["aud"]).any(|audience| audience == AUDIENCE) {
+        if !claims::values(claims, "aud").any(|audience| audience == AUDIENCE) {
             return Err(unauthenticated(format!("its audience is not {AUDIENCE}")));
         }
         let (algorithm, key_id) = header(token)?;
         match self.cluster_keys.find(key_id.as_deref()).await.filter(|keys| !keys.is_empty()) {
-            Some(keys) => validate(token, algorithm, &keys, AUDIENCE)?,
+            Some(keys) => validate(token, algorithm, &keys)?,
             None => self.unsigned_reviews.check().map_err(|_| {
                 Reason::RateLimited.because("Too many unknown tokens.").retry_after(Duration::from_secs(1))
             })?,
@@ -196,39 +177,18 @@ impl Verifier {
     }
 }
 
-async fn fetch_keys(http: reqwest::Client, issuer: String) -> anyhow::Result<Value> {
-    let get = async |url: &str| anyhow::Ok(http.get(url).send().await?.error_for_status()?.json::<Value>().await?);
-    let discovery = get(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))).await?;
-    ensure!(discovery["issuer"] == issuer, "{issuer} calls itself {}", discovery["issuer"]);
-    let url = discovery["jwks_uri"].as_str().filter(|url| url.starts_with("https://"));
-    get(url.context("the issuer has no https jwks_uri")?).await
-}
-
-async fn check_oidc(issuer: &IssuerSettings, keys: &KeySet, token: &str, claims: Value) -> Result<Principal> {
-    let (algorithm, key_id) = header(token)?;
-    let keys = keys.find(key_id.as_deref()).await;
-    let keys = keys.ok_or_else(|| {
-        Reason::ClusterUnavailable.because(format!("The issuer {} cannot be reached. Try again.", issuer.name))
-    })?;
-    if keys.is_empty() {
-        return Err(unauthenticated("its issuer has no such key"));
-    }
-    validate(token, algorithm, &keys, issuer.audience.as_deref().unwrap_or(AUDIENCE))?;
-    let groups = texts(&claims[issuer.groups_claim.as_deref().unwrap_or("groups")]).map(str::to_owned).collect();
-    Ok(Principal::Oidc { issuer: issuer.name.clone(), groups, claims })
-}
-
 /// The algorithm and key id. Shared-secret algorithms are refused, since anyone could sign with a public key as secret.
-fn header(token: &str) -> Result<(Algorithm, Option<String>)> {
+pub fn header(token: &str) -> Result<(Algorithm, Option<String>)> {
     let header = jsonwebtoken::decode_header(token).ok();
     let header = header.filter(|header| !matches!(header.alg, Algorithm::HS256 | Algorithm::HS384 | Algorithm::HS512));
     header.map(|header| (header.alg, header.kid)).ok_or_else(|| unauthenticated("its algorithm is not accepted"))
 }
 
-fn validate(token: &str, algorithm: Algorithm, keys: &[DecodingKey], audience: &str) -> Result<()> {
+/// Checks all but the audience, which the caller does, since not every issuer puts it in `aud`.
+pub fn validate(token: &str, algorithm: Algorithm, keys: &[DecodingKey]) -> Result<()> {
     let mut validation = Validation::new(algorithm);
-    validation.set_audience(&[audience]);
-    validation.set_required_spec_claims(&["exp", "aud", "iss", "sub"]);
+    validation.validate_aud = false;
+    validation.set_required_spec_claims(&["exp", "iss", "sub"]);
     validation.validate_nbf = true;
     validation.leeway = 30;
     let mut why = "its signature is wrong".to_owned();
@@ -236,7 +196,6 @@ fn validate(token: &str, algorithm: Algorithm, keys: &[DecodingKey], audience: &
         let decoded = jsonwebtoken::decode::<serde::de::IgnoredAny>(token, key, &validation);
         match decoded.map_err(jsonwebtoken::errors::Error::into_kind) {
             Ok(_) => return Ok(()),
-            Err(ErrorKind::InvalidAudience) => why = format!("its audience is not {audience}"),
             Err(ErrorKind::ImmatureSignature) => why = "it is not valid yet".into(),
             Err(ErrorKind::MissingRequiredClaim(claim)) => why = format!("it has no {claim} claim"),
             Err(_) => {}

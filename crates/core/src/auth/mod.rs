@@ -2,8 +2,10 @@
 
 mod access;
 mod admission;
+mod claims;
 mod jwt;
 mod key_set;
+mod oidc;
 mod revocations;
 mod scoped;
 
@@ -21,7 +23,7 @@ use thimble_proto::{Reason, Refusal, Result};
 use thimble_runtime::{cluster::Cluster, metrics};
 use thimble_store::trail::Spool;
 
-use self::jwt::Verifier;
+use self::{jwt::Verifier, oidc::Admitted};
 use crate::buffers::CallBuffers;
 
 pub use self::{
@@ -39,8 +41,10 @@ pub enum Principal {
     /// By its SHA-256.
     ApiKey(String),
     Oidc {
-        issuer: String,
-        groups: Vec<String>,
+        /// The name of the first entry for its issuer's URL, whether or not that one admits it. A person is thereby the
+        /// same caller through every entry, and cannot approve their own request with a token for another audience.
+        first_name: String,
+        admitted: Vec<Admitted>,
         claims: Value,
     },
     SubAgent(Box<Scope>),

@@ -131,7 +131,7 @@ pub struct ServiceAccount {
 pub struct Oidc {
     /// The name of an issuer in the chart's values.
     pub issuer: String,
-    /// The claim that holds the tenant's id, or a list with it.
+    /// The claim that holds the tenant's id, or a list with it. Dots lead into nested claims.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tenant_claim: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
