@@ -28,7 +28,7 @@ use thimble_model::{
 use thimble_proto::{Reason, pod::BIN_DIR, v1::ListSessionsRequest};
 use tokio::io::AsyncReadExt;
 
-use super::{Output, connection};
+use super::{Output, connection, doctor_store::check_store};
 
 const KUBELET_PORT: u16 = 10250;
 
@@ -56,6 +56,7 @@ pub async fn run(connection: &connection::Settings, output: Output) -> anyhow::R
     let checks = [
         ("The parts are running", doctor.check_deployments().await),
         ("The gateway answers", gateway),
+        ("The store can be written", check_store(&doctor.client, &doctor.namespace).await),
         ("Tenants, templates and policies are valid", doctor.check_resources().await),
         ("Nothing else opens the sandboxes' network", doctor.check_network_policies().await),
         ("The cluster's addresses are protected", doctor.check_addresses().await),
@@ -94,7 +95,7 @@ async fn check_gateway(connection: &connection::Settings, output: Output) -> Pro
 
 impl Doctor {
     async fn connect(namespace: String) -> anyhow::Result<Self> {
-        let client = Client::try_default().await.context("cannot use the kubeconfig")?;
+        let client = crate::proxy::kubernetes().await.context("cannot use the kubeconfig")?;
         let operator = Api::<Deployment>::namespaced(client.clone(), &namespace).get_opt("thimble-operator").await?;
         let operator = operator.with_context(|| {
             format!("Thimble is not installed in {namespace}; install the chart, or give --system-namespace")

@@ -7,6 +7,7 @@ mod audit;
 mod connection;
 mod copy;
 mod doctor;
+mod doctor_store;
 mod errors;
 mod exec;
 mod files;

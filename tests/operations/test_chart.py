@@ -9,6 +9,7 @@ from harness import ROOT
 from harness.install import helm
 
 BUCKET = {"storage": {"s3": {"bucket": "audit"}}}
+ISSUER = {"name": "a", "url": "https://id.example.com"}
 
 
 def template(values, **options):
@@ -34,6 +35,10 @@ def render(values):
         ({"approvals": {"webhook": {"url": "https://hooks.example.com"}}}, "announcements are signed"),
         ({"defaultTemplate": {"enabled": False}}, "demoTenant.enabled needs"),
         ({"oidc": {"issuers": [{"name": "a", "url": "http://id.example.com"}]}}, "/oidc/issuers/0/url"),
+        ({"oidc": {"issuers": [ISSUER | {"jwksUrl": "http://id.example.com/keys"}]}}, "/oidc/issuers/0/jwksUrl"),
+        ({"oidc": {"issuers": [ISSUER | {"audience": []}]}}, "/oidc/issuers/0/audience"),
+        ({"storage": {"s3": {"bucket": "a", "ca": "/etc/ca.crt"}}}, "/storage/s3/ca"),
+        ({"storage": {"s3": {"checksums": True}}}, "storage.s3.checksums needs storage.s3.bucket"),
         ({"storage": {"retention": {"audit": "forever"}}}, "/storage/retention/audit"),
         ({"gateway": {"replica": 2}}, "replica"),
     ],

@@ -4,6 +4,8 @@
   "data-dir" "/data"
   "s3-bucket" $s3.bucket
   "s3-prefix" $s3.prefix
+  "s3-ca" $s3.ca
+  "s3-checksums" $s3.checksums
   "serving-secret" (include "thimble.servingSecret" .)
   "oidc-issuers" (toJson .Values.oidc.issuers)
   "audit-retention" $storage.retention.audit

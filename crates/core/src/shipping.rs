@@ -14,6 +14,21 @@ use tokio::{
 /// With the time for draining, this must stay within the pod's grace period.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(90);
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a store that does not answer delays the gateway's start.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Keeps a gateway with wrong settings from starting, so that an upgrade to them fails while the old pods still serve.
+///
+/// It does start if the store is only away, or if it has records from before a restart, which would go with its pod.
+pub async fn check_store(settings: &thimble_store::Settings, spool: &Spool) -> anyhow::Result<()> {
+    let Err(failure) = thimble_store::check(settings, CHECK_TIMEOUT).await else { return Ok(()) };
+    if failure.is_misconfigured && spool.oldest().await?.is_none() {
+        // `thimble doctor` looks for these words.
+        anyhow::bail!("the store's settings are wrong: {}", failure.message);
+    }
+    tracing::error!(error = failure.message, "the store failed its check; audit records wait in the spool if need be");
+    Ok(())
+}
 
 #[derive(Clone)]
 pub struct Shipper {

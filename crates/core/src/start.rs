@@ -38,7 +38,7 @@ use crate::{
     proxies::Proxies,
     sealing::Sealer,
     services::{Approvals, Audit, Commands, Files, Sessions, Snapshots, Storage, Tenants},
-    shipping::Shipper,
+    shipping::{self, Shipper},
     transfers::Transfers,
 };
 
@@ -117,6 +117,7 @@ pub async fn start(
     let proxies = Arc::new(Proxies::new(cluster.watch_proxies(tasks).await, dialer.clone()));
     let spool = Spool::open(&config.store.data_dir.join("spool"), config.spool_limit.whole());
     let spool = Arc::new(spool.context("cannot open the spool")?);
+    shipping::check_store(&config.store, &spool).await?;
     let trail = Trail::new(store.clone(), audit_key, config.audit_retention.get())?;
     let shipper = Shipper {
         spool: spool.clone(),

@@ -1,6 +1,6 @@
 //! `thimble-server`: starts one of Thimble's parts. The chart runs it.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
 use thimble_model::{resources, text::with_causes};
@@ -21,6 +21,8 @@ enum Part {
     Egress(Box<thimble_egress::Args>),
     /// Save every session's files and remove the sandbox pods, before an uninstall
     Uninstall(Install),
+    /// Try the store, for `thimble doctor`
+    CheckStore(thimble_store::Settings),
     /// Print the CustomResourceDefinitions, or apply them
     Crds {
         #[arg(long)]
@@ -52,6 +54,10 @@ async fn run(part: Part) -> anyhow::Result<()> {
         Part::Gateway(args) => thimble_gateway::run(*args).await,
         Part::Egress(args) => thimble_egress::run(*args).await,
         Part::Uninstall(install) => thimble_operator::uninstall::run(install).await,
+        Part::CheckStore(settings) => {
+            let outcome = thimble_store::check(&settings, Duration::from_secs(15)).await;
+            outcome.map_err(|failure| anyhow::Error::msg(failure.message))
+        }
         Part::Crds { apply: true } => Ok(thimble_operator::install_definitions(&Kubernetes::connect().await?).await?),
         Part::Crds { apply: false } => {
             let definitions: Vec<_> = resources::definitions().iter().map(|crd| serde_json::json!(crd)).collect();

@@ -1,16 +1,18 @@
 //! The one store, and where things are in it. docs/storage.md describes the layout, which later versions must read.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt};
 use object_store::{
-    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem,
-    multipart::MultipartStore, path::Path, prefix::PrefixStore,
+    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, local::LocalFileSystem, multipart::MultipartStore,
+    path::Path, prefix::PrefixStore,
 };
 use thimble_proto::{Reason, Refusal};
 
-#[derive(Clone, clap::Args)]
+use crate::bucket;
+
+#[derive(Clone, Default, clap::Args)]
 #[group(id = "store")]
 pub struct Settings {
     /// Holds the audit spool and, without a bucket, the store
@@ -21,6 +23,12 @@ pub struct Settings {
     pub s3_bucket: Option<String>,
     #[arg(long, default_value = "")]
     pub s3_prefix: String,
+    /// More CAs to trust for the bucket, in PEM
+    #[arg(long, allow_hyphen_values = true)]
+    pub s3_ca: Option<String>,
+    /// Send a SHA-256 checksum with each upload, as Object Lock requires
+    #[arg(long)]
+    pub s3_checksums: bool,
 }
 
 #[derive(Clone)]
@@ -49,13 +57,12 @@ pub fn unavailable(error: impl std::error::Error) -> Refusal {
 
 impl Store {
     pub fn open(settings: &Settings) -> anyhow::Result<Self> {
-        let Some(bucket) = &settings.s3_bucket else { return Self::local(&settings.data_dir.join("store")) };
-        let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(15), ..RetryConfig::default() };
-        let s3 = AmazonS3Builder::from_env()
-            .with_bucket_name(bucket)
-            .with_retry(retry)
-            .build()
-            .context("cannot use the bucket")?;
+        Self::open_with(settings, bucket::PATIENT)
+    }
+
+    pub(crate) fn open_with(settings: &Settings, retry: RetryConfig) -> anyhow::Result<Self> {
+        let Some(name) = &settings.s3_bucket else { return Self::local(&settings.data_dir.join("store")) };
+        let s3 = bucket::connect(name, settings, retry)?;
         let bucket = Arc::new(PrefixStore::new(s3, settings.s3_prefix.as_str()));
         Ok(Self { client: bucket.clone(), backend: Backend::Bucket(bucket) })
     }
@@ -89,10 +96,29 @@ impl Store {
         path
     }
 
+    /// `None` only if the object is known not to exist. Callers act on that for good, so any doubt is an error.
     pub async fn read(&self, path: &Path) -> Result<Option<bytes::Bytes>> {
+        let outcome = self.get(path).await;
+        if !matches!(outcome, Err(object_store::Error::PermissionDenied { .. })) {
+            return outcome;
+        }
+        // S3 answers 403 for a missing key unless the caller may list the whole bucket. A listing of the key's own
+        // folder tells that from a real denial.
+        let Ok(folder) = self.client.list_with_delimiter(path.parent().as_ref()).await else { return outcome };
+        let exists = folder.objects.iter().any(|object| object.location == *path);
+        // It may have been written since the first try.
+        if exists { self.get(path).await } else { Ok(None) }
+    }
+
+    async fn get(&self, path: &Path) -> Result<Option<bytes::Bytes>> {
         match self.client.get(path).await {
             Ok(found) => found.bytes().await.map(Some),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            // A bucket that is missing has the same status as a key, and says nothing of the data.
+            Err(object_store::Error::NotFound { source, .. })
+                if !source.to_string().contains("<Code>NoSuchBucket</Code>") =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }

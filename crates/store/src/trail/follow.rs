@@ -13,8 +13,8 @@ use futures::TryStreamExt;
 use jiff::Timestamp;
 use object_store::{ObjectMeta, path::Path};
 
-use super::{Entry, Query, Trail, segment::Segment};
-use crate::store::{self, Store};
+use super::{Entry, Query, Trail, heads::heads_folder, segment::Segment};
+use crate::store;
 
 /// A follower sees records that reach the store up to this long after their time.
 const MAX_LATENESS: Duration = Duration::from_hours(1);
@@ -112,7 +112,7 @@ impl Follower {
         {
             return Ok(heads.clone());
         }
-        let mut heads = self.trail.store.objects(&Store::path(&self.query.tenant, &["audit", "heads"])).await?;
+        let mut heads = self.trail.store.objects(&heads_folder(&self.query.tenant)).await?;
         heads.sort_by(|a, b| a.location.cmp(&b.location));
         let heads: Arc<[ObjectMeta]> = heads.into();
         *cached = Some((Instant::now(), heads.clone()));

@@ -11,6 +11,7 @@
 
 mod chain;
 mod follow;
+mod heads;
 mod query;
 mod report;
 mod segment;

@@ -134,6 +134,8 @@ impl Trail {
 
     /// Merges a tenant's small segments. Each gateway merges only its own writer's, so no two merge the same.
     pub async fn merge(&self, tenant: &str, writer: &str, now: Timestamp) -> store::Result<()> {
+        // A write that timed out can still land, after the head that it wrote has been replaced.
+        self.delete_older_heads(&self.read_heads(tenant, writer).await?).await?;
         let first_day = day_of(now - LOOK_BACK);
         for day in self.days(tenant).await? {
             if day < first_day {

@@ -15,6 +15,7 @@ use super::{
     Spool,
     chain::{Head, Signer},
     follow::Followed,
+    heads::LastWritten,
     segment::Segment,
 };
 use crate::store::{self, Store};
@@ -27,6 +28,7 @@ pub struct Trail {
     /// Locked while a spool is shipped, so that no two tasks extend a chain at once.
     shipping: Arc<tokio::sync::Mutex<()>>,
     pub(super) followed: Arc<Followed>,
+    pub(super) last_written: Arc<LastWritten>,
 }
 
 pub(super) fn day_of(time: Timestamp) -> String {
@@ -35,10 +37,6 @@ pub(super) fn day_of(time: Timestamp) -> String {
 
 pub(super) fn folder_of(record: &Record) -> Path {
     Store::path(&record.tenant, &["audit", "days", &day_of(record.timestamp()), &short_hash([&record.thread])])
-}
-
-pub(super) fn head_path(tenant: &str, writer: &str) -> Path {
-    Store::path(tenant, &["audit", "heads", &format!("{writer}.json")])
 }
 
 /// The object that holds the time up to which a tenant's records were purged.
@@ -102,6 +100,7 @@ impl Trail {
             retention,
             shipping: Arc::default(),
             followed: Arc::default(),
+            last_written: Arc::default(),
         })
     }
 
@@ -130,21 +129,21 @@ impl Trail {
         batch: &str,
         mut records: Vec<Spooled>,
     ) -> anyhow::Result<()> {
-        let head_path = head_path(&tenant, writer);
-        let (head_line, purged_until) = tokio::try_join!(self.store.read(&head_path), self.purged_until(&tenant))?;
+        let (heads, purged_until) =
+            tokio::try_join!(self.heads_to_extend(&tenant, writer), self.purged_until(&tenant))?;
         if let Some(purged_until) = purged_until {
             records.retain(|spooled| spooled.record.timestamp() > purged_until);
         }
         if records.is_empty() {
             return Ok(());
         }
-        let mut head = match head_line.and_then(|line| self.read_head(&line, &tenant)) {
-            Some(head) if head.writer == writer => head,
-            _ => Head { tenant, writer: writer.to_owned(), ..Head::default() },
+        let mut head = match heads.newest() {
+            Some(head) => head.clone(),
+            None => Head { tenant, writer: writer.to_owned(), ..Head::default() },
         };
         let was_shipped_before = head.batch == batch;
         if was_shipped_before {
-            return Ok(());
+            return Ok(self.delete_older_heads(&heads).await?);
         }
         batch.clone_into(&mut head.batch);
         let signer = self.signer.clone();
@@ -159,9 +158,7 @@ impl Trail {
         });
         writes.buffer_unordered(16).try_collect::<()>().await?;
         // The head is written last, so every record that it counts is in the store.
-        let signed_head = self.signer.sign(&serde_json::to_string(&head)?);
-        self.store.client.put(&head_path, signed_head.into()).await?;
-        Ok(())
+        self.replace_heads(heads, head).await
     }
 
     /// Keeps out of the store the tenant's records up to this time, which other parts and replicas may still hold.
@@ -172,12 +169,6 @@ impl Trail {
     async fn purged_until(&self, tenant: &str) -> store::Result<Option<Timestamp>> {
         let marker = self.store.read(&purge_marker_path(tenant)).await?;
         Ok(marker.and_then(|text| String::from_utf8_lossy(&text).parse().ok()))
-    }
-
-    /// `None` unless the head has our signature and is this tenant's.
-    pub(super) fn read_head(&self, line: &[u8], tenant: &str) -> Option<Head> {
-        let line = std::str::from_utf8(line).ok().filter(|line| self.signer.has_signed(line))?;
-        serde_json::from_str(line).ok().filter(|head: &Head| head.tenant == tenant)
     }
 
     /// Days before this one are past their retention.

@@ -5,7 +5,7 @@ use thimble_audit::{Kind, Record};
 use thimble_proto::Reason;
 
 use super::*;
-use crate::store::Store;
+use crate::store::{Backend, Store};
 
 struct Fixture {
     directory: tempfile::TempDir,
@@ -20,6 +20,24 @@ impl Fixture {
         let trail = Trail::new(store, &[7; 32], Duration::from_hours(24 * 30)).unwrap();
         let spool = Spool::open(&directory.path().join("spool"), 1 << 20).unwrap();
         Self { directory, spool, trail }
+    }
+
+    /// The same files, but kept as a bucket's are.
+    fn into_bucket(mut self) -> Self {
+        self.trail.store.backend = Backend::Bucket(std::sync::Arc::new(object_store::memory::InMemory::new()));
+        self
+    }
+
+    async fn ship(&self, text: &str) {
+        self.spool.record(command("t", text)).await.unwrap();
+        self.trail.ship(&self.spool).await.unwrap();
+    }
+
+    /// The path and content of the one head that there must be.
+    async fn only_head(&self) -> (PathBuf, Vec<u8>) {
+        let [path] = <[_; 1]>::try_from(self.files("heads").await).unwrap();
+        let content = fs::read(&path).unwrap();
+        (path, content)
     }
 
     async fn with_commands(count: usize) -> Self {
@@ -101,6 +119,62 @@ async fn names_each_record_that_was_tampered_with() {
     let fixture = Fixture::with_commands(5).await;
     fs::remove_file(&fixture.files("heads").await[0]).unwrap();
     assert_eq!(fixture.problems().await, ["The head was removed"]);
+}
+
+#[tokio::test]
+async fn in_a_bucket_each_head_has_a_new_key_and_a_cut_off_chain_still_shows() {
+    // The chain begins with a head that is rewritten, as an earlier version or a copied volume leaves it.
+    let fixture = Fixture::with_commands(1).await.into_bucket();
+    let mut keys = std::collections::HashSet::from([fixture.only_head().await.0]);
+    for text in ["2", "3", "4"] {
+        fixture.ship(text).await;
+        assert!(keys.insert(fixture.only_head().await.0));
+    }
+    assert_eq!(fixture.trail.verify("demo").await.unwrap(), (4, vec![]));
+
+    fs::remove_file(fixture.files("days").await.into_iter().max().unwrap()).unwrap();
+    assert_eq!(fixture.problems().await, ["Record 4 was removed"]);
+    fs::remove_file(fixture.only_head().await.0).unwrap();
+    assert_eq!(fixture.problems().await, ["The head was removed"]);
+}
+
+#[tokio::test]
+async fn a_head_that_was_not_deleted_neither_forks_its_chain_nor_stays() {
+    let mut fixture = Fixture::new().into_bucket();
+    fixture.ship("1").await;
+    let (old_path, old_head) = fixture.only_head().await;
+    fixture.spool.record(command("t", "2")).await.unwrap();
+    let batch = fixture.spool.path_of(&oldest_batch(&fixture.spool).await);
+    let content = fs::read(&batch).unwrap();
+    fixture.trail.ship(&fixture.spool).await.unwrap();
+
+    // A crash just after the new head was written.
+    fs::write(&old_path, &old_head).unwrap();
+    fs::write(&batch, content).unwrap();
+    fixture.spool = Spool::open(batch.parent().unwrap(), 1 << 20).unwrap();
+    fixture.trail.last_written.lock().clear();
+    assert_eq!(fixture.trail.verify("demo").await.unwrap(), (2, vec![]));
+    fixture.trail.ship(&fixture.spool).await.unwrap();
+    assert_ne!(fixture.only_head().await.0, old_path);
+
+    // A write that landed late.
+    fixture.ship("3").await;
+    fs::write(&old_path, &old_head).unwrap();
+    fixture.trail.merge("demo", &fixture.spool.writer, jiff::Timestamp::now()).await.unwrap();
+    assert_ne!(fixture.only_head().await.0, old_path);
+    assert_eq!(fixture.trail.verify("demo").await.unwrap(), (3, vec![]));
+}
+
+#[tokio::test]
+async fn another_writers_head_does_not_stand_in_for_a_chains_own() {
+    let fixture = Fixture::with_commands(1).await;
+    let (path, _) = fixture.only_head().await;
+    let other = Spool::open(&fixture.directory.path().join("other"), 1 << 20).unwrap();
+    other.record(command("t", "2")).await.unwrap();
+    fixture.trail.ship(&other).await.unwrap();
+    fs::copy(path.with_file_name(format!("{}.json", other.writer)), &path).unwrap();
+    let (_, problems) = fixture.trail.verify("demo").await.unwrap();
+    assert_eq!(problems, [format!("v1/tenants/demo/audit/heads/{}.json was changed.", fixture.spool.writer)]);
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Checks a tenant's chains.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
@@ -10,8 +10,9 @@ use thimble_model::names::sha256;
 use super::{
     Trail,
     chain::{Head, Link, Signer},
+    heads::{heads_folder, writer_of},
     segment::Segment,
-    shipping::{folder_of, head_path},
+    shipping::folder_of,
 };
 use crate::store::Store;
 
@@ -48,14 +49,25 @@ impl Trail {
         let mut problems = Vec::new();
 
         // Heads are read first, so every record that they count is already there to be listed.
-        let mut heads = HashMap::new();
-        for object in self.store.objects(&Store::path(tenant, &["audit", "heads"])).await? {
-            let line = self.store.read(&object.location).await?;
-            match line.and_then(|line| self.read_head(&line, tenant)) {
-                Some(head) => {
-                    heads.insert(head.writer.clone(), head);
+        let mut heads = HashMap::<String, Head>::new();
+        let mut changed_heads = HashSet::new();
+        for object in self.store.objects(&heads_folder(tenant)).await? {
+            let writer = writer_of(tenant, &object.location).unwrap_or_default();
+            let head = if let Some(line) = self.store.read(&object.location).await? {
+                let head = self.parse_head(&line, tenant, &writer);
+                if head.is_none() {
+                    problems.push(format!("{} was changed.", object.location));
+                    changed_heads.insert(writer.clone());
                 }
-                None => problems.push(format!("{} was changed.", object.location)),
+                head
+            } else {
+                // The next head has replaced it since the listing.
+                self.read_heads(tenant, &writer).await?.newest().cloned()
+            };
+            if let Some(head) = head
+                && heads.get(&writer).is_none_or(|other| other.seq < head.seq)
+            {
+                heads.insert(writer, head);
             }
         }
 
@@ -86,8 +98,8 @@ impl Trail {
                 continue;
             }
             // A new chain's first segments are stored a moment before its head, so it may be there by now.
-            let late_head = self.store.read(&head_path(tenant, writer)).await?;
-            if late_head.is_none() {
+            let late_heads = self.read_heads(tenant, writer).await?;
+            if late_heads.newest().is_none() && !changed_heads.contains(writer) {
                 problems
                     .push(format!("The head of writer {writer} was removed, so its last records may have been too."));
             }
