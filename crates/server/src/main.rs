@@ -1,6 +1,6 @@
 //! `thimble-server`: starts one of Thimble's parts. The chart runs it.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
 use thimble_model::{resources, text::with_causes};
@@ -21,6 +21,8 @@ enum Part {
     Egress(Box<thimble_egress::Args>),
     /// Save every session's files and remove the sandbox pods, before an uninstall
     Uninstall(Install),
+    /// Try the store, for `thimble doctor`
+    CheckStore(thimble_store::Settings),
     /// Check that the sandboxes would go on working, and apply the CustomResourceDefinitions, before an upgrade
     PrepareUpgrade(thimble_operator::upgrade::Args),
     /// Print the CustomResourceDefinitions
@@ -51,6 +53,10 @@ async fn run(part: Part) -> anyhow::Result<()> {
         Part::Gateway(args) => thimble_gateway::run(*args).await,
         Part::Egress(args) => thimble_egress::run(*args).await,
         Part::Uninstall(install) => thimble_operator::uninstall::run(install).await,
+        Part::CheckStore(settings) => {
+            let outcome = thimble_store::check(&settings, Duration::from_secs(15)).await;
+            outcome.map_err(|failure| anyhow::Error::msg(failure.message))
+        }
         Part::PrepareUpgrade(args) => thimble_operator::upgrade::run(args).await,
         Part::Crds => {
             let definitions: Vec<_> = resources::definitions().iter().map(|crd| serde_json::json!(crd)).collect();
