@@ -195,14 +195,25 @@ fn request(given: Option<Quantity>, limit: Quantity, parts: u128, step: Quantity
     given.map_or(limit.share(parts, step), |given| given.min(limit))
 }
 
+/// The directory of the scratch volume that holds everything, in a pod with a runtime class.
+const SCRATCH_SUB_PATH: &str = "pod";
+
 struct Storage {
     volumes: Vec<Value>,
     installer_mounts: Vec<Value>,
     sandbox_mounts: Vec<Value>,
 }
 
-fn storage(durable: bool, is_root: bool) -> Storage {
-    let files = if durable { "thimble-volume" } else { "thimble-data" };
+/// Kata's older default, and gVisor with GKE's mount hints, put a directory of their own in place of an emptyDir that is
+/// mounted whole, while a `subPath` still leads to the node's. The sandbox would then find nothing of what the first
+/// container installed. So under a runtime class both containers use a `subPath`. Other pods are spared that mount.
+fn storage(durable: bool, is_root: bool, has_runtime_class: bool) -> Storage {
+    let scratch = |directory: &str, at: &str| {
+        let sub_path = if has_runtime_class { format!("{SCRATCH_SUB_PATH}/{directory}") } else { directory.to_owned() };
+        json!({"name": "thimble-data", "subPath": sub_path, "mountPath": at})
+    };
+    let claimed = |directory: &str, at: &str| json!({"name": "thimble-volume", "subPath": directory, "mountPath": at});
+    let files = |directory, at| if durable { claimed(directory, at) } else { scratch(directory, at) };
     let passwd_field = format!("metadata.annotations['{PASSWD}']");
     let mut volumes = vec![
         json!({"name": "thimble-data", "emptyDir": {}}),
@@ -213,21 +224,26 @@ fn storage(durable: bool, is_root: bool) -> Storage {
         }),
     ];
     let mut installer_mounts = vec![json!({"name": "thimble-data", "mountPath": DATA_DIR})];
-    if durable {
-        volumes.push(json!({"name": files, "persistentVolumeClaim": {}}));
-        installer_mounts.push(json!({"name": files, "mountPath": VOLUME_DIR}));
+    if has_runtime_class {
+        installer_mounts[0]["subPath"] = json!(SCRATCH_SUB_PATH);
     }
+    if durable {
+        volumes.push(json!({"name": "thimble-volume", "persistentVolumeClaim": {}}));
+        installer_mounts.push(json!({"name": "thimble-volume", "mountPath": VOLUME_DIR}));
+    }
+    let mut binary = scratch("bin", BIN_DIR);
+    binary["readOnly"] = json!(true);
     // The first container makes these directories, so that they belong to the sandbox's user, as git requires.
     let mut mounts = vec![
-        json!({"name": files, "subPath": "workspace", "mountPath": WORKSPACE}),
-        json!({"name": files, "subPath": "home", "mountPath": HOME}),
-        json!({"name": "thimble-data", "subPath": "tmp", "mountPath": "/tmp"}),
-        json!({"name": "thimble-data", "subPath": "state", "mountPath": STATE_DIR}),
-        json!({"name": "thimble-data", "subPath": "bin", "mountPath": BIN_DIR, "readOnly": true}),
+        files("workspace", WORKSPACE),
+        files("home", HOME),
+        scratch("tmp", "/tmp"),
+        scratch("state", STATE_DIR),
+        binary,
         json!({"name": "thimble-trust", "mountPath": TRUST_DIR, "readOnly": true}),
     ];
     if durable {
-        mounts.push(json!({"name": files, "subPath": "kept", "mountPath": KEPT_DIR}));
+        mounts.push(claimed("kept", KEPT_DIR));
     }
     if !is_root {
         mounts
@@ -240,7 +256,8 @@ fn storage(durable: bool, is_root: bool) -> Storage {
 fn base_pod(template: &SandboxTemplate, shape: Shape<'_>, settings: &PodSettings, dns: IpAddr) -> Value {
     let Shape { image, size, durable } = shape;
     let spec = &template.spec;
-    let Storage { volumes, installer_mounts, sandbox_mounts } = storage(durable, spec.root);
+    let Storage { volumes, installer_mounts, sandbox_mounts } =
+        storage(durable, spec.root, spec.runtime_class_name.is_some());
     let pull_secrets: Vec<_> = settings.daemon_pull_secrets.iter().map(|name| json!({"name": name})).collect();
     let mebibyte = Quantity::mebibytes(1);
     json!({
@@ -323,6 +340,20 @@ pub mod tests {
         let blueprint =
             Blueprint::new(&template, Shape::of(&template), &settings, &Protected::default(), [10, 0, 0, 1].into());
         blueprint.map(|blueprint| blueprint.warm_pod(&template, "term")).map_err(|problem| problem.message)
+    }
+
+    #[test]
+    fn under_a_runtime_class_no_container_mounts_the_scratch_volume_whole() {
+        let sub_paths = |spec| {
+            let pod = pod(spec).unwrap();
+            let containers = pod["spec"]["containers"].as_array().unwrap();
+            let mounts = containers.iter().flat_map(|container| container["volumeMounts"].as_array().unwrap());
+            let scratch = mounts.filter(|mount| mount["name"] == "thimble-data");
+            scratch.map(|mount| mount["subPath"].as_str().unwrap_or("WHOLE")).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(sub_paths(""), "WHOLE workspace home tmp state bin");
+        assert_eq!(sub_paths("runtimeClassName: kata"), "pod pod/workspace pod/home pod/tmp pod/state pod/bin");
+        assert_eq!(sub_paths("runtimeClassName: kata, workspace: {volumeClaim: {}}"), "pod pod/tmp pod/state pod/bin");
     }
 
     #[test]
