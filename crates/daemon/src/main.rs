@@ -7,7 +7,7 @@
 //! 2. `exec`, `archive`, `forward`, `watchdog`, `connect_filter`, `probe` and `install` do the work.
 //! 3. `sandbox` holds the daemon's state.
 //! 4. `process`, `limits`, `activity`, `notices` and `restore_markers` are the parts of that state.
-//! 5. `sys` and `fault` serve all of them.
+//! 5. `threads`, `sys` and `fault` serve all of them.
 
 mod activity;
 mod archive;
@@ -26,9 +26,10 @@ mod sandbox;
 mod server;
 mod service;
 mod sys;
+mod threads;
 mod watchdog;
 
-use std::{io, process::ExitCode, time::Duration};
+use std::{io, process::ExitCode};
 
 fn main() -> ExitCode {
     let address = std::env::args().nth(2).unwrap_or_default();
@@ -51,13 +52,6 @@ fn serve(proxy_address: &str) -> io::Result<()> {
     run(server::serve(proxy))
 }
 
-/// One thread does all spawning and reaping, so a child is always registered before it can be reaped.
 fn run(task: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .max_blocking_threads(128)
-        // Spare threads count against the session's limit on processes.
-        .thread_keep_alive(Duration::from_millis(200))
-        .build()?;
-    runtime.block_on(task)
+    threads::runtime()?.block_on(task)
 }

@@ -20,7 +20,7 @@ use crate::{
     fault::fault,
     limits::{Confinement, Disk, Memory},
     process::{Children, ProcessTable},
-    restore_markers,
+    restore_markers, sys,
 };
 
 pub struct Sandbox {
@@ -51,13 +51,18 @@ impl Sandbox {
     pub fn start() -> io::Result<Arc<Self>> {
         // The directory outlives the container, so only the pod's first daemon can create it.
         let has_restarted = std::fs::create_dir(Path::new(STATE_DIR).join("started")).is_err();
+        let mut files = Files::new(WORKSPACE.into(), KEPT_DIR.into());
+        if sys::is_gvisor() {
+            // A command could kill the daemon through a new thread: see `threads`.
+            files = files.starting_no_threads();
+        }
         Ok(Arc::new(Self {
             activity: Activity::new(has_restarted, restore_markers::is_incomplete()),
             children: Children::start()?,
             processes: ProcessTable::open(has_restarted)?,
-            files: Files::new(WORKSPACE.into(), KEPT_DIR.into()),
+            files,
             disk: Disk::default(),
-            memory: Memory::find(),
+            memory: Memory::find()?,
             confinement: Confinement::default(),
             restore_lock: Arc::default(),
             session: OnceLock::new(),

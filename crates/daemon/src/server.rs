@@ -16,7 +16,7 @@ use thimble_proto::{
 };
 use tokio::net::TcpStream;
 
-use crate::{connect_filter, files::FileApi, sandbox::Sandbox, service::Daemon, sys, watchdog};
+use crate::{connect_filter, files::FileApi, sandbox::Sandbox, service::Daemon, sys, threads, watchdog};
 
 /// A public request at its limit, with the session's variables added.
 const MAX_REQUEST: usize = 24 << 20;
@@ -31,7 +31,12 @@ pub async fn serve(proxy: std::net::IpAddr) -> io::Result<()> {
     sys::keep_transfer_buffers();
     let sandbox = Sandbox::start()?;
     watchdog::start(&sandbox)?;
-    connect_filter::start(proxy)?;
+    if sys::is_gvisor() {
+        threads::start_all_and_shield()?;
+    } else {
+        // gVisor cannot hold a call for the daemon to look at.
+        connect_filter::start(proxy)?;
+    }
     sys::ignore_signals();
     sys::yield_to_commands();
     let identity = identity().map_err(io::Error::other)?;

@@ -73,6 +73,8 @@ pub struct Files {
     /// means that only one edit or patch holds files in memory at a time.
     write_lock: Mutex<()>,
     tracker: Mutex<Tracker>,
+    /// The most threads that one grep uses, the caller's among them.
+    grep_threads: usize,
 }
 
 impl Files {
@@ -84,10 +86,17 @@ impl Files {
             state: OnceLock::new(),
             write_lock: Mutex::default(),
             tracker: Mutex::new(Tracker::new(limits::STORE_BYTES)),
+            grep_threads: limits::GREP_THREADS,
         };
         // The calls that need the directory try again, and report the failure.
         let _ = files.state();
         files
+    }
+
+    /// Makes every call do all of its work on the caller's thread.
+    #[must_use]
+    pub fn starting_no_threads(self) -> Self {
+        Self { grep_threads: 1, ..self }
     }
 
     /// Bounds the copies of text files that evidence keeps under `state_dir`, in place of [`limits::STORE_BYTES`].

@@ -25,7 +25,8 @@ use crate::{
     fault::blocking,
     process::{Pipe, Process},
     sandbox::Call,
-    sys::{self, Spawn},
+    sys::Spawn,
+    threads,
 };
 
 pub struct Started {
@@ -127,7 +128,7 @@ fn spawn(
         rulesets,
         tag: process.tag,
         // The limit counts every thread of the pod's own user, the daemon's too.
-        max_processes: u64::from(call.context.processes) + sys::DAEMON_THREADS,
+        max_processes: u64::from(call.context.processes) + threads::own_count(),
         max_file_bytes: call.context.disk_bytes,
     };
     let mut spawned = call.sandbox.children.spawn(&spawn);

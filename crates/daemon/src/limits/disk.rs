@@ -7,6 +7,7 @@ use std::{
     collections::HashSet,
     fs::{self, Metadata},
     os::unix::fs::MetadataExt,
+    path::Path,
     sync::atomic::{AtomicU64, Ordering},
     time::{Duration, Instant},
 };
@@ -16,6 +17,7 @@ use rustix::process::Pid;
 use thimble_policy::{HOME, WORKSPACE};
 
 use super::procfs::{field, proc_file};
+use crate::sys;
 
 const VOLUMES: [&str; 3] = [WORKSPACE, "/tmp", HOME];
 /// Deletions by other pods can hide growth, so the bound is trusted only for so long.
@@ -73,6 +75,12 @@ impl Disk {
         usage.walked > self.limit() && usage.walked > before.saturating_add(TOLERANCE / 2)
     }
 
+    /// Whether the session is over its limit at this moment.
+    pub fn is_over_limit(&self) -> bool {
+        let usage = Usage::measure();
+        usage.walked > self.limit()
+    }
+
     /// Whether the daemon itself may write so many more bytes.
     pub fn reserve(&self, bytes: u64) -> bool {
         let mut usage = self.usage.lock();
@@ -99,7 +107,7 @@ impl Usage {
             .filter_map(|entry| entry.ok()?.metadata().ok())
             .chain(unfinished_uploads())
             .filter(|found| found.is_dir() || found.nlink() <= 1 || seen_inodes.insert((found.dev(), found.ino())))
-            .map(|found| found.blocks() * 512)
+            .map(|found| bytes_on_disk(&found))
             .sum();
         Self { walked, walked_at: Instant::now(), walk_took: begun.elapsed(), growth: 0, free }
     }
@@ -116,12 +124,23 @@ impl Usage {
     }
 }
 
+fn bytes_on_disk(file: &Metadata) -> u64 {
+    let bytes = file.blocks() * 512;
+    // gVisor works the blocks out from the length, but the node gives even the smallest file a whole one of its own.
+    if sys::is_gvisor() { bytes.next_multiple_of(4096) } else { bytes }
+}
+
 /// An upload has no name until it is complete, so a walk misses it. It is found among the open descriptors.
 fn unfinished_uploads() -> impl Iterator<Item = Metadata> {
     let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path());
     descriptors
-        .filter(|link| fs::read_link(link).is_ok_and(|path| VOLUMES.iter().any(|volume| path.starts_with(volume))))
+        .filter(|link| fs::read_link(link).is_ok_and(|path| is_on_volume(&path)))
         .filter_map(|link| fs::metadata(link).ok().filter(|found| found.nlink() == 0))
+}
+
+/// Whether a file there counts against the limit.
+pub fn is_on_volume(path: &Path) -> bool {
+    VOLUMES.iter().any(|volume| path.starts_with(volume))
 }
 
 fn free_bytes() -> [u64; 3] {

@@ -1,14 +1,18 @@
-//! How much memory the container has left, from its cgroup.
+//! How much memory the container has left, from its cgroup or from gVisor.
 
 use std::{
     fs::File,
-    os::unix::fs::FileExt,
+    io,
     sync::atomic::{AtomicU64, Ordering},
 };
 
 use rustix::process::Pid;
 
-use super::procfs::{field, proc_file};
+use super::{
+    gvisor_memory,
+    procfs::{field, proc_file, reread},
+};
+use crate::sys;
 
 /// Left for page tables, the daemon and what a command takes between two checks.
 const MIN_MARGIN: u64 = 12 << 20;
@@ -51,14 +55,25 @@ impl Cgroup {
     }
 }
 
+enum Source {
+    Cgroup(Cgroup),
+    Gvisor(gvisor_memory::Usage),
+    Unknown,
+}
+
 pub struct Memory {
-    cgroup: Option<Cgroup>,
+    source: Source,
     limit: AtomicU64,
 }
 
 impl Memory {
-    pub fn find() -> Self {
-        Self { cgroup: Cgroup::open_v2().or_else(Cgroup::open_v1), limit: AtomicU64::new(u64::MAX) }
+    pub fn find() -> io::Result<Self> {
+        let source = if sys::is_gvisor() {
+            Source::Gvisor(gvisor_memory::Usage::open()?)
+        } else {
+            Cgroup::open_v2().or_else(Cgroup::open_v1).map_or(Source::Unknown, Source::Cgroup)
+        };
+        Ok(Self { source, limit: AtomicU64::new(u64::MAX) })
     }
 
     pub fn set_limit(&self, bytes: u64) {
@@ -67,15 +82,22 @@ impl Memory {
 
     /// The bytes that commands may still take. Caches do not count, as the kernel takes them back by itself.
     pub fn headroom(&self) -> u64 {
-        let used = self.cgroup.as_ref().and_then(Cgroup::used_bytes).unwrap_or(0);
+        let used = match &self.source {
+            Source::Cgroup(cgroup) => cgroup.used_bytes(),
+            Source::Gvisor(usage) => usage.used_bytes(),
+            Source::Unknown => None,
+        };
         let limit = self.limit.load(Ordering::Relaxed);
         let margin = (limit / 20).max(MIN_MARGIN);
-        limit.saturating_sub(margin).saturating_sub(used)
+        limit.saturating_sub(margin).saturating_sub(used.unwrap_or(0))
     }
 
     /// How many processes the kernel has killed for memory.
     pub fn oom_kills(&self) -> u64 {
-        self.cgroup.as_ref().and_then(Cgroup::oom_kills).unwrap_or(0)
+        match &self.source {
+            Source::Cgroup(cgroup) => cgroup.oom_kills().unwrap_or(0),
+            Source::Gvisor(_) | Source::Unknown => 0,
+        }
     }
 }
 
@@ -84,10 +106,4 @@ pub fn held_by(pid: Pid) -> Option<u64> {
     let status = proc_file(pid, "status")?;
     let kibibytes = field(&status, "RssAnon:")? + field(&status, "RssShmem:")?;
     (kibibytes > 256).then_some(kibibytes)
-}
-
-fn reread(file: &File) -> Option<String> {
-    let mut buffer = [0; 4096];
-    let length = file.read_at(&mut buffer, 0).ok()?;
-    Some(String::from_utf8_lossy(&buffer[..length]).into_owned())
 }

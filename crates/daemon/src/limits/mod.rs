@@ -2,7 +2,9 @@
 
 mod confinement;
 pub mod disk;
+pub mod gvisor_memory;
 pub mod memory;
+pub mod open_files;
 pub mod procfs;
 
 pub use self::{confinement::Confinement, disk::Disk, memory::Memory};

@@ -1,16 +1,14 @@
 //! Finds and kills all the processes that a command started.
 
-use std::{collections::HashSet, fs, time::Duration};
+use std::{collections::HashSet, time::Duration};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use crate::sys;
+use crate::{limits::procfs, sys};
 
 /// Every process of the sandbox but the daemon.
 pub fn all() -> impl Iterator<Item = Pid> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    numbers.filter_map(Pid::from_raw).filter(|pid| !pid.is_init())
+    procfs::pids().filter(|pid| !pid.is_init())
 }
 
 /// The processes that descend from the command with this tag.

@@ -16,9 +16,8 @@ use std::{
 
 use rustix::process::Pid;
 
-/// A command's tag is kept in `RLIMIT_LOCKS`, which Linux no longer enforces and every descendant inherits, even one
-/// that calls `setsid` and loses its parent.
-pub(super) const TAG_LIMIT: u32 = libc::RLIMIT_LOCKS as _;
+use super::is_gvisor;
+
 const TAG_BASE: u64 = 1 << 62;
 /// The seccomp filter lets a tag be set only by a call that passes this in an unused argument.
 pub(super) static TAG_PASSWORD: LazyLock<u64> =
@@ -33,8 +32,6 @@ pub(super) static CLEAR_REFS: LazyLock<Option<File>> =
 
 /// Where a program finds [`Spawn::script`].
 pub const SCRIPT_FD: c_int = 3;
-/// The main thread, those that watch memory, disk and connections, and the pod's pause process and first container.
-pub const DAEMON_THREADS: u64 = 6;
 /// Keeps the daemon responsive when commands use all of the CPU.
 const NICENESS: c_int = 5;
 /// The limit on open files of each process. Container runtimes commonly allow a million, or a billion.
@@ -61,6 +58,7 @@ struct ChildArguments<'a> {
     spawn: &'a Spawn<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
+    tag_limit: u32,
     password: u64,
     /// Set by the child if it could not start the program.
     errno: c_int,
@@ -73,6 +71,7 @@ pub fn spawn(spawn: &Spawn<'_>) -> io::Result<Pid> {
         spawn,
         argv: null_terminated(&spawn.argv),
         env: null_terminated(&spawn.env),
+        tag_limit: tag_limit(),
         password: *TAG_PASSWORD,
         errno: 0,
     };
@@ -140,7 +139,7 @@ fn exec_program(arguments: &ChildArguments<'_>) -> Option<()> {
         }
         // These fail only where a stricter limit is already in force, or the kernel has no such limit.
         let tag = fixed_limit(TAG_BASE + spawn.tag);
-        libc::syscall(libc::SYS_prlimit64, 0, TAG_LIMIT, &raw const tag, 0usize, arguments.password);
+        libc::syscall(libc::SYS_prlimit64, 0, arguments.tag_limit, &raw const tag, 0usize, arguments.password);
         libc::setrlimit(libc::RLIMIT_NPROC, &fixed_limit(spawn.max_processes));
         libc::setrlimit(libc::RLIMIT_FSIZE, &fixed_limit(spawn.max_file_bytes));
         libc::setrlimit(libc::RLIMIT_NOFILE, &fixed_limit(OPEN_FILES));
@@ -168,15 +167,34 @@ pub fn child_before_exec() -> Option<Pid> {
     Pid::from_raw(CHILD_BEFORE_EXEC.load(Ordering::Relaxed))
 }
 
+/// A command's tag is kept in a limit that the kernel does not enforce and every descendant inherits, even one that calls
+/// `setsid` and loses its parent. Nothing uses `RLIMIT_LOCKS`, but gVisor lets nobody set it.
+pub(super) fn tag_limit() -> u32 {
+    if is_gvisor() { libc::RLIMIT_RSS as _ } else { libc::RLIMIT_LOCKS as _ }
+}
+
 /// The tag of the command that a process descends from.
 pub fn tag_of(pid: Pid) -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: with no new limit, this only fills `limit`.
-    let result = unsafe { libc::prlimit(pid.as_raw_pid(), TAG_LIMIT as _, ptr::null(), &raw mut limit) };
-    if result != 0 || limit.rlim_max == libc::RLIM_INFINITY {
+    let result = unsafe { libc::prlimit(pid.as_raw_pid(), tag_limit() as _, ptr::null(), &raw mut limit) };
+    if result != 0 {
+        // In a sandbox that runs as root, a process can become another user. Its limits are then only in /proc.
+        let is_other_user = io::Error::last_os_error().raw_os_error() == Some(libc::EPERM);
+        return is_other_user.then(|| tag_from_proc(pid))?;
+    }
+    if limit.rlim_max == libc::RLIM_INFINITY {
         return None;
     }
     limit.rlim_max.checked_sub(TAG_BASE)
+}
+
+fn tag_from_proc(pid: Pid) -> Option<u64> {
+    let name = if is_gvisor() { "Max resident set" } else { "Max file locks" };
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_pid())).ok()?;
+    let soft_and_hard = limits.lines().find_map(|line| line.strip_prefix(name))?;
+    let hard: u64 = soft_and_hard.split_whitespace().nth(1)?.parse().ok()?;
+    hard.checked_sub(TAG_BASE)
 }
 
 /// Sends any signal, the real-time ones too, to a process group.
@@ -225,7 +243,22 @@ pub fn reap() -> Reaped {
         code: if signal == 0 { libc::WEXITSTATUS(status) } else { 128 + signal },
         signal,
         cpu: duration(usage.ru_utime) + duration(usage.ru_stime),
-        peak_memory_bytes: usage.ru_maxrss.unsigned_abs() * 1024,
+        peak_memory_bytes: if is_daemons_peak(usage.ru_maxrss) { 0 } else { usage.ru_maxrss.unsigned_abs() * 1024 },
     };
     Reaped::Child(pid, exit)
+}
+
+/// Whether a child's peak memory use may be only what it inherited. gVisor cannot reset the daemon's, and puts it at
+/// hundreds of mebibytes, as it counts the whole stack of each thread.
+fn is_daemons_peak(kibibytes: c_long) -> bool {
+    if !is_gvisor() {
+        return false;
+    }
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the pointer is to a local. All zeroes is a valid `rusage`, and so is what the kernel writes.
+    let own = unsafe {
+        libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr());
+        usage.assume_init()
+    };
+    kibibytes <= own.ru_maxrss
 }

@@ -4,6 +4,7 @@
 mod children;
 mod connects;
 mod hardening;
+mod kernel;
 mod signals;
 
 use std::{io, os::fd::OwnedFd};
@@ -13,7 +14,8 @@ use tokio::io::{Interest, unix::AsyncFd};
 pub use self::{
     children::*,
     connects::{ConnectListener, PendingConnect},
-    hardening::protect_self,
+    hardening::{protect_self, shield_threads},
+    kernel::{is_gvisor, thread_count},
     signals::ignore_signals,
 };
 

@@ -41,7 +41,7 @@ impl Files {
         if resolved.kind() == Some(Kind::Directory) {
             let walk = Walk::reading(&scope, resolved.open_directory()?, request.skip_ignored, &self.workspace);
             let shared = Mutex::new(SharedSearch { walk, filter, taken: 0, results });
-            on_every_core(|| query.search_tree(&shared, &top));
+            on_every_core(self.grep_threads, || query.search_tree(&shared, &top));
             let shared = shared.into_inner();
             results = shared.results;
             results.unreadable.extend(shared.walk.unreadable.iter().map(|relative| path::join(&top, relative)));
@@ -54,8 +54,8 @@ impl Files {
     }
 }
 
-fn on_every_core(work: impl Fn() + Sync) {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get).min(limits::GREP_THREADS);
+fn on_every_core(max_threads: usize, work: impl Fn() + Sync) {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get).min(max_threads);
     thread::scope(|threads| {
         for _ in 1..cores {
             // A sandbox at its process limit gets no more threads, and this one does all the work.
