@@ -1,14 +1,15 @@
 # Compiles on the builder's own platform, since compiling under emulation is very slow.
-FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
-ARG BUILDARCH TARGETARCH
-RUN if [ "$TARGETARCH" != "$BUILDARCH" ]; then \
+# Docker's classic builder sets neither BUILDPLATFORM nor TARGETARCH, so both default to the builder's own.
+FROM --platform=${BUILDPLATFORM:-linux} rust:1.95-bookworm AS build
+ARG TARGETARCH
+RUN if [ -n "$TARGETARCH" ] && [ "$TARGETARCH" != "$(dpkg --print-architecture)" ]; then \
       apt-get update && apt-get install -y --no-install-recommends "crossbuild-essential-$TARGETARCH"; \
     fi
 WORKDIR /src
 COPY . .
 # .cargo/config.toml makes the binaries static. Setting RUSTFLAGS here would replace its flags.
 RUN set -eu; \
-    case "$TARGETARCH" in \
+    case "${TARGETARCH:=$(dpkg --print-architecture)}" in \
       amd64) arch=x86_64 ;; \
       arm64) arch=aarch64 ;; \
       *) echo "Thimble builds for amd64 and arm64, not '$TARGETARCH'." >&2; exit 1 ;; \
