@@ -1,4 +1,4 @@
-.PHONY: demo up down test lint unit e2e packages generate bench
+.PHONY: demo up down test test-platforms lint unit e2e packages generate bench
 
 SHELL := bash
 TOOLS := source hack/settings.sh &&
@@ -15,6 +15,7 @@ up:
 down:
 	hack/cluster down
 
+test: export THIMBLE_CLUSTER = testbed
 test:
 	hack/install checks
 	$(MAKE) lint unit e2e
@@ -43,6 +44,14 @@ e2e: export THIMBLE_CLUSTER = testbed
 e2e: packages
 	trap 'hack/cluster down' EXIT; hack/cluster down && PROFILE=dev hack/cluster up && \
 	  hack/e2e -q -n $(WORKERS) -m 'not alone' && hack/e2e -q -m alone
+
+# Also on a cluster of its own. PLATFORMS names some of those in docs/platforms.md; the default is all.
+test-platforms: export TESTBED_DIR = /var/tmp/thimble-platforms-cluster
+test-platforms: export TESTBED_PORT = 17463
+test-platforms: export THIMBLE_CLUSTER = testbed
+test-platforms:
+	hack/install checks
+	hack/platforms/test $(PLATFORMS)
 
 # What the tests install as users would. The CLI is that of the last commit, built on the checkout's own dependencies.
 packages:
