@@ -11,10 +11,16 @@ permissions:
   contents: read
 
 jobs:
-  # Hosted runners have cgroup v2, on which the testbed cannot run.
-  checks:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        targets: [lint unit, e2e]
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 90
+    env:
+      # The runner has kind, but the end-to-end tests need the testbed.
+      THIMBLE_CLUSTER: testbed
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
@@ -24,10 +30,10 @@ jobs:
         with:
           node-version: 22
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
-      - run: sudo env "PATH=$PATH" "HOME=$HOME" hack/install lint
+      - run: sudo -E env "PATH=$PATH" hack/install checks
       # The services' tests start a daemon in a user namespace.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make lint unit
+      - run: sudo -E env "PATH=$PATH" make ${{ matrix.targets }}
 
   image:
     runs-on: ubuntu-24.04
@@ -36,19 +42,9 @@ jobs:
       - uses: actions/checkout@v4
       - run: docker build -t thimble . && docker run --rm thimble --version
 
-  # It runs as root on a machine that lasts, so never for a pull request.
-  cluster:
-    if: vars.TESTBED_RUNNER != '' && github.event_name == 'push'
-    runs-on: [self-hosted, "${{ vars.TESTBED_RUNNER }}"]
-    timeout-minutes: 90
-    steps:
-      - uses: actions/checkout@v4
-      - run: make test
-
   publish:
-    needs: [checks, image, cluster]
-    # The condition lets `cluster` be skipped, but not fail.
-    if: ${{ !failure() && !cancelled() && github.ref_type == 'tag' && vars.REGISTRY != '' }}
+    needs: [test, image]
+    if: github.ref_type == 'tag' && vars.REGISTRY != ''
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     permissions:
