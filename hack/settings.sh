@@ -5,8 +5,8 @@ export TESTBED_DIR=${TESTBED_DIR:-/var/tmp/thimble-cluster} TESTBED_TOOLS=${TEST
 export TESTBED_PORT=${TESTBED_PORT:-17443}
 export GATEWAY_PORT=$((TESTBED_PORT + 1))
 export PATH=$TESTBED_TOOLS/bin:$PATH KUBECONFIG=$TESTBED_DIR/kubeconfig
-# Seconds to wait for each step of a start.
-export TESTBED_TIMEOUT=${TESTBED_TIMEOUT:-300}
+# Seconds to wait for each step of a start, and between two looks at it.
+export TESTBED_TIMEOUT=${TESTBED_TIMEOUT:-300} TESTBED_POLL=${TESTBED_POLL:-0.3}
 VENV=$ROOT/.venv
 # What the testbed needs from Debian or Ubuntu, besides containerd and runc.
 CLUSTER_DEBS=(containernetworking-plugins etcd-server nftables iptables iproute2 conntrack busybox-static socat procps
@@ -22,7 +22,7 @@ await() { # what, then a command to retry for $TESTBED_TIMEOUT seconds
   local what=$1 deadline=$((SECONDS + TESTBED_TIMEOUT)); shift
   until "$@" >/dev/null 2>&1; do
     ((SECONDS < deadline)) || die "timed out waiting for $what; see $TESTBED_DIR/log"
-    sleep 0.3
+    sleep "$TESTBED_POLL"
   done
 }
 
