@@ -35,7 +35,7 @@ def doctor():
     done = run("thimble", "doctor", "-o", "json", check=False)
     findings = [json.loads(line) for line in done.stdout.splitlines()]
     failed = {finding["check"]: finding["problems"] for finding in findings if finding["problems"]}
-    assert (len(findings), done.returncode) == (7, int(bool(failed))), done
+    assert (len(findings), done.returncode) == (8, int(bool(failed))), done
     return failed
 
 
