@@ -91,4 +91,6 @@ def test_doctor_passes_a_sound_install_and_says_what_to_fix_in_another(tenant):
     assert found.keys() == {OPENINGS, RESOURCES}
     advice = "opens sandboxes further. Make it skip pods labelled thimble.dev/sandbox."
     assert found[OPENINGS] == [f"The NetworkPolicy {SANDBOXES}/{tenant.id} {advice}"]
-    assert f'SandboxTenant {tenant.id}: its template "absent" does not exist.' in found[RESOURCES]
+    assert (
+        f"SandboxTenant {tenant.id}: template: there is no SandboxTemplate absent in {SANDBOXES}." in found[RESOURCES]
+    )
