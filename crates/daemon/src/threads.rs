@@ -1,7 +1,7 @@
 //! The daemon's threads.
 //!
-//! gVisor lets a command kill PID 1, by the id of any of its threads. A seccomp filter can refuse that only for ids that
-//! are known beforehand. So under gVisor the daemon starts all of its threads before any command, and keeps them.
+//! gVisor lets a command kill PID 1, by the id of any of its threads. A seccomp filter can refuse that only for ids
+//! that are known beforehand. So under gVisor the daemon starts all of its threads before any command, and keeps them.
 
 use std::{fs, io, sync::Arc, time::Duration};
 

@@ -66,7 +66,7 @@ fn check_memory(sandbox: &Sandbox) -> u64 {
     headroom
 }
 
-/// Files in /dev/shm outlive their writer. If they are what holds most, killing one command after another frees nothing.
+/// Files in /dev/shm outlive their writer. If they hold most, killing one command after another frees nothing.
 fn free_memory_under_gvisor(sandbox: &Sandbox) {
     let mut held = sum_by_tag(gvisor_memory::meter());
     held.retain(|_, bytes| *bytes >= gvisor_memory::SMALL_COMMAND);

@@ -167,8 +167,8 @@ pub fn child_before_exec() -> Option<Pid> {
     Pid::from_raw(CHILD_BEFORE_EXEC.load(Ordering::Relaxed))
 }
 
-/// A command's tag is kept in a limit that the kernel does not enforce and every descendant inherits, even one that calls
-/// `setsid` and loses its parent. Nothing uses `RLIMIT_LOCKS`, but gVisor lets nobody set it.
+/// A command's tag is kept in a limit that the kernel does not enforce and every descendant inherits, even one that
+/// calls `setsid` and loses its parent. Nothing uses `RLIMIT_LOCKS`, but gVisor lets nobody set it.
 pub(super) fn tag_limit() -> u32 {
     if is_gvisor() { libc::RLIMIT_RSS as _ } else { libc::RLIMIT_LOCKS as _ }
 }

@@ -204,8 +204,8 @@ struct Storage {
     sandbox_mounts: Vec<Value>,
 }
 
-/// Kata's older default, and gVisor with GKE's mount hints, put a directory of their own in place of an emptyDir that is
-/// mounted whole, while a `subPath` still leads to the node's. The sandbox would then find nothing of what the first
+/// Kata's older default, and gVisor with GKE's mount hints, put a directory of their own in place of an emptyDir that
+/// is mounted whole, while a `subPath` still leads to the node's. The sandbox would then find nothing of what the first
 /// container installed. So under a runtime class both containers use a `subPath`. Other pods are spared that mount.
 fn storage(durable: bool, is_root: bool, has_runtime_class: bool) -> Storage {
     let scratch = |directory: &str, at: &str| {
