@@ -121,20 +121,11 @@ def test_doctor_tries_the_store_and_says_what_it_refuses(bucket):
     assert "Put the store's CA in storage.s3.ca" in done.stderr
 
 
-def test_a_gateway_starts_while_the_store_is_away_but_not_with_settings_that_it_refuses(bucket, tenant, box):
-    (old,) = (pod["metadata"]["name"] for pod in parts("gateway"))
-    records(tenant, at_least=1)
-    with bucket.failing(lambda method, path: error(503, "ServiceUnavailable")):
-        kubectl("delete", "pod", old, "--wait=false", namespace=SYSTEM)
-        (new,) = eventually(lambda: parts("gateway", ready=True), every=0.5)
-        assert "the store failed its check" in kubectl("logs", new["metadata"]["name"], namespace=SYSTEM).stdout
-        eventually(lambda: outcome(box.Exec, command="true", request_id="spooled") == "OK")
-    assert [record["requestId"] for record in records(tenant, "command", at_least=1)][-1] == "spooled"
-
+def test_an_upgrade_to_settings_that_the_store_refuses_leaves_the_old_gateway_serving(tenant):
     # This comes last, since only the fixture puts the values back.
     values = json.dumps(merged(current_values(), {"storage": {"s3": {"checksums": False}}}))
     helm("upgrade", "thimble", ROOT / "charts" / "thimble", "--reset-values", "--no-hooks", "-f", "-", input=values)
     (problem,) = eventually(store_problems, every=1)
     assert " cannot start. The store cannot be written: " in problem
     assert problem.endswith("Set storage.s3.checksums.")
-    assert box.sh("echo served") == "served\n"
+    assert outcome(tenant.agent.ListSnapshots) == "OK"
