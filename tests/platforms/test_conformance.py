@@ -105,8 +105,8 @@ def test_no_signal_to_pid_1_ends_or_stops_the_daemon(box):
 def test_a_fork_loop_stops_at_the_process_limit(platform_tenant):
     box = platform_tenant(resources={"processes": 32}).open()
     loop = Events(box.ExecStream(argv=["python3", "-S", "-c", FORKER])).until(b"\n")
-    # Some kernels count the daemon's threads too.
-    assert 16 <= int(loop.stdout) <= 32
+    # gVisor lets one more start than Linux does.
+    assert int(loop.stdout) in (32, 33)
     box.ControlProcess(process_id=loop.id, control={"cancel": True})
     assert loop.finish().result.cancelled
     eventually(lambda: box.sh("set -- /proc/[0-9]*; echo $#") == "2\n", every=0.5)
