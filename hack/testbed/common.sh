@@ -1,14 +1,6 @@
 # What the testbed's scripts share. $D is the folder of the node in hand.
 # shellcheck shell=bash
 
-await() { # what, then a command to retry for two minutes
-  local what=$1 deadline=$((SECONDS + 120)); shift
-  until "$@" >/dev/null 2>&1; do
-    ((SECONDS < deadline)) || die "timed out waiting for $what; see $TESTBED_DIR/log"
-    sleep 0.3
-  done
-}
-
 daemon() { # name, then a command that is started again a second after it ends
   mkdir -p "$D/daemons"
   while true; do
