@@ -245,6 +245,7 @@ metadata:
 rules:
   - {"apiGroups":["thimble.dev"],"resources":["sandboxtenants"],"verbs":["get","list","watch"]}
   - {"apiGroups":["thimble.dev"],"resources":["sandboxtenants/status"],"verbs":["patch"]}
+  - {"apiGroups":[""],"resources":["nodes"],"verbs":["list","watch"]}
   - {"apiGroups":["apiextensions.k8s.io"],"resourceNames":["commandpolicies.thimble.dev","sandboxapprovals.thimble.dev","sandboxsessions.thimble.dev","sandboxtemplates.thimble.dev","sandboxtenants.thimble.dev"],"resources":["customresourcedefinitions"],"verbs":["create","patch"]}
 ---
 # Source: thimble/templates/rbac.yaml
@@ -654,6 +655,7 @@ spec:
             - "--audit-retention=365d"
             - "--data-dir=/data"
             - "--oidc-issuers=[]"
+            - "--scheduling-timeout=3m"
             - "--spool-limit=512Mi"
           env: [{"name":"THIMBLE_LOG","value":"info"},{"name":"GLIBC_TUNABLES","value":"glibc.cpu.x86_rep_movsb_threshold=0x7fffffff"},{"name":"THIMBLE_MEMORY_LIMIT","valueFrom":{"resourceFieldRef":{"resource":"limits.memory"}}}]
           volumeMounts: [{"mountPath":"/data","name":"data"}]
