@@ -9,6 +9,7 @@ use std::{
 
 use futures::FutureExt;
 use hyper_util::rt::TokioIo;
+use rustix::net::sockopt;
 use rustls::{
     ClientConfig, ClientConnection, DigitallySignedStruct, Error, SignatureScheme,
     client::{
@@ -25,7 +26,10 @@ use thimble_proto::{
     pod::DAEMON_PORT,
     transport::{self, Part, TLS_BUFFER},
 };
-use tokio::{net::ToSocketAddrs, task::JoinSet};
+use tokio::{
+    net::{TcpStream, ToSocketAddrs},
+    task::JoinSet,
+};
 use tokio_rustls::TlsConnector;
 use tonic::{
     service::Routes,
@@ -103,6 +107,7 @@ impl Dialer {
                 let address = tokio::net::lookup_host(address).await?.next().ok_or(io::ErrorKind::NotFound)?;
                 let (tcp, _) = transport::connect_with_fast_retries(address).await?;
                 tcp.set_nodelay(true)?;
+                probe_when_idle(&tcp)?;
                 let name = ServerName::try_from(name).map_err(io::Error::other)?;
                 let enlarge_buffer = |tls: &mut ClientConnection| tls.set_buffer_limit(TLS_BUFFER);
                 TlsConnector::from(config).connect_with(name, Socket::from(tcp), enlarge_buffer).await.map(TokioIo::new)
@@ -116,6 +121,15 @@ impl Dialer {
             .keep_alive_timeout(Duration::from_secs(20))
             .connect_with_connector_lazy(connector)
     }
+}
+
+/// Ends an idle connection within 20 seconds of its peer's node dying. A call that was sent on it would have an unknown
+/// outcome, while one that cannot connect has certainly done nothing. The peer's kernel answers, so no daemon wakes.
+fn probe_when_idle(tcp: &TcpStream) -> io::Result<()> {
+    sockopt::set_socket_keepalive(tcp, true)?;
+    sockopt::set_tcp_keepidle(tcp, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepintvl(tcp, Duration::from_secs(2))?;
+    Ok(sockopt::set_tcp_keepcnt(tcp, 5)?)
 }
 
 /// A connection to a gateway, which takes the audit records of the other parts.
