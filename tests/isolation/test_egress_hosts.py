@@ -5,6 +5,7 @@ import time
 import pytest
 
 from harness import eventually, kubectl, refused, unique, web, world
+from harness.clock import outlast
 from harness.parts import parts
 from harness.trail import records
 from harness.values import pick
@@ -22,6 +23,8 @@ from harness.web import (
 )
 
 PRIVATE = "it resolves to a private or cluster address, which the rule's allowRanges do not grant"
+# A failed command also names what was blocked this many seconds before it began.
+BLOCKED_SLACK = 0.05
 
 
 @pytest.fixture
@@ -198,6 +201,7 @@ def test_connections_are_audited_and_a_failed_command_names_what_was_blocked(new
     by_name = box.Exec(command=f"{WITHOUT_PROXY} curl {site.url('packages.test')}")
     assert blocked(by_name.blocked_hosts)[("packages.test", 0)] == NO_RULE
     assert blocked(box.ListBlockedHosts().hosts) == {("other.test", site.https): NO_RULE, ("packages.test", 0): NO_RULE}
+    outlast(BLOCKED_SLACK, margin=0.1)
     assert blocked(box.Exec(command="false").blocked_hosts).keys() <= {("packages.test", 0)}
 
     def audited():

@@ -15,6 +15,7 @@ use std::{
 use rustix::fs::{Mode, OFlags};
 use thimble_files::{Guard, Operation};
 use thimble_proto::{Reason, Result, internal::RunRequest};
+use tokio::time::Instant;
 
 use super::{
     program::Program,
@@ -68,6 +69,7 @@ pub async fn start(call: Call, request: RunRequest) -> Result<Started> {
     let name = program.argv.first().cloned().unwrap_or_default();
     let oom_kills_before = sandbox.memory.oom_kills();
     let ruleset_fds = rulesets.as_deref().map_or(&[][..], Vec::as_slice);
+    let started_at = Instant::now();
     let child = spawn(&call, &request, &process, program, &cwd, ruleset_fds);
     let supervisor = Supervisor {
         call,
@@ -75,6 +77,7 @@ pub async fn start(call: Call, request: RunRequest) -> Result<Started> {
         observation,
         confined: rulesets.is_some(),
         oom_kills_before,
+        started_at,
         work_guard,
     };
     supervisor.begin(request, child.map_err(|error| StartFailure { name, error }));

@@ -48,13 +48,14 @@ pub struct Supervisor {
     pub confined: bool,
     /// How many processes the kernel's OOM killer had killed before the command started.
     pub oom_kills_before: u64,
+    /// Taken before the spawn, since the child may run for a while before the daemon does again.
+    pub started_at: Instant,
     pub work_guard: WorkGuard,
 }
 
 impl Supervisor {
     /// Supervises the command in a task of its own, which outlives the call that started it.
     pub fn begin(self, mut request: RunRequest, mut child: Result<Child, StartFailure>) {
-        let started = Instant::now();
         if let Ok(child) = &mut child
             && let Some(stdin) = child.stdin.take()
         {
@@ -77,7 +78,7 @@ impl Supervisor {
                 cancelled: stop == Some(StopCause::Cancelled),
                 out_of_memory: stop == Some(StopCause::Memory) || killed_by_kernel,
                 out_of_disk: stop == Some(StopCause::Disk) || hit_file_size_limit,
-                duration_seconds: started.elapsed().as_secs_f64(),
+                duration_seconds: self.started_at.elapsed().as_secs_f64(),
                 cpu_seconds: exit.cpu.as_secs_f64(),
                 peak_memory_bytes: exit.peak_memory_bytes,
                 process_id: request.process_id,
