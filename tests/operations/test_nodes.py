@@ -44,11 +44,14 @@ def node():
         second_node("down")
 
 
-def await_schedulable():
-    def has_only_its_own_taint():
-        return [taint["key"] for taint in get("node", "second")["spec"]["taints"]] == ["second"]
+def taints():
+    return {taint["key"] for taint in get("node", "second")["spec"]["taints"]}
 
-    eventually(has_only_its_own_taint, within=90, every=0.5)
+
+@pytest.fixture(autouse=True)
+def schedulable(node):
+    kubectl("wait", "node/second", "--for=condition=Ready", "--timeout=90s")
+    eventually(lambda: taints() == {"second"}, every=0.5)
 
 
 def node_of(tenant, box):
@@ -56,7 +59,6 @@ def node_of(tenant, box):
 
 
 def open_on_second(tenant):
-    await_schedulable()
     box = tenant.open()
     assert node_of(tenant, box) == "second"
     box.sh("echo kept > file")
@@ -72,6 +74,8 @@ def kubelet_reports(ready, message):
         kubectl(
             "patch", "node", "second", "--subresource=status", "-p", json.dumps({"status": {"conditions": [condition]}})
         )
+        # Or the taint could come after the next test has found the node free of it.
+        eventually(lambda: taints() != {"second"}, every=0.2)
         yield
     finally:
         second_node("signal", "CONT")
