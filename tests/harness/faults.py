@@ -50,9 +50,13 @@ def paused(*processes):
 
 
 class Faults:
-    """`steady` is a session of another tenant, whose commands must work throughout an outage."""
+    """`steady` is a session of another tenant, whose commands must work throughout an outage.
 
-    def __init__(self, random, tenant, steady, store):
+    `every_gateway_serves` says whether each gateway that counts as ready has just served that session.
+    """
+
+    def __init__(self, random, tenant, steady, store, every_gateway_serves):
+        self.every_gateway_serves = every_gateway_serves
         self.random, self.tenant, self.steady, self.store = random, tenant, steady, store
 
     def round(self):
@@ -122,6 +126,8 @@ class Faults:
             lose(pod)
 
     def stop_the_api_server(self):
+        # A gateway that has just restarted needs the API server for its caches, and for a token that is new to it.
+        eventually(self.every_gateway_serves, every=0.5)
         run(HACK, "signal", "apiserver", "STOP")
         try:
             self.commands_work_for(12)

@@ -213,11 +213,16 @@ def test_a_certificate_of_ones_own_is_served_and_replaced_with_no_restart(tmp_pa
 def test_invariants_hold_under_seeded_faults(store, new_tenant, box, tenant):
     """THIMBLE_FAULT_SECONDS makes it longer, and THIMBLE_FAULT_SEED orders the faults. Each comes at least once."""
     steady, quota = Box(Api(tenant.add_service_account()), box.thread, box.session), 3
+
+    def every_gateway_serves():
+        ready = [Api(steady.api.token, address) for address in addresses()]
+        return ready and all(outcome(each.GetSession, thread=steady.thread, deadline=2) == "OK" for each in ready)
+
     eventually(lambda: all(outcome(each.GetSession) == "OK" for each in through_each(steady)))
     with witness() as (port, ran):
         template = {"warm": 2, "egress": [{"cidrs": [f"{NODE}/32"], "ports": [port]}]}
         busy = new_tenant(ASKS, template, quota={"sessions": quota})
-        load, faults = Load(busy, port), Faults(Random(FAULT_SEED), busy, steady, store)
+        load, faults = Load(busy, port), Faults(Random(FAULT_SEED), busy, steady, store, every_gateway_serves)
         workers = [partial(load.live_one_thread, Random(f"{FAULT_SEED} {number}")) for number in range(quota + 1)]
         with watch("pods", f"thimble.dev/template={busy.id}") as events, repeating(*workers):
             eventually(lambda: load.succeeded)
