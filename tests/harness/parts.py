@@ -34,7 +34,8 @@ def containers():
 
 
 def await_parts():
-    kubectl("rollout", "status", "deployment", "--timeout=240s", namespace=SYSTEM)
+    # The kubelet waits up to five minutes to restart a container that was killed often.
+    kubectl("rollout", "status", "deployment", "--timeout=330s", namespace=SYSTEM, timeout=340)
     eventually(leader, every=0.5)
 
 

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from harness import SYSTEM, eventually, get, run, web, world
-from harness.install import NODE, STATE
+from harness.install import NODE, STATE, current_values
 from harness.objects import await_phase
 from harness.processes import Events, python, sleepers
 from harness.values import MIB, fields, sha256
@@ -167,9 +167,10 @@ def test_a_sandbox_reaches_no_neighbour_and_nothing_of_the_cluster(tenant, box, 
         (world.API, site.http),
         (NODE, int(os.environ["TESTBED_PORT"])),
         (get("service", "kubernetes", namespace="default")["spec"]["clusterIP"], 443),
-        (tenant.pod_of(box.session.name)["status"]["hostIP"], KUBELET_PORT),
         (gateway, 8443),
     ]
+    if not current_values().get("allowNodeAccess"):
+        shared.append((tenant.pod_of(box.session.name)["status"]["hostIP"], KUBELET_PORT))
     # The node reaches these, which shows that silence below is the policy's doing.
     for target in shared:
         socket.create_connection(target, timeout=10).close()
