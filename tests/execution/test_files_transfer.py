@@ -1,10 +1,8 @@
 """Large files and whole directories, in and out."""
 
-import os
 import queue
 import random
 import zlib
-from contextlib import suppress
 
 from harness import eventually, refused
 from harness.files import download_tree, local_tree, names, read, upload, upload_tree, write_tree
@@ -38,11 +36,6 @@ def test_an_interrupted_upload_leaves_the_old_file(tenant, box):
     box.Write(path="file", content=b"old")
     daemon = Container.daemon(tenant, box)
 
-    def staged_bytes():
-        with suppress(FileNotFoundError):
-            held = (daemon.path / "fd").iterdir()
-            return sum(file.stat().st_size for file in held if os.readlink(file).startswith("/workspace/"))
-
     for append in (False, True):
         first = {"thread": box.thread, "path": "file", "append": append, "data": b"n" * MIB}
         with refused("INTERRUPTED"):
@@ -51,11 +44,11 @@ def test_an_interrupted_upload_leaves_the_old_file(tenant, box):
         parts = queue.SimpleQueue()
         parts.put(first)
         call = box.api.Upload(iter(parts.get, None), future=True)
-        eventually(lambda: (staged_bytes() or 0) > MIB // 2)
+        eventually(lambda: (daemon.staged_bytes() or 0) > MIB // 2)
         assert read(box, "file") == b"old"
         call.cancel()
         parts.put(None)
-        eventually(lambda: staged_bytes() == 0)
+        eventually(lambda: daemon.staged_bytes() == 0)
         assert download_tree(box) == {"file": b"old"}
 
 

@@ -6,7 +6,7 @@ import signal
 from harness import eventually, kubectl, refused
 from harness.files import names
 from harness.parts import Container
-from harness.processes import Events, exists, python, sleepers
+from harness.processes import FORKER, Events, exists, python, sleepers
 from harness.values import MIB, fields
 
 HOG = "python3 -S -c 'held = []\nwhile True: held.append(b\"x\" * (1 << 20))'"
@@ -230,18 +230,6 @@ def test_a_command_cannot_stop_starve_trace_or_command_the_daemon(tenant, box):
     assert (result.stdout, list(result.notices), restarts(tenant, box)) == (b"alive\n", [], 0)
 
 
-FORKER = """
-import os, signal
-children = 0
-try:
-    while children < 200:
-        if os.fork() == 0: signal.pause()
-        children += 1
-except BlockingIOError: pass
-print(children, flush=True)
-signal.pause()
-"""
-
 OPENER = """
 import os, resource
 try: resource.setrlimit(resource.RLIMIT_NOFILE, (100_000, 100_000))
@@ -261,7 +249,7 @@ def test_a_fork_loop_stops_at_the_limit_while_another_sandbox_still_runs_command
         assert box.sh("echo one | cat | cat") == "one\n"
         loops.append(Events(box.ExecStream(argv=["python3", "-S", "-c", FORKER])).until(b"\n"))
     # The neighbour gets as many as the first, which is still at its limit.
-    assert [int(loop.stdout) + 1 for loop in loops] == [32, 32]
+    assert [int(loop.stdout) for loop in loops] == [32, 32]
 
     full = boxes[0]
     full.Write(path="note", content=b"files still work")

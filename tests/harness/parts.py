@@ -105,6 +105,12 @@ class Container:
         """As its own container names them."""
         return run("find", self.path / "fd", "-type", "l", "-printf", "%l\\n", check=False).stdout.splitlines()
 
+    def staged_bytes(self):
+        """How much of its uploads a daemon has written. None if one ended while this looked."""
+        with suppress(FileNotFoundError):
+            held = (self.path / "fd").iterdir()
+            return sum(file.stat().st_size for file in held if os.readlink(file).startswith("/workspace/"))
+
     def signal(self, number):
         os.kill(self.pid, number)
 

@@ -3,6 +3,19 @@
 import queue
 from contextlib import contextmanager
 
+# Forks until it may not, prints how many processes it has with itself, and waits.
+FORKER = """
+import os, signal
+processes = 1
+try:
+    while processes < 200:
+        if os.fork() == 0: signal.pause()
+        processes += 1
+except BlockingIOError: pass
+print(processes, flush=True)
+signal.pause()
+"""
+
 
 def python(box, source, **options):
     """The output of a Python program that must succeed."""

@@ -8,7 +8,7 @@ import pytest
 from harness import SYSTEM, eventually, get, run, web, world
 from harness.install import NODE, STATE, current_values
 from harness.objects import await_phase
-from harness.processes import Events, python, sleepers
+from harness.processes import FORKER, Events, python, sleepers
 from harness.values import MIB, fields, sha256
 
 DAEMON_PORT = 7411
@@ -29,18 +29,6 @@ SIGNALLER = """
 import contextlib, os
 for number in range(1, 65):
     with contextlib.suppress(PermissionError): os.kill(1, number)
-"""
-
-FORKER = """
-import os, signal
-processes = 1
-try:
-    while processes < 200:
-        if os.fork() == 0: signal.pause()
-        processes += 1
-except BlockingIOError: pass
-print(processes, flush=True)
-signal.pause()
 """
 
 # It grows at a pace that the daemon can see. On cgroup v2 the kernel's own kill would end the whole container.

@@ -9,7 +9,7 @@ import pytest
 
 from harness import SANDBOXES, eventually, kubectl, refused
 from harness.objects import await_phase
-from harness.processes import Events, python, sleepers
+from harness.processes import FORKER, Events, python, sleepers
 from harness.values import MIB, fields
 
 HOG = "python3 -S -c 'held = []\nwhile True: held.append(b\"x\" * (1 << 20))'"
@@ -239,23 +239,11 @@ def test_a_command_cannot_trace_read_or_limit_the_daemon(open_box):
     assert json.loads(python(box, MEDDLER)) == ["its own file"]
 
 
-FORKER = """
-import os, signal
-children = 0
-try:
-    while children < 200:
-        if os.fork() == 0: signal.pause()
-        children += 1
-except BlockingIOError: pass
-print(children, flush=True)
-signal.pause()
-"""
-
 
 def test_the_daemons_threads_do_not_count_against_the_limit_on_processes(open_box):
     _, box = open_box(resources={"processes": 32})
     loop = Events(box.ExecStream(argv=["python3", "-S", "-c", FORKER])).until(b"\n")
-    assert int(loop.stdout) + 1 == 32
+    assert int(loop.stdout) == 32
     box.ControlProcess(process_id=loop.id, control={"cancel": True})
     eventually(lambda: box.sh("set -- /proc/[0-9]*; echo $#") == "2\n")
 

@@ -1,13 +1,16 @@
 """An approval grants what its approver was shown, for as long as the approver wants."""
 
 import json
+import queue
 
 import pytest
 
 from harness import Api, eventually, get, kubectl, outcome, refusal, refused
 from harness.asking import COUNTED, POLICY, ask, runs
+from harness.parts import Container
+from harness.processes import Events
 from harness.trail import records
-from harness.values import pick
+from harness.values import MIB, pick
 from thimble.v1.exec_pb2 import Verdict
 
 
@@ -158,14 +161,23 @@ def test_a_call_that_waits_for_a_save_is_judged_as_things_stand_after_the_resume
     allowing = {"default": "allow", "shell": "analyze"}
     tenant = new_tenant(allowing)
     box = tenant.open()
-    # A suspension gives a running command three seconds, during which the pod takes no new call.
-    box.StartProcess(command="sleep 600")
+    # A suspension ends the commands and then waits for this upload. Meanwhile the pod takes no new call.
+    parts = queue.SimpleQueue()
+    parts.put({"thread": box.thread, "path": "held", "data": b"n" * MIB})
+    upload = box.api.Upload(iter(parts.get, None), future=True)
+    eventually(Container.daemon(tenant, box).staged_bytes)
+    sleeper = Events(box.ExecStream(command="sleep 600"))
     suspension = box.UpdateSession(suspend=True, future=True)
-    eventually(lambda: get("sandboxsession", box.session.name)["status"].get("suspending"))
+    assert sleeper.finish().result.cancelled
+
     call = box.Exec(command="touch ran", future=True)
     eventually(lambda: any(record["command"] == "touch ran" for record in records(tenant, "command")))
     tenant.set_policy(allowing | {"rules": [{"name": "late", "verdict": "deny", "match": ["touch ..."]}]})
+    eventually(lambda: verdict(box, "touch ran") == "deny")
+    parts.put({"done": True})
+    parts.put(None)
+    upload.result()
     suspension.result()
     with refused("SESSION_NOT_READY") as error:
         call.result()
-    assert (error.metadata["retry"], box.sh("ls")) == ("always", "")
+    assert (error.metadata["retry"], box.sh("ls")) == ("always", "held\n")
