@@ -262,6 +262,38 @@ def test_files_and_directories_are_copied_both_ways(tenant, box, tmp_path):
     assert files.diff(allow_partial=True) == patch
 
 
+def test_a_command_is_undone_and_the_history_is_erased(tenant, box):
+    sandbox = thimble.Sandbox(box.thread, client=client(tenant)).open()
+    with pytest.raises(thimble.NoUndoPoint):
+        sandbox.undo()
+    sandbox.exec("echo one > note")
+    first = sandbox.history()[-1]
+    sandbox.exec("echo two > note")
+    commands = [[ran.command for ran in checkpoint.commands] for checkpoint in sandbox.history()]
+    assert commands == [[], ["echo one > note"], ["echo two > note"]]
+
+    undone = sandbox.undo()
+    assert (undone.checkpoint, [ran.command for ran in undone.commands]) == (first.id, ["echo two > note"])
+    assert sandbox.files.read_text("note") == "one\n"
+    sandbox.undo(undone.previous)
+    assert sandbox.files.read_text("note") == "two\n"
+
+    count = len(sandbox.history())
+    assert (sandbox.erase_history(), len(sandbox.history())) == (count - 1, 1)
+    with pytest.raises(thimble.CheckpointNotFound):
+        sandbox.undo(first.id)
+
+
+def test_a_snapshot_is_exported_as_a_tar(tenant, box, tmp_path):
+    sandbox = thimble.Sandbox(box.thread, client=client(tenant))
+    content = os.urandom(5 << 20)
+    sandbox.files.write("big", content)
+    sandbox.files.write("~/note", "text")
+    sandbox.client.export_snapshot(sandbox.snapshot().id, tmp_path / "files.tar")
+    with tarfile.open(tmp_path / "files.tar", "r:") as tar:
+        assert [tar.extractfile(name).read() for name in ("workspace/big", "home/note")] == [content, b"text"]
+
+
 def test_an_archive_cannot_write_or_lead_outside_its_directory(tmp_path):
     entries = {"../up": None, "d/f": None, "d/top": "..", "d/top/through": None, "a": "b/..", "b": ".", "abs": "/"}
     archive = io.BytesIO()

@@ -1,6 +1,8 @@
 """What the SDKs make of replies that the real gateway gives only when something is wrong."""
 
 import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -91,3 +93,95 @@ def test_a_model_hears_that_the_ttl_stopped_its_command_and_not_that_nothing_was
         else:
             outputs = node(program, **gateway.variables())
     assert outputs == ["The TTL stopped the command. The thread now has a new sandbox, and its files were lost.", "ran"]
+
+
+@pytest.mark.parametrize("sdk", ["python", "typescript"])
+def test_a_history_is_gathered_from_all_of_its_pages(tmp_path, sdk):
+    pages = {
+        ("t", ""): {"checkpoints": [{"id": "a"}, {"id": "b"}], "next_page_token": "more"},
+        ("t", "more"): {"checkpoints": [{"id": "c"}]},
+    }
+
+    def answer(attempt):
+        return pages[attempt.request.thread, attempt.request.page_token] if attempt.method == "ListHistory" else None
+
+    program = """
+        import { Client } from "thimble";
+        const box = await new Client().open("t");
+        console.log(JSON.stringify((await box.history()).map(({ id }) => id)));
+    """
+    with MockGateway(tmp_path, answer) as gateway, gateway.client() as caller:
+        if sdk == "python":
+            ids = [checkpoint.id for checkpoint in thimble.Sandbox("t", client=caller).history()]
+        else:
+            ids = node(program, **gateway.variables())
+    assert ids == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("sdk", ["python", "typescript"])
+@pytest.mark.parametrize(
+    ("reason", "code", "name"),
+    [
+        ("CHECKPOINT_NOT_FOUND", "NOT_FOUND", "CheckpointNotFound"),
+        ("COMMAND_RUNNING", "FAILED_PRECONDITION", "CommandRunning"),
+        ("NO_UNDO_POINT", "FAILED_PRECONDITION", "NoUndoPoint"),
+        ("RESUME_REQUIRED", "FAILED_PRECONDITION", "ResumeRequired"),
+    ],
+)
+def test_each_refusal_of_the_history_has_a_class(tmp_path, sdk, reason, code, name):
+    def answer(attempt):
+        if attempt.method == "Undo":
+            attempt.refuse(attempt.request.to, grpc.StatusCode[code])
+
+    program = """
+        import * as thimble from "thimble";
+        const box = await new thimble.Client().open("t");
+        const error = await box.undo(process.env.REASON).catch((error) => error);
+        console.log(JSON.stringify(error instanceof thimble[process.env.CLASS]));
+    """
+    with MockGateway(tmp_path, answer) as gateway, gateway.client() as caller:
+        if sdk == "python":
+            with pytest.raises(getattr(thimble, name)):
+                thimble.Sandbox("t", client=caller).undo(reason)
+        else:
+            assert node(program, REASON=reason, CLASS=f"{name}Error", **gateway.variables())
+
+
+def export_of_the_id(attempt):
+    """The archive is the snapshot's id. That of `cut` then fails."""
+    yield {"data": attempt.request.id.encode()}
+    if attempt.request.id == "cut":
+        attempt.refuse("INTERNAL", grpc.StatusCode.INTERNAL)
+
+
+@pytest.mark.parametrize("sdk", ["sync", "async"])
+def test_an_export_that_fails_leaves_the_local_files_as_they_were(tmp_path, sdk):
+    folder = tmp_path / "exports"
+    folder.mkdir()
+
+    async def export_async(id, name):
+        async with gateway.client(kind=thimble.AsyncClient) as caller:
+            await caller.export_snapshot(id, folder / name)
+
+    def export(id, name):
+        return caller.export_snapshot(id, folder / name) if sdk == "sync" else asyncio.run(export_async(id, name))
+
+    with MockGateway(tmp_path, export_of_the_id) as gateway, gateway.client() as caller:
+        export("whole", "old.tar")
+        for name in ("old.tar", "new.tar"):
+            with pytest.raises(thimble.ThimbleError, match="INTERNAL"):
+                export("cut", name)
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {"old.tar": "whole"}
+
+
+def test_an_export_goes_through_a_link_or_a_pipe_and_replaces_neither(tmp_path):
+    link = tmp_path / "link"
+    link.symlink_to("target")
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with MockGateway(tmp_path, export_of_the_id) as gateway, gateway.client() as caller, ThreadPoolExecutor() as pool:
+        caller.export_snapshot("linked", link)
+        piped = pool.submit(pipe.read_text)
+        caller.export_snapshot("piped", pipe)
+    assert ((tmp_path / "target").read_text(), piped.result()) == ("linked", "piped")
+    assert (link.is_symlink(), pipe.is_fifo()) == (True, True)

@@ -21,12 +21,12 @@ IDEMPOTENT = """
     GetSession ListSessions ListBlockedHosts ListSnapshots Check ListProcesses WaitProcess AttachProcess ListTools
     Stat List Read Download Glob Grep DownloadDirectory Diff ListApprovals WatchApprovals GetApproval ListGrants
     ListRecords FollowRecords VerifyRecords GetReport OpenSession UpdateSession CloseSession KeepAlive IssueToken
-    RevokeTokens SetCredential MakeDirectory Chmod ResetBreaker Write Upload
+    RevokeTokens SetCredential MakeDirectory Chmod ResetBreaker Write Upload ExportSnapshot ListHistory EraseHistory
 """
 COMMANDS = "Exec ExecStream StartProcess CallTool"
 OTHERS = """
     ControlProcess Edit ApplyPatch Move Delete UploadDirectory Mark TakeSnapshot RestoreSnapshot DeleteSnapshot
-    DecideApproval RevokeApproval PurgeTenant
+    DecideApproval RevokeApproval PurgeTenant Undo
 """
 # A method, its request, and whether that is idempotent.
 CALLS = [
@@ -171,6 +171,33 @@ def test_an_upload_is_sent_again_whole_and_a_download_is_not_begun_twice(tmp_pat
         else:
             outcomes = node(program, **gateway.variables())
     assert (outcomes, sizes, gateway.counts["Download", ""]) == (["OK", "OK", "UNAVAILABLE"], [3 << 20] * 2, 1)
+
+
+@each_sdk
+def test_an_export_is_begun_again_only_if_nothing_has_come(tmp_path, sdk):
+    def answer(attempt):
+        if attempt.number == 1:
+            fail(attempt, "broken")
+        yield {"data": b"first "}
+        if attempt.request.id == "cut":
+            fail(attempt, "broken")
+        yield {"data": b"second"}
+
+    program = """
+        import { text } from "node:stream/consumers";
+        import { Client } from "thimble";
+        const save = (id) => text(new Client({ tenant: id }).exportSnapshot(id)).catch((error) => error.reason);
+        console.log(JSON.stringify([await save("whole"), await save("cut")]));
+    """
+
+    def save(id):
+        outcome = outcome_of(caller.using(tenant=id).export_snapshot, id, tmp_path / id)
+        return (tmp_path / id).read_text() if outcome == "OK" else outcome
+
+    with MockGateway(tmp_path, answer) as gateway, gateway.client() as caller:
+        outcomes = [save("whole"), save("cut")] if sdk == "python" else node(program, **gateway.variables())
+    assert outcomes == ["first second", "UNAVAILABLE"]
+    assert gateway.counts == {("ExportSnapshot", "whole"): 2, ("ExportSnapshot", "cut"): 2}
 
 
 @each_sdk

@@ -1,3 +1,4 @@
+import { dataOf } from "./files.js";
 import { type Approval, ApprovalService } from "./gen/thimble/v1/approvals_pb.js";
 import { AuditService, type Report } from "./gen/thimble/v1/audit_pb.js";
 import { type OpenSessionRequestSchema, type Session, SessionService } from "./gen/thimble/v1/sessions_pb.js";
@@ -64,6 +65,11 @@ export class Client implements Disposable {
 
   async deleteSnapshot(id: string): Promise<void> {
     await this.rpc.call(SnapshotService.method.deleteSnapshot, { id });
+  }
+
+  /** The pieces of a plain tar with the directories `workspace` and `home`. It throws if it is cut short. */
+  exportSnapshot(id: string, { signal }: { signal?: AbortSignal } = {}): AsyncGenerator<Uint8Array, void> {
+    return dataOf(this.rpc.stream(SnapshotService.method.exportSnapshot, { id }, { signal }));
   }
 
   /** Secrets read `[redacted]`, unless an approver asks to `reveal` them, which is recorded. */

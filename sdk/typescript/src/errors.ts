@@ -74,8 +74,23 @@ export class SessionNotFoundError extends NotFoundError {
 export class FileNotFoundError extends NotFoundError {
   declare protected isFileNotFound: true;
 }
+export class CheckpointNotFoundError extends NotFoundError {
+  declare protected isCheckpointNotFound: true;
+}
 export class SessionExpiredError extends FailedPreconditionError {
   declare protected isSessionExpired: true;
+}
+/** Nothing was done. Repeat the call once the command has ended. */
+export class CommandRunningError extends FailedPreconditionError {
+  declare protected isCommandRunning: true;
+}
+/** The history has nothing to return to. */
+export class NoUndoPointError extends FailedPreconditionError {
+  declare protected isNoUndoPoint: true;
+}
+/** The session must be resumed first. */
+export class ResumeRequiredError extends FailedPreconditionError {
+  declare protected isResumeRequired: true;
 }
 export class QuotaExceededError extends ResourceExhaustedError {
   declare protected isQuotaExceeded: true;
@@ -92,7 +107,11 @@ const BY_REASON: Record<string, typeof ThimbleError> = {
   OUTCOME_UNKNOWN: OutcomeUnknownError,
   SESSION_NOT_FOUND: SessionNotFoundError,
   FILE_NOT_FOUND: FileNotFoundError,
+  CHECKPOINT_NOT_FOUND: CheckpointNotFoundError,
   SESSION_EXPIRED: SessionExpiredError,
+  COMMAND_RUNNING: CommandRunningError,
+  NO_UNDO_POINT: NoUndoPointError,
+  RESUME_REQUIRED: ResumeRequiredError,
   QUOTA_EXCEEDED: QuotaExceededError,
   RATE_LIMITED: RateLimitedError,
 };

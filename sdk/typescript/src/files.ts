@@ -166,7 +166,10 @@ function* chunks(part: Data) {
 }
 
 /** Yields the data of each reply. `onLast` gets the last reply, which describes the whole transfer. */
-async function* dataOf<R extends { data: Uint8Array }>(replies: AsyncIterable<R>, onLast?: (last: R) => unknown) {
+export async function* dataOf<R extends { data: Uint8Array }>(
+  replies: AsyncIterable<R>,
+  onLast?: (last: R) => unknown,
+) {
   let last: R | undefined;
   for await (const reply of replies) {
     last = reply;

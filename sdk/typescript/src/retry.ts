@@ -12,7 +12,7 @@ import {
 } from "./errors.js";
 
 const READS = new Set([
-  ...["GetSession", "ListSessions", "ListBlockedHosts", "ListSnapshots"],
+  ...["GetSession", "ListSessions", "ListBlockedHosts", "ListSnapshots", "ExportSnapshot", "ListHistory"],
   ...["Check", "ListProcesses", "WaitProcess", "AttachProcess", "ListTools"],
   ...["Stat", "List", "Read", "Download", "Glob", "Grep", "DownloadDirectory", "Diff"],
   ...["ListApprovals", "WatchApprovals", "GetApproval", "ListGrants"],
@@ -20,7 +20,7 @@ const READS = new Set([
 ]);
 const SETTERS = new Set([
   ...["OpenSession", "UpdateSession", "CloseSession", "KeepAlive", "IssueToken", "RevokeTokens", "SetCredential"],
-  ...["MakeDirectory", "Chmod", "ResetBreaker"],
+  ...["MakeDirectory", "Chmod", "ResetBreaker", "EraseHistory"],
 ]);
 const COMMANDS = new Set(["Exec", "ExecStream", "StartProcess", "CallTool"]);
 /** A gateway that shuts down ends these streams with an error status, not by breaking the connection. */

@@ -3,7 +3,7 @@ import { randomUUID } from "node:crypto";
 import { Files } from "./files.js";
 import * as exec from "./gen/thimble/v1/exec_pb.js";
 import * as sessions from "./gen/thimble/v1/sessions_pb.js";
-import { type Snapshot, SnapshotService } from "./gen/thimble/v1/storage_pb.js";
+import { type Checkpoint, type Snapshot, SnapshotService, type UndoResponse } from "./gen/thimble/v1/storage_pb.js";
 import { SessionNotFoundError } from "./errors.js";
 import { type Event, toEvents, Process, type Result, toResult } from "./process.js";
 import type { Fields } from "./rpc.js";
@@ -137,6 +137,25 @@ export class Sandbox implements AsyncDisposable {
   /** Stops every process, and replaces the workspace and home with the snapshot's. */
   async restore(id: string, options?: CallOptions): Promise<void> {
     await this.#threadRpc.call(snapshots.restoreSnapshot, { ...options, id });
+  }
+
+  /** The session's checkpoints, oldest first. If the files have changed since the last, it first takes one. */
+  history(): Promise<Checkpoint[]> {
+    return this.#threadRpc.rpc.all(snapshots.listHistory, { thread: this.thread }, (page) => page.checkpoints);
+  }
+
+  /**
+   * Returns the files to the checkpoint with this id, or to just before their latest change.
+   * An undo is a change too, so a second one takes the first back.
+   */
+  undo(to?: string, options?: CallOptions): Promise<UndoResponse> {
+    return this.#threadRpc.call(snapshots.undo, { ...options, to });
+  }
+
+  /** Removes every checkpoint but that of the files as they are now, and returns how many it removed. */
+  async eraseHistory(): Promise<number> {
+    const response = await this.#threadRpc.call(snapshots.eraseHistory, {});
+    return Number(response.checkpoints);
   }
 
   /** A short-lived credential for a sub-agent. It works for this session alone, and can only narrow. */

@@ -1,4 +1,5 @@
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { createHash, randomBytes, randomUUID } from "node:crypto";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -202,6 +203,38 @@ test("a patch or an archive that lacks an unreadable file says so", async () => 
   const archive = files.downloadDirectory("partial");
   await buffer(archive);
   assert.deepEqual(archive.transfer?.skipped, ["closed"]);
+});
+
+test("a command is undone, and the history is erased", async () => {
+  const own = await open();
+  const commandsOf = (step: thimble.Checkpoint | thimble.UndoResponse) => step.commands.map(({ command }) => command);
+  assert((await failure(own.undo())) instanceof thimble.NoUndoPointError);
+  await own.exec("echo one > note");
+  const first = (await own.history()).at(-1);
+  assert(first);
+  await own.exec("echo two > note");
+  assert.deepEqual((await own.history()).map(commandsOf), [[], ["echo one > note"], ["echo two > note"]]);
+
+  const undone = await own.undo();
+  assert.deepEqual([undone.checkpoint, commandsOf(undone)], [first.id, ["echo two > note"]]);
+  assert.equal(await own.files.readText("note"), "one\n");
+  await own.undo(undone.previous);
+  assert.equal(await own.files.readText("note"), "two\n");
+
+  const count = (await own.history()).length;
+  assert.equal(await own.eraseHistory(), count - 1);
+  assert.equal((await own.history()).length, 1);
+  assert((await failure(own.undo(first.id))) instanceof thimble.CheckpointNotFoundError);
+});
+
+test("a snapshot is exported as a tar", async () => {
+  const own = await open();
+  await own.files.write("a", "in the workspace");
+  await own.files.write("~/b", "at home");
+  const { id } = await own.snapshot();
+  const input = await buffer(client.exportSnapshot(id));
+  const extract = (name: string) => execFileSync("tar", ["-xOf", "-", name], { input, encoding: "utf8" });
+  assert.deepEqual(["workspace/a", "home/b"].map(extract), ["in the workspace", "at home"]);
 });
 
 test("a call can wait for an approver who watches", async () => {

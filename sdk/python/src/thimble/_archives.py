@@ -2,9 +2,10 @@
 
 import os
 import tarfile
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import dropwhile
 from pathlib import Path
 from typing import IO, Generic, TypeVar
@@ -47,6 +48,25 @@ def _messages(first: Upload, read_at: Callable[[int], bytes]) -> Iterator[Upload
         yield type(first)(data=data)
         offset += len(data)
     yield type(first)(done=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Gives a private file that takes the place of `path` only if the block succeeds."""
+    if path.exists() and not path.is_file():
+        # A rename would destroy a pipe or a device, such as /dev/null.
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    target = path.resolve()
+    # A rename is atomic only within one file system.
+    descriptor, partial = tempfile.mkstemp(dir=target.parent, prefix=".thimble-", suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+        os.replace(partial, target)
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
 def pack(directory: Path, archive: IO[bytes]) -> None:

@@ -21,7 +21,7 @@ from thimble.errors import (
 )
 
 _READS = {
-    *("GetSession", "ListSessions", "ListBlockedHosts", "ListSnapshots"),
+    *("GetSession", "ListSessions", "ListBlockedHosts", "ListSnapshots", "ExportSnapshot", "ListHistory"),
     *("Check", "ListProcesses", "WaitProcess", "AttachProcess", "ListTools"),
     *("Stat", "List", "Read", "Download", "Glob", "Grep", "DownloadDirectory", "Diff"),
     *("ListApprovals", "WatchApprovals", "GetApproval", "ListGrants"),
@@ -29,7 +29,7 @@ _READS = {
 }
 _SETTERS = {
     *("OpenSession", "UpdateSession", "CloseSession", "KeepAlive", "IssueToken", "RevokeTokens", "SetCredential"),
-    *("MakeDirectory", "Chmod", "ResetBreaker"),
+    *("MakeDirectory", "Chmod", "ResetBreaker", "EraseHistory"),
 }
 _COMMANDS = {"Exec", "ExecStream", "StartProcess", "CallTool"}
 # A gateway that shuts down ends these streams with an error status, not by breaking the connection.

@@ -57,6 +57,10 @@ class FileNotFound(NotFound):
     """The sandbox has no such file."""
 
 
+class CheckpointNotFound(NotFound):
+    """The session's history has no such checkpoint."""
+
+
 class AlreadyExists(ThimbleError):
     """A file is in the way, or the thread's session has other settings."""
 
@@ -79,6 +83,18 @@ class IncarnationChanged(FailedPrecondition):
 
 class SessionExpired(FailedPrecondition):
     """The session's TTL has passed, which also stops a command that is running. Opening the thread starts a new one."""
+
+
+class CommandRunning(FailedPrecondition):
+    """Nothing was done. Repeat the call once the command has ended."""
+
+
+class NoUndoPoint(FailedPrecondition):
+    """The history has nothing to return to."""
+
+
+class ResumeRequired(FailedPrecondition):
+    """The session must be resumed first."""
 
 
 class ResourceExhausted(ThimbleError):
@@ -123,11 +139,15 @@ _CLASSES: dict[str, type[ThimbleError]] = {
     "NOT_FOUND": NotFound,
     "SESSION_NOT_FOUND": SessionNotFound,
     "FILE_NOT_FOUND": FileNotFound,
+    "CHECKPOINT_NOT_FOUND": CheckpointNotFound,
     "ALREADY_EXISTS": AlreadyExists,
     "FAILED_PRECONDITION": FailedPrecondition,
     "APPROVAL_REQUIRED": ApprovalRequired,
     "INCARNATION_CHANGED": IncarnationChanged,
     "SESSION_EXPIRED": SessionExpired,
+    "COMMAND_RUNNING": CommandRunning,
+    "NO_UNDO_POINT": NoUndoPoint,
+    "RESUME_REQUIRED": ResumeRequired,
     "RESOURCE_EXHAUSTED": ResourceExhausted,
     "QUOTA_EXCEEDED": QuotaExceeded,
     "RATE_LIMITED": RateLimited,

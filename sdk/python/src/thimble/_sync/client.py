@@ -5,11 +5,13 @@
 import copy
 import os
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from thimble import _settings
+from thimble import _archives, _settings
 from thimble._retry import Attempts
 from thimble._settings import LocalPath, Token
 from thimble.v1 import approvals_pb2, audit_pb2, sessions_pb2, storage_pb2
@@ -76,6 +78,14 @@ class Client:
     def delete_snapshot(self, id: str) -> None:
         request = storage_pb2.DeleteSnapshotRequest(tenant=self.tenant, id=id)
         self.call("DeleteSnapshot", request, storage_pb2.DeleteSnapshotResponse)
+
+    def export_snapshot(self, id: str, local: LocalPath) -> None:
+        """Saves a plain tar with the directories `workspace` and `home`. `local` appears only once it is whole."""
+        request = storage_pb2.ExportSnapshotRequest(tenant=self.tenant, id=id)
+        with _archives.replacing(Path(local)) as archive:
+            with closing(self.stream("ExportSnapshot", request, storage_pb2.ExportSnapshotResponse)) as replies:
+                for reply in replies:
+                    archive.write(reply.data)
 
     def approval(self, id: str, *, reveal: bool = False) -> approvals_pb2.Approval:
         """Secrets read `[redacted]`, unless an approver asks to `reveal` them, which is recorded."""

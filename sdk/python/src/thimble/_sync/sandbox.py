@@ -173,6 +173,31 @@ class Sandbox:
         request = storage_pb2.RestoreSnapshotRequest(id=snapshot_id)
         self._thread_client.call("RestoreSnapshot", request, storage_pb2.RestoreSnapshotResponse)
 
+    def history(self) -> list[storage_pb2.Checkpoint]:
+        """The session's checkpoints, oldest first. If the files have changed since the last, it first takes one."""
+        request = storage_pb2.ListHistoryRequest()
+        checkpoints: list[storage_pb2.Checkpoint] = []
+        while True:
+            page = self._thread_client.call("ListHistory", request, storage_pb2.ListHistoryResponse)
+            checkpoints += page.checkpoints
+            if not page.next_page_token:
+                return checkpoints
+            request.page_token = page.next_page_token
+
+    def undo(self, to: str | None = None) -> storage_pb2.UndoResponse:
+        """Returns the files to the checkpoint with this id, or to just before their latest change.
+
+        An undo is a change too, so a second one takes the first back.
+        """
+        request = storage_pb2.UndoRequest(to=to or "")
+        return self._thread_client.call("Undo", request, storage_pb2.UndoResponse)
+
+    def erase_history(self) -> int:
+        """Removes every checkpoint but that of the files as they are now, and returns how many it removed."""
+        request = storage_pb2.EraseHistoryRequest()
+        response = self._thread_client.call("EraseHistory", request, storage_pb2.EraseHistoryResponse)
+        return response.checkpoints
+
     def issue_token(self, agent: str, **scope: Unpack[TokenOptions]) -> sessions_pb2.IssueTokenResponse:
         """A short-lived credential for a sub-agent. It works for this session alone, and can only narrow."""
         operations = [f"OPERATION_{name.upper()}" for name in scope.get("operations", ())]

@@ -24,37 +24,62 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from thimble.v1 import common_pb2 as thimble_dot_v1_dot_common__pb2
+from thimble.v1 import files_pb2 as thimble_dot_v1_dot_files__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18thimble/v1/storage.proto\x12\nthimble.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17thimble/v1/common.proto\"z\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12.\n\ncreated_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\"t\n\x13TakeSnapshotRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.thimble.v1.CallOptions\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\"J\n\x14ListSnapshotsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\x12\n\npage_token\x18\x03 \x01(\t\"Y\n\x15ListSnapshotsResponse\x12\'\n\tsnapshots\x18\x01 \x03(\x0b\x32\x14.thimble.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"n\n\x16RestoreSnapshotRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.thimble.v1.CallOptions\x12\n\n\x02id\x18\x04 \x01(\t\"\x19\n\x17RestoreSnapshotResponse\"3\n\x15\x44\x65leteSnapshotRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse\"$\n\x12PurgeTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"8\n\x13PurgeTenantResponse\x12\x10\n\x08sessions\x18\x01 \x01(\x04\x12\x0f\n\x07objects\x18\x02 \x01(\x04\x32\xe3\x02\n\x0fSnapshotService\x12\x45\n\x0cTakeSnapshot\x12\x1f.thimble.v1.TakeSnapshotRequest\x1a\x14.thimble.v1.Snapshot\x12T\n\rListSnapshots\x12 .thimble.v1.ListSnapshotsRequest\x1a!.thimble.v1.ListSnapshotsResponse\x12Z\n\x0fRestoreSnapshot\x12\".thimble.v1.RestoreSnapshotRequest\x1a#.thimble.v1.RestoreSnapshotResponse\x12W\n\x0e\x44\x65leteSnapshot\x12!.thimble.v1.DeleteSnapshotRequest\x1a\".thimble.v1.DeleteSnapshotResponse2_\n\rTenantService\x12N\n\x0bPurgeTenant\x12\x1e.thimble.v1.PurgeTenantRequest\x1a\x1f.thimble.v1.PurgeTenantResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18thimble/v1/storage.proto\x12\nthimble.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17thimble/v1/common.proto\x1a\x16thimble/v1/files.proto\"z\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12.\n\ncreated_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\"t\n\x13TakeSnapshotRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.thimble.v1.CallOptions\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\"J\n\x14ListSnapshotsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\x12\n\npage_token\x18\x03 \x01(\t\"Y\n\x15ListSnapshotsResponse\x12\'\n\tsnapshots\x18\x01 \x03(\x0b\x32\x14.thimble.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"n\n\x16RestoreSnapshotRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.thimble.v1.CallOptions\x12\n\n\x02id\x18\x04 \x01(\t\"\x19\n\x17RestoreSnapshotResponse\"3\n\x15\x44\x65leteSnapshotRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse\"3\n\x15\x45xportSnapshotRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"&\n\x16\x45xportSnapshotResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"-\n\x0eHistoryCommand\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\t\"\x87\x01\n\x0c\x43hangedPaths\x12,\n\x05paths\x18\x01 \x03(\x0b\x32\x1d.thimble.v1.ChangedPaths.Path\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x1a:\n\x04Path\x12\x0c\n\x04path\x18\x01 \x01(\t\x12$\n\x04kind\x18\x02 \x01(\x0e\x32\x16.thimble.v1.ChangeKind\"\xe4\x01\n\nCheckpoint\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\ncreated_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x63ommands\x18\x03 \x03(\x0b\x32\x1a.thimble.v1.HistoryCommand\x12\x18\n\x10\x65\x61rlier_commands\x18\x04 \x01(\x04\x12)\n\x07\x63hanges\x18\x05 \x01(\x0b\x32\x18.thimble.v1.ChangedPaths\x12\x12\n\noverlapped\x18\x06 \x01(\x08\x12\x13\n\x0b\x66ollows_gap\x18\x07 \x01(\x08\"H\n\x12ListHistoryRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12\x12\n\npage_token\x18\x03 \x01(\t\"[\n\x13ListHistoryResponse\x12+\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x16.thimble.v1.Checkpoint\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"c\n\x0bUndoRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.thimble.v1.CallOptions\x12\n\n\x02to\x18\x04 \x01(\t\"\xaa\x01\n\x0cUndoResponse\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x10\n\x08previous\x18\x02 \x01(\t\x12,\n\x08\x63ommands\x18\x03 \x03(\x0b\x32\x1a.thimble.v1.HistoryCommand\x12\x1b\n\x13\x63ommands_incomplete\x18\x04 \x01(\x08\x12)\n\x07\x63hanges\x18\x05 \x01(\x0b\x32\x18.thimble.v1.ChangedPaths\"5\n\x13\x45raseHistoryRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06thread\x18\x02 \x01(\t\"+\n\x14\x45raseHistoryResponse\x12\x13\n\x0b\x63heckpoints\x18\x01 \x01(\x04\"$\n\x12PurgeTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"8\n\x13PurgeTenantResponse\x12\x10\n\x08sessions\x18\x01 \x01(\x04\x12\x0f\n\x07objects\x18\x02 \x01(\x04\x32\x9c\x05\n\x0fSnapshotService\x12\x45\n\x0cTakeSnapshot\x12\x1f.thimble.v1.TakeSnapshotRequest\x1a\x14.thimble.v1.Snapshot\x12T\n\rListSnapshots\x12 .thimble.v1.ListSnapshotsRequest\x1a!.thimble.v1.ListSnapshotsResponse\x12Z\n\x0fRestoreSnapshot\x12\".thimble.v1.RestoreSnapshotRequest\x1a#.thimble.v1.RestoreSnapshotResponse\x12W\n\x0e\x44\x65leteSnapshot\x12!.thimble.v1.DeleteSnapshotRequest\x1a\".thimble.v1.DeleteSnapshotResponse\x12Y\n\x0e\x45xportSnapshot\x12!.thimble.v1.ExportSnapshotRequest\x1a\".thimble.v1.ExportSnapshotResponse0\x01\x12N\n\x0bListHistory\x12\x1e.thimble.v1.ListHistoryRequest\x1a\x1f.thimble.v1.ListHistoryResponse\x12\x39\n\x04Undo\x12\x17.thimble.v1.UndoRequest\x1a\x18.thimble.v1.UndoResponse\x12Q\n\x0c\x45raseHistory\x12\x1f.thimble.v1.EraseHistoryRequest\x1a .thimble.v1.EraseHistoryResponse2_\n\rTenantService\x12N\n\x0bPurgeTenant\x12\x1e.thimble.v1.PurgeTenantRequest\x1a\x1f.thimble.v1.PurgeTenantResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'thimble.v1.storage_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SNAPSHOT']._serialized_start=98
-  _globals['_SNAPSHOT']._serialized_end=220
-  _globals['_TAKESNAPSHOTREQUEST']._serialized_start=222
-  _globals['_TAKESNAPSHOTREQUEST']._serialized_end=338
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=340
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=414
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=416
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=505
-  _globals['_RESTORESNAPSHOTREQUEST']._serialized_start=507
-  _globals['_RESTORESNAPSHOTREQUEST']._serialized_end=617
-  _globals['_RESTORESNAPSHOTRESPONSE']._serialized_start=619
-  _globals['_RESTORESNAPSHOTRESPONSE']._serialized_end=644
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=646
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=697
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=699
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=723
-  _globals['_PURGETENANTREQUEST']._serialized_start=725
-  _globals['_PURGETENANTREQUEST']._serialized_end=761
-  _globals['_PURGETENANTRESPONSE']._serialized_start=763
-  _globals['_PURGETENANTRESPONSE']._serialized_end=819
-  _globals['_SNAPSHOTSERVICE']._serialized_start=822
-  _globals['_SNAPSHOTSERVICE']._serialized_end=1177
-  _globals['_TENANTSERVICE']._serialized_start=1179
-  _globals['_TENANTSERVICE']._serialized_end=1274
+  _globals['_SNAPSHOT']._serialized_start=122
+  _globals['_SNAPSHOT']._serialized_end=244
+  _globals['_TAKESNAPSHOTREQUEST']._serialized_start=246
+  _globals['_TAKESNAPSHOTREQUEST']._serialized_end=362
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=364
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=438
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=440
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=529
+  _globals['_RESTORESNAPSHOTREQUEST']._serialized_start=531
+  _globals['_RESTORESNAPSHOTREQUEST']._serialized_end=641
+  _globals['_RESTORESNAPSHOTRESPONSE']._serialized_start=643
+  _globals['_RESTORESNAPSHOTRESPONSE']._serialized_end=668
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=670
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=721
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=723
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=747
+  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_start=749
+  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_end=800
+  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_start=802
+  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_end=840
+  _globals['_HISTORYCOMMAND']._serialized_start=842
+  _globals['_HISTORYCOMMAND']._serialized_end=887
+  _globals['_CHANGEDPATHS']._serialized_start=890
+  _globals['_CHANGEDPATHS']._serialized_end=1025
+  _globals['_CHANGEDPATHS_PATH']._serialized_start=967
+  _globals['_CHANGEDPATHS_PATH']._serialized_end=1025
+  _globals['_CHECKPOINT']._serialized_start=1028
+  _globals['_CHECKPOINT']._serialized_end=1256
+  _globals['_LISTHISTORYREQUEST']._serialized_start=1258
+  _globals['_LISTHISTORYREQUEST']._serialized_end=1330
+  _globals['_LISTHISTORYRESPONSE']._serialized_start=1332
+  _globals['_LISTHISTORYRESPONSE']._serialized_end=1423
+  _globals['_UNDOREQUEST']._serialized_start=1425
+  _globals['_UNDOREQUEST']._serialized_end=1524
+  _globals['_UNDORESPONSE']._serialized_start=1527
+  _globals['_UNDORESPONSE']._serialized_end=1697
+  _globals['_ERASEHISTORYREQUEST']._serialized_start=1699
+  _globals['_ERASEHISTORYREQUEST']._serialized_end=1752
+  _globals['_ERASEHISTORYRESPONSE']._serialized_start=1754
+  _globals['_ERASEHISTORYRESPONSE']._serialized_end=1797
+  _globals['_PURGETENANTREQUEST']._serialized_start=1799
+  _globals['_PURGETENANTREQUEST']._serialized_end=1835
+  _globals['_PURGETENANTRESPONSE']._serialized_start=1837
+  _globals['_PURGETENANTRESPONSE']._serialized_end=1893
+  _globals['_SNAPSHOTSERVICE']._serialized_start=1896
+  _globals['_SNAPSHOTSERVICE']._serialized_end=2564
+  _globals['_TENANTSERVICE']._serialized_start=2566
+  _globals['_TENANTSERVICE']._serialized_end=2661
 # @@protoc_insertion_point(module_scope)

@@ -11,6 +11,7 @@ import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import sys
 import thimble.v1.common_pb2
+import thimble.v1.files_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -33,6 +34,7 @@ class Snapshot(google.protobuf.message.Message):
     thread: builtins.str
     description: builtins.str
     bytes: builtins.int
+    """What it would take in the store if it shared nothing with other snapshots and checkpoints."""
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
@@ -179,6 +181,284 @@ class DeleteSnapshotResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___DeleteSnapshotResponse: typing_extensions.TypeAlias = DeleteSnapshotResponse
+
+@typing.final
+class ExportSnapshotRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    id: builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "tenant", b"tenant"]) -> None: ...
+
+Global___ExportSnapshotRequest: typing_extensions.TypeAlias = ExportSnapshotRequest
+
+@typing.final
+class ExportSnapshotResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+
+Global___ExportSnapshotResponse: typing_extensions.TypeAlias = ExportSnapshotResponse
+
+@typing.final
+class HistoryCommand(google.protobuf.message.Message):
+    """A command, a file call, a restore or an undo."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The `call` of its audit records, which for a command is its process id."""
+    command: builtins.str
+    """Redacted, and cut to 200 bytes."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        command: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "id", b"id"]) -> None: ...
+
+Global___HistoryCommand: typing_extensions.TypeAlias = HistoryCommand
+
+@typing.final
+class ChangedPaths(google.protobuf.message.Message):
+    """What differs between two states of the files."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Path(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        PATH_FIELD_NUMBER: builtins.int
+        KIND_FIELD_NUMBER: builtins.int
+        path: builtins.str
+        """Absolute. One that ends in a slash stands for all that changed in that directory."""
+        kind: thimble.v1.files_pb2.ChangeKind.ValueType
+        def __init__(
+            self,
+            *,
+            path: builtins.str = ...,
+            kind: thimble.v1.files_pb2.ChangeKind.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["kind", b"kind", "path", b"path"]) -> None: ...
+
+    PATHS_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    """How many files, links and directories changed."""
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ChangedPaths.Path]:
+        """At most 200, which together cover every change."""
+
+    def __init__(
+        self,
+        *,
+        paths: collections.abc.Iterable[Global___ChangedPaths.Path] | None = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "paths", b"paths"]) -> None: ...
+
+Global___ChangedPaths: typing_extensions.TypeAlias = ChangedPaths
+
+@typing.final
+class Checkpoint(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    CREATED_AT_FIELD_NUMBER: builtins.int
+    COMMANDS_FIELD_NUMBER: builtins.int
+    EARLIER_COMMANDS_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    OVERLAPPED_FIELD_NUMBER: builtins.int
+    FOLLOWS_GAP_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    earlier_commands: builtins.int
+    """How many earlier commands `commands` has no room for."""
+    overlapped: builtins.bool
+    """A command was running, so the files may be those of no one moment. Undo cannot return to it."""
+    follows_gap: builtins.bool
+    """The checkpoint before has been removed, and with it what is known of the commands and changes that led to it."""
+    @property
+    def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___HistoryCommand]:
+        """What ran since the checkpoint before, oldest first. Commands that are known to have changed nothing are left out."""
+
+    @property
+    def changes(self) -> Global___ChangedPaths:
+        """Since the checkpoint before. Unset if that is not known."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        created_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        commands: collections.abc.Iterable[Global___HistoryCommand] | None = ...,
+        earlier_commands: builtins.int = ...,
+        changes: Global___ChangedPaths | None = ...,
+        overlapped: builtins.bool = ...,
+        follows_gap: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["changes", b"changes", "created_at", b"created_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "commands", b"commands", "created_at", b"created_at", "earlier_commands", b"earlier_commands", "follows_gap", b"follows_gap", "id", b"id", "overlapped", b"overlapped"]) -> None: ...
+
+Global___Checkpoint: typing_extensions.TypeAlias = Checkpoint
+
+@typing.final
+class ListHistoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_token", b"page_token", "tenant", b"tenant", "thread", b"thread"]) -> None: ...
+
+Global___ListHistoryRequest: typing_extensions.TypeAlias = ListHistoryRequest
+
+@typing.final
+class ListHistoryResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Checkpoint]: ...
+    def __init__(
+        self,
+        *,
+        checkpoints: collections.abc.Iterable[Global___Checkpoint] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "next_page_token", b"next_page_token"]) -> None: ...
+
+Global___ListHistoryResponse: typing_extensions.TypeAlias = ListHistoryResponse
+
+@typing.final
+class UndoRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    TO_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    to: builtins.str
+    """A checkpoint's id. Empty means the last one before the latest change."""
+    @property
+    def options(self) -> thimble.v1.common_pb2.CallOptions: ...
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+        options: thimble.v1.common_pb2.CallOptions | None = ...,
+        to: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["options", b"options", "tenant", b"tenant", "thread", b"thread", "to", b"to"]) -> None: ...
+
+Global___UndoRequest: typing_extensions.TypeAlias = UndoRequest
+
+@typing.final
+class UndoResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    PREVIOUS_FIELD_NUMBER: builtins.int
+    COMMANDS_FIELD_NUMBER: builtins.int
+    COMMANDS_INCOMPLETE_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    checkpoint: builtins.str
+    """The checkpoint that the files have returned to."""
+    previous: builtins.str
+    """The checkpoint of the files as they were just before this call. Undoing to it takes this call back."""
+    commands_incomplete: builtins.bool
+    """More were taken back than `commands` lists."""
+    @property
+    def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___HistoryCommand]:
+        """The commands that were taken back together, oldest first."""
+
+    @property
+    def changes(self) -> Global___ChangedPaths:
+        """What this call changed. Unset if that is not known."""
+
+    def __init__(
+        self,
+        *,
+        checkpoint: builtins.str = ...,
+        previous: builtins.str = ...,
+        commands: collections.abc.Iterable[Global___HistoryCommand] | None = ...,
+        commands_incomplete: builtins.bool = ...,
+        changes: Global___ChangedPaths | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["changes", b"changes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "checkpoint", b"checkpoint", "commands", b"commands", "commands_incomplete", b"commands_incomplete", "previous", b"previous"]) -> None: ...
+
+Global___UndoResponse: typing_extensions.TypeAlias = UndoResponse
+
+@typing.final
+class EraseHistoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    thread: builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        thread: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tenant", b"tenant", "thread", b"thread"]) -> None: ...
+
+Global___EraseHistoryRequest: typing_extensions.TypeAlias = EraseHistoryRequest
+
+@typing.final
+class EraseHistoryResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
+    checkpoints: builtins.int
+    """How many were removed."""
+    def __init__(
+        self,
+        *,
+        checkpoints: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints"]) -> None: ...
+
+Global___EraseHistoryResponse: typing_extensions.TypeAlias = EraseHistoryResponse
 
 @typing.final
 class PurgeTenantRequest(google.protobuf.message.Message):

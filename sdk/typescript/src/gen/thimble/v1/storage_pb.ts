@@ -8,13 +8,15 @@ import type { Timestamp } from "@bufbuild/protobuf/wkt";
 import { file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import type { CallOptions } from "./common_pb.js";
 import { file_thimble_v1_common } from "./common_pb.js";
+import type { ChangeKind } from "./files_pb.js";
+import { file_thimble_v1_files } from "./files_pb.js";
 import type { Message } from "@bufbuild/protobuf";
 
 /**
  * Describes the file thimble/v1/storage.proto.
  */
 export const file_thimble_v1_storage: GenFile = /*@__PURE__*/
-  fileDesc("Chh0aGltYmxlL3YxL3N0b3JhZ2UucHJvdG8SCnRoaW1ibGUudjEiegoIU25hcHNob3QSCgoCaWQYASABKAkSDgoGdGhyZWFkGAIgASgJEhMKC2Rlc2NyaXB0aW9uGAMgASgJEi4KCmNyZWF0ZWRfYXQYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg0KBWJ5dGVzGAUgASgEInQKE1Rha2VTbmFwc2hvdFJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRIoCgdvcHRpb25zGAMgASgLMhcudGhpbWJsZS52MS5DYWxsT3B0aW9ucxITCgtkZXNjcmlwdGlvbhgEIAEoCSJKChRMaXN0U25hcHNob3RzUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEhIKCnBhZ2VfdG9rZW4YAyABKAkiWQoVTGlzdFNuYXBzaG90c1Jlc3BvbnNlEicKCXNuYXBzaG90cxgBIAMoCzIULnRoaW1ibGUudjEuU25hcHNob3QSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIm4KFlJlc3RvcmVTbmFwc2hvdFJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRIoCgdvcHRpb25zGAMgASgLMhcudGhpbWJsZS52MS5DYWxsT3B0aW9ucxIKCgJpZBgEIAEoCSIZChdSZXN0b3JlU25hcHNob3RSZXNwb25zZSIzChVEZWxldGVTbmFwc2hvdFJlcXVlc3QSDgoGdGVuYW50GAEgASgJEgoKAmlkGAIgASgJIhgKFkRlbGV0ZVNuYXBzaG90UmVzcG9uc2UiJAoSUHVyZ2VUZW5hbnRSZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCSI4ChNQdXJnZVRlbmFudFJlc3BvbnNlEhAKCHNlc3Npb25zGAEgASgEEg8KB29iamVjdHMYAiABKAQy4wIKD1NuYXBzaG90U2VydmljZRJFCgxUYWtlU25hcHNob3QSHy50aGltYmxlLnYxLlRha2VTbmFwc2hvdFJlcXVlc3QaFC50aGltYmxlLnYxLlNuYXBzaG90ElQKDUxpc3RTbmFwc2hvdHMSIC50aGltYmxlLnYxLkxpc3RTbmFwc2hvdHNSZXF1ZXN0GiEudGhpbWJsZS52MS5MaXN0U25hcHNob3RzUmVzcG9uc2USWgoPUmVzdG9yZVNuYXBzaG90EiIudGhpbWJsZS52MS5SZXN0b3JlU25hcHNob3RSZXF1ZXN0GiMudGhpbWJsZS52MS5SZXN0b3JlU25hcHNob3RSZXNwb25zZRJXCg5EZWxldGVTbmFwc2hvdBIhLnRoaW1ibGUudjEuRGVsZXRlU25hcHNob3RSZXF1ZXN0GiIudGhpbWJsZS52MS5EZWxldGVTbmFwc2hvdFJlc3BvbnNlMl8KDVRlbmFudFNlcnZpY2USTgoLUHVyZ2VUZW5hbnQSHi50aGltYmxlLnYxLlB1cmdlVGVuYW50UmVxdWVzdBofLnRoaW1ibGUudjEuUHVyZ2VUZW5hbnRSZXNwb25zZWIGcHJvdG8z", [file_google_protobuf_timestamp, file_thimble_v1_common]);
+  fileDesc("Chh0aGltYmxlL3YxL3N0b3JhZ2UucHJvdG8SCnRoaW1ibGUudjEiegoIU25hcHNob3QSCgoCaWQYASABKAkSDgoGdGhyZWFkGAIgASgJEhMKC2Rlc2NyaXB0aW9uGAMgASgJEi4KCmNyZWF0ZWRfYXQYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg0KBWJ5dGVzGAUgASgEInQKE1Rha2VTbmFwc2hvdFJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRIoCgdvcHRpb25zGAMgASgLMhcudGhpbWJsZS52MS5DYWxsT3B0aW9ucxITCgtkZXNjcmlwdGlvbhgEIAEoCSJKChRMaXN0U25hcHNob3RzUmVxdWVzdBIOCgZ0ZW5hbnQYASABKAkSDgoGdGhyZWFkGAIgASgJEhIKCnBhZ2VfdG9rZW4YAyABKAkiWQoVTGlzdFNuYXBzaG90c1Jlc3BvbnNlEicKCXNuYXBzaG90cxgBIAMoCzIULnRoaW1ibGUudjEuU25hcHNob3QSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIm4KFlJlc3RvcmVTbmFwc2hvdFJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRIoCgdvcHRpb25zGAMgASgLMhcudGhpbWJsZS52MS5DYWxsT3B0aW9ucxIKCgJpZBgEIAEoCSIZChdSZXN0b3JlU25hcHNob3RSZXNwb25zZSIzChVEZWxldGVTbmFwc2hvdFJlcXVlc3QSDgoGdGVuYW50GAEgASgJEgoKAmlkGAIgASgJIhgKFkRlbGV0ZVNuYXBzaG90UmVzcG9uc2UiMwoVRXhwb3J0U25hcHNob3RSZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCRIKCgJpZBgCIAEoCSImChZFeHBvcnRTbmFwc2hvdFJlc3BvbnNlEgwKBGRhdGEYASABKAwiLQoOSGlzdG9yeUNvbW1hbmQSCgoCaWQYASABKAkSDwoHY29tbWFuZBgCIAEoCSKHAQoMQ2hhbmdlZFBhdGhzEiwKBXBhdGhzGAEgAygLMh0udGhpbWJsZS52MS5DaGFuZ2VkUGF0aHMuUGF0aBINCgVjb3VudBgCIAEoBBo6CgRQYXRoEgwKBHBhdGgYASABKAkSJAoEa2luZBgCIAEoDjIWLnRoaW1ibGUudjEuQ2hhbmdlS2luZCLkAQoKQ2hlY2twb2ludBIKCgJpZBgBIAEoCRIuCgpjcmVhdGVkX2F0GAIgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghjb21tYW5kcxgDIAMoCzIaLnRoaW1ibGUudjEuSGlzdG9yeUNvbW1hbmQSGAoQZWFybGllcl9jb21tYW5kcxgEIAEoBBIpCgdjaGFuZ2VzGAUgASgLMhgudGhpbWJsZS52MS5DaGFuZ2VkUGF0aHMSEgoKb3ZlcmxhcHBlZBgGIAEoCBITCgtmb2xsb3dzX2dhcBgHIAEoCCJIChJMaXN0SGlzdG9yeVJlcXVlc3QSDgoGdGVuYW50GAEgASgJEg4KBnRocmVhZBgCIAEoCRISCgpwYWdlX3Rva2VuGAMgASgJIlsKE0xpc3RIaXN0b3J5UmVzcG9uc2USKwoLY2hlY2twb2ludHMYASADKAsyFi50aGltYmxlLnYxLkNoZWNrcG9pbnQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJImMKC1VuZG9SZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCRIOCgZ0aHJlYWQYAiABKAkSKAoHb3B0aW9ucxgDIAEoCzIXLnRoaW1ibGUudjEuQ2FsbE9wdGlvbnMSCgoCdG8YBCABKAkiqgEKDFVuZG9SZXNwb25zZRISCgpjaGVja3BvaW50GAEgASgJEhAKCHByZXZpb3VzGAIgASgJEiwKCGNvbW1hbmRzGAMgAygLMhoudGhpbWJsZS52MS5IaXN0b3J5Q29tbWFuZBIbChNjb21tYW5kc19pbmNvbXBsZXRlGAQgASgIEikKB2NoYW5nZXMYBSABKAsyGC50aGltYmxlLnYxLkNoYW5nZWRQYXRocyI1ChNFcmFzZUhpc3RvcnlSZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCRIOCgZ0aHJlYWQYAiABKAkiKwoURXJhc2VIaXN0b3J5UmVzcG9uc2USEwoLY2hlY2twb2ludHMYASABKAQiJAoSUHVyZ2VUZW5hbnRSZXF1ZXN0Eg4KBnRlbmFudBgBIAEoCSI4ChNQdXJnZVRlbmFudFJlc3BvbnNlEhAKCHNlc3Npb25zGAEgASgEEg8KB29iamVjdHMYAiABKAQynAUKD1NuYXBzaG90U2VydmljZRJFCgxUYWtlU25hcHNob3QSHy50aGltYmxlLnYxLlRha2VTbmFwc2hvdFJlcXVlc3QaFC50aGltYmxlLnYxLlNuYXBzaG90ElQKDUxpc3RTbmFwc2hvdHMSIC50aGltYmxlLnYxLkxpc3RTbmFwc2hvdHNSZXF1ZXN0GiEudGhpbWJsZS52MS5MaXN0U25hcHNob3RzUmVzcG9uc2USWgoPUmVzdG9yZVNuYXBzaG90EiIudGhpbWJsZS52MS5SZXN0b3JlU25hcHNob3RSZXF1ZXN0GiMudGhpbWJsZS52MS5SZXN0b3JlU25hcHNob3RSZXNwb25zZRJXCg5EZWxldGVTbmFwc2hvdBIhLnRoaW1ibGUudjEuRGVsZXRlU25hcHNob3RSZXF1ZXN0GiIudGhpbWJsZS52MS5EZWxldGVTbmFwc2hvdFJlc3BvbnNlElkKDkV4cG9ydFNuYXBzaG90EiEudGhpbWJsZS52MS5FeHBvcnRTbmFwc2hvdFJlcXVlc3QaIi50aGltYmxlLnYxLkV4cG9ydFNuYXBzaG90UmVzcG9uc2UwARJOCgtMaXN0SGlzdG9yeRIeLnRoaW1ibGUudjEuTGlzdEhpc3RvcnlSZXF1ZXN0Gh8udGhpbWJsZS52MS5MaXN0SGlzdG9yeVJlc3BvbnNlEjkKBFVuZG8SFy50aGltYmxlLnYxLlVuZG9SZXF1ZXN0GhgudGhpbWJsZS52MS5VbmRvUmVzcG9uc2USUQoMRXJhc2VIaXN0b3J5Eh8udGhpbWJsZS52MS5FcmFzZUhpc3RvcnlSZXF1ZXN0GiAudGhpbWJsZS52MS5FcmFzZUhpc3RvcnlSZXNwb25zZTJfCg1UZW5hbnRTZXJ2aWNlEk4KC1B1cmdlVGVuYW50Eh4udGhpbWJsZS52MS5QdXJnZVRlbmFudFJlcXVlc3QaHy50aGltYmxlLnYxLlB1cmdlVGVuYW50UmVzcG9uc2ViBnByb3RvMw", [file_google_protobuf_timestamp, file_thimble_v1_common, file_thimble_v1_files]);
 
 /**
  * @generated from message thimble.v1.Snapshot
@@ -41,6 +43,8 @@ export type Snapshot = Message<"thimble.v1.Snapshot"> & {
   createdAt?: Timestamp | undefined;
 
   /**
+   * What it would take in the store if it shared nothing with other snapshots and checkpoints.
+   *
    * @generated from field: uint64 bytes = 5;
    */
   bytes: bigint;
@@ -217,6 +221,353 @@ export const DeleteSnapshotResponseSchema: GenMessage<DeleteSnapshotResponse> = 
   messageDesc(file_thimble_v1_storage, 7);
 
 /**
+ * @generated from message thimble.v1.ExportSnapshotRequest
+ */
+export type ExportSnapshotRequest = Message<"thimble.v1.ExportSnapshotRequest"> & {
+  /**
+   * @generated from field: string tenant = 1;
+   */
+  tenant: string;
+
+  /**
+   * @generated from field: string id = 2;
+   */
+  id: string;
+};
+
+/**
+ * Describes the message thimble.v1.ExportSnapshotRequest.
+ * Use `create(ExportSnapshotRequestSchema)` to create a new message.
+ */
+export const ExportSnapshotRequestSchema: GenMessage<ExportSnapshotRequest> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 8);
+
+/**
+ * @generated from message thimble.v1.ExportSnapshotResponse
+ */
+export type ExportSnapshotResponse = Message<"thimble.v1.ExportSnapshotResponse"> & {
+  /**
+   * @generated from field: bytes data = 1;
+   */
+  data: Uint8Array;
+};
+
+/**
+ * Describes the message thimble.v1.ExportSnapshotResponse.
+ * Use `create(ExportSnapshotResponseSchema)` to create a new message.
+ */
+export const ExportSnapshotResponseSchema: GenMessage<ExportSnapshotResponse> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 9);
+
+/**
+ * A command, a file call, a restore or an undo.
+ *
+ * @generated from message thimble.v1.HistoryCommand
+ */
+export type HistoryCommand = Message<"thimble.v1.HistoryCommand"> & {
+  /**
+   * The `call` of its audit records, which for a command is its process id.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * Redacted, and cut to 200 bytes.
+   *
+   * @generated from field: string command = 2;
+   */
+  command: string;
+};
+
+/**
+ * Describes the message thimble.v1.HistoryCommand.
+ * Use `create(HistoryCommandSchema)` to create a new message.
+ */
+export const HistoryCommandSchema: GenMessage<HistoryCommand> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 10);
+
+/**
+ * What differs between two states of the files.
+ *
+ * @generated from message thimble.v1.ChangedPaths
+ */
+export type ChangedPaths = Message<"thimble.v1.ChangedPaths"> & {
+  /**
+   * At most 200, which together cover every change.
+   *
+   * @generated from field: repeated thimble.v1.ChangedPaths.Path paths = 1;
+   */
+  paths: ChangedPaths_Path[];
+
+  /**
+   * How many files, links and directories changed.
+   *
+   * @generated from field: uint64 count = 2;
+   */
+  count: bigint;
+};
+
+/**
+ * Describes the message thimble.v1.ChangedPaths.
+ * Use `create(ChangedPathsSchema)` to create a new message.
+ */
+export const ChangedPathsSchema: GenMessage<ChangedPaths> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 11);
+
+/**
+ * @generated from message thimble.v1.ChangedPaths.Path
+ */
+export type ChangedPaths_Path = Message<"thimble.v1.ChangedPaths.Path"> & {
+  /**
+   * Absolute. One that ends in a slash stands for all that changed in that directory.
+   *
+   * @generated from field: string path = 1;
+   */
+  path: string;
+
+  /**
+   * @generated from field: thimble.v1.ChangeKind kind = 2;
+   */
+  kind: ChangeKind;
+};
+
+/**
+ * Describes the message thimble.v1.ChangedPaths.Path.
+ * Use `create(ChangedPaths_PathSchema)` to create a new message.
+ */
+export const ChangedPaths_PathSchema: GenMessage<ChangedPaths_Path> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 11, 0);
+
+/**
+ * @generated from message thimble.v1.Checkpoint
+ */
+export type Checkpoint = Message<"thimble.v1.Checkpoint"> & {
+  /**
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp created_at = 2;
+   */
+  createdAt?: Timestamp | undefined;
+
+  /**
+   * What ran since the checkpoint before, oldest first. Commands that are known to have changed nothing are left out.
+   *
+   * @generated from field: repeated thimble.v1.HistoryCommand commands = 3;
+   */
+  commands: HistoryCommand[];
+
+  /**
+   * How many earlier commands `commands` has no room for.
+   *
+   * @generated from field: uint64 earlier_commands = 4;
+   */
+  earlierCommands: bigint;
+
+  /**
+   * Since the checkpoint before. Unset if that is not known.
+   *
+   * @generated from field: thimble.v1.ChangedPaths changes = 5;
+   */
+  changes?: ChangedPaths | undefined;
+
+  /**
+   * A command was running, so the files may be those of no one moment. Undo cannot return to it.
+   *
+   * @generated from field: bool overlapped = 6;
+   */
+  overlapped: boolean;
+
+  /**
+   * The checkpoint before has been removed, and with it what is known of the commands and changes that led to it.
+   *
+   * @generated from field: bool follows_gap = 7;
+   */
+  followsGap: boolean;
+};
+
+/**
+ * Describes the message thimble.v1.Checkpoint.
+ * Use `create(CheckpointSchema)` to create a new message.
+ */
+export const CheckpointSchema: GenMessage<Checkpoint> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 12);
+
+/**
+ * @generated from message thimble.v1.ListHistoryRequest
+ */
+export type ListHistoryRequest = Message<"thimble.v1.ListHistoryRequest"> & {
+  /**
+   * @generated from field: string tenant = 1;
+   */
+  tenant: string;
+
+  /**
+   * @generated from field: string thread = 2;
+   */
+  thread: string;
+
+  /**
+   * @generated from field: string page_token = 3;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message thimble.v1.ListHistoryRequest.
+ * Use `create(ListHistoryRequestSchema)` to create a new message.
+ */
+export const ListHistoryRequestSchema: GenMessage<ListHistoryRequest> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 13);
+
+/**
+ * @generated from message thimble.v1.ListHistoryResponse
+ */
+export type ListHistoryResponse = Message<"thimble.v1.ListHistoryResponse"> & {
+  /**
+   * @generated from field: repeated thimble.v1.Checkpoint checkpoints = 1;
+   */
+  checkpoints: Checkpoint[];
+
+  /**
+   * @generated from field: string next_page_token = 2;
+   */
+  nextPageToken: string;
+};
+
+/**
+ * Describes the message thimble.v1.ListHistoryResponse.
+ * Use `create(ListHistoryResponseSchema)` to create a new message.
+ */
+export const ListHistoryResponseSchema: GenMessage<ListHistoryResponse> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 14);
+
+/**
+ * @generated from message thimble.v1.UndoRequest
+ */
+export type UndoRequest = Message<"thimble.v1.UndoRequest"> & {
+  /**
+   * @generated from field: string tenant = 1;
+   */
+  tenant: string;
+
+  /**
+   * @generated from field: string thread = 2;
+   */
+  thread: string;
+
+  /**
+   * @generated from field: thimble.v1.CallOptions options = 3;
+   */
+  options?: CallOptions | undefined;
+
+  /**
+   * A checkpoint's id. Empty means the last one before the latest change.
+   *
+   * @generated from field: string to = 4;
+   */
+  to: string;
+};
+
+/**
+ * Describes the message thimble.v1.UndoRequest.
+ * Use `create(UndoRequestSchema)` to create a new message.
+ */
+export const UndoRequestSchema: GenMessage<UndoRequest> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 15);
+
+/**
+ * @generated from message thimble.v1.UndoResponse
+ */
+export type UndoResponse = Message<"thimble.v1.UndoResponse"> & {
+  /**
+   * The checkpoint that the files have returned to.
+   *
+   * @generated from field: string checkpoint = 1;
+   */
+  checkpoint: string;
+
+  /**
+   * The checkpoint of the files as they were just before this call. Undoing to it takes this call back.
+   *
+   * @generated from field: string previous = 2;
+   */
+  previous: string;
+
+  /**
+   * The commands that were taken back together, oldest first.
+   *
+   * @generated from field: repeated thimble.v1.HistoryCommand commands = 3;
+   */
+  commands: HistoryCommand[];
+
+  /**
+   * More were taken back than `commands` lists.
+   *
+   * @generated from field: bool commands_incomplete = 4;
+   */
+  commandsIncomplete: boolean;
+
+  /**
+   * What this call changed. Unset if that is not known.
+   *
+   * @generated from field: thimble.v1.ChangedPaths changes = 5;
+   */
+  changes?: ChangedPaths | undefined;
+};
+
+/**
+ * Describes the message thimble.v1.UndoResponse.
+ * Use `create(UndoResponseSchema)` to create a new message.
+ */
+export const UndoResponseSchema: GenMessage<UndoResponse> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 16);
+
+/**
+ * @generated from message thimble.v1.EraseHistoryRequest
+ */
+export type EraseHistoryRequest = Message<"thimble.v1.EraseHistoryRequest"> & {
+  /**
+   * @generated from field: string tenant = 1;
+   */
+  tenant: string;
+
+  /**
+   * @generated from field: string thread = 2;
+   */
+  thread: string;
+};
+
+/**
+ * Describes the message thimble.v1.EraseHistoryRequest.
+ * Use `create(EraseHistoryRequestSchema)` to create a new message.
+ */
+export const EraseHistoryRequestSchema: GenMessage<EraseHistoryRequest> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 17);
+
+/**
+ * @generated from message thimble.v1.EraseHistoryResponse
+ */
+export type EraseHistoryResponse = Message<"thimble.v1.EraseHistoryResponse"> & {
+  /**
+   * How many were removed.
+   *
+   * @generated from field: uint64 checkpoints = 1;
+   */
+  checkpoints: bigint;
+};
+
+/**
+ * Describes the message thimble.v1.EraseHistoryResponse.
+ * Use `create(EraseHistoryResponseSchema)` to create a new message.
+ */
+export const EraseHistoryResponseSchema: GenMessage<EraseHistoryResponse> = /*@__PURE__*/
+  messageDesc(file_thimble_v1_storage, 18);
+
+/**
  * @generated from message thimble.v1.PurgeTenantRequest
  */
 export type PurgeTenantRequest = Message<"thimble.v1.PurgeTenantRequest"> & {
@@ -231,7 +582,7 @@ export type PurgeTenantRequest = Message<"thimble.v1.PurgeTenantRequest"> & {
  * Use `create(PurgeTenantRequestSchema)` to create a new message.
  */
 export const PurgeTenantRequestSchema: GenMessage<PurgeTenantRequest> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_storage, 8);
+  messageDesc(file_thimble_v1_storage, 19);
 
 /**
  * @generated from message thimble.v1.PurgeTenantResponse
@@ -253,10 +604,11 @@ export type PurgeTenantResponse = Message<"thimble.v1.PurgeTenantResponse"> & {
  * Use `create(PurgeTenantResponseSchema)` to create a new message.
  */
 export const PurgeTenantResponseSchema: GenMessage<PurgeTenantResponse> = /*@__PURE__*/
-  messageDesc(file_thimble_v1_storage, 9);
+  messageDesc(file_thimble_v1_storage, 20);
 
 /**
- * Copies of a sandbox's workspace and home, which outlive its session. OpenSession can start a thread from one.
+ * Copies of a sandbox's workspace and home. A snapshot is taken on request and outlives its session, and OpenSession
+ * can start a thread from one. Checkpoints are taken as the files change, and make up the session's history.
  *
  * @generated from service thimble.v1.SnapshotService
  */
@@ -298,6 +650,46 @@ export const SnapshotService: GenService<{
     methodKind: "unary";
     input: typeof DeleteSnapshotRequestSchema;
     output: typeof DeleteSnapshotResponseSchema;
+  },
+  /**
+   * A plain tar, with the directories `workspace` and `home`.
+   *
+   * @generated from rpc thimble.v1.SnapshotService.ExportSnapshot
+   */
+  exportSnapshot: {
+    methodKind: "server_streaming";
+    input: typeof ExportSnapshotRequestSchema;
+    output: typeof ExportSnapshotResponseSchema;
+  },
+  /**
+   * The session's checkpoints, oldest first. It does not resume a suspended session.
+   *
+   * @generated from rpc thimble.v1.SnapshotService.ListHistory
+   */
+  listHistory: {
+    methodKind: "unary";
+    input: typeof ListHistoryRequestSchema;
+    output: typeof ListHistoryResponseSchema;
+  },
+  /**
+   * Returns the files to a checkpoint. It is a change like any other, so a second one takes the first back.
+   *
+   * @generated from rpc thimble.v1.SnapshotService.Undo
+   */
+  undo: {
+    methodKind: "unary";
+    input: typeof UndoRequestSchema;
+    output: typeof UndoResponseSchema;
+  },
+  /**
+   * Removes from the store every checkpoint of the session but that of its files as they are now.
+   *
+   * @generated from rpc thimble.v1.SnapshotService.EraseHistory
+   */
+  eraseHistory: {
+    methodKind: "unary";
+    input: typeof EraseHistoryRequestSchema;
+    output: typeof EraseHistoryResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_thimble_v1_storage, 0);
