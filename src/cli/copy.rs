@@ -15,7 +15,7 @@ use super::{
     Remote,
     connection::{Options, request},
     output::print_notice,
-    streaming::{consume_download, copy_to_stdout, finish_upload, produce_upload, write_all_chunks},
+    streaming::{consume_download, copy_to_stdout, download_beside, finish_upload, produce_upload},
 };
 
 /// A path in a sandbox is THREAD:PATH. A directory's contents are copied into the destination. `-` is stdin or stdout.
@@ -174,15 +174,7 @@ impl Copy {
             consume_download(parts, |part| &part.data, copy_to_stdout).await?;
             return Ok(());
         }
-        // The data goes to a temporary file beside the destination, which is replaced only once all of it has arrived.
-        let folder = destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let file =
-            tempfile::NamedTempFile::new_in(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        let write = move |data| {
-            write_all_chunks(data, file.as_file())?;
-            Ok(file)
-        };
-        let (file, last) = consume_download(parts, |part| &part.data, write).await?;
+        let (file, last) = download_beside(&destination, parts, |part| &part.data).await?;
         let written = file.as_file().metadata()?.len();
         anyhow::ensure!(written == last.size, "{} could not be written whole", destination.display());
         // The sandbox chose the mode, so it may neither set special bits nor let other users write.

@@ -12,6 +12,7 @@ mod errors;
 mod exec;
 mod files;
 mod forward;
+mod history;
 mod output;
 mod policy;
 mod processes;
@@ -75,6 +76,10 @@ enum RemoteVerb {
     /// Decide what the policy asks about
     #[command(subcommand)]
     Approvals(approvals::Verb),
+    /// List a sandbox's checkpoints, with the commands between them and the files that changed
+    History(history::History),
+    /// Return a sandbox's files to just before the last command that changed any
+    Undo(history::Undo),
     /// Keep and restore copies of a sandbox's files
     #[command(subcommand)]
     Snapshot(snapshots::Verb),
@@ -146,6 +151,8 @@ async fn run_remote(verb: RemoteVerb, remote: &Remote) -> anyhow::Result<u8> {
         RemoteVerb::Files(verb) => files::run(verb, remote).await?,
         RemoteVerb::Forward(forward) => forward.run(remote).await?,
         RemoteVerb::Approvals(verb) => approvals::run(verb, remote).await?,
+        RemoteVerb::History(history) => history.run(remote).await?,
+        RemoteVerb::Undo(undo) => undo.run(remote).await?,
         RemoteVerb::Snapshot(verb) => snapshots::run(verb, remote).await?,
         RemoteVerb::Tenant(verb) => snapshots::run_tenant(verb, remote).await?,
     }

@@ -1,11 +1,15 @@
 //! `snapshot` and `tenant`.
 
+use std::path::Path;
+
+use anyhow::Context;
 use thimble_proto::v1;
 
 use super::{
     Remote,
     connection::request,
     output::{table, time},
+    streaming::{consume_download, copy_to_stdout, download_beside},
 };
 
 #[derive(clap::Subcommand)]
@@ -24,6 +28,12 @@ pub enum Verb {
     Restore {
         thread: String,
         id: String,
+    },
+    /// Write a snapshot as a plain tar, with the directories `workspace` and `home`
+    Export {
+        id: String,
+        /// A local file, or - for stdout
+        file: String,
     },
     Delete {
         id: String,
@@ -54,6 +64,14 @@ pub async fn run(verb: Verb, remote: &Remote) -> anyhow::Result<()> {
             let request = request!(remote, RestoreSnapshotRequest { thread, id });
             let response = api.restore_snapshot(request).await?;
             output.message(response.get_ref(), |_| "Restored.".into())
+        }
+        Verb::Export { id, file } => {
+            let parts = api.export_snapshot(request!(remote, ExportSnapshotRequest { id })).await?.into_inner();
+            if file == "-" {
+                return consume_download(parts, |part| &part.data, copy_to_stdout).await.map(drop);
+            }
+            let (staged, _) = download_beside(Path::new(&file), parts, |part| &part.data).await?;
+            staged.persist(&file).with_context(|| format!("cannot write {file}")).map(drop)
         }
         Verb::Delete { id } => {
             let request = request!(remote, DeleteSnapshotRequest { id });

@@ -1,9 +1,14 @@
 //! Joins blocking readers and writers, such as files and tar archives, to gRPC streams.
 
-use std::io::{self, BufRead, Write};
+use std::{
+    io::{self, BufRead, Write},
+    path::Path,
+};
 
+use anyhow::Context;
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
+use tempfile::NamedTempFile;
 use thimble_proto::{Reason, streams};
 use tokio::{
     sync::{mpsc, oneshot},
@@ -56,6 +61,21 @@ pub fn finish_upload<T, R>(
             }
         }
     }
+}
+
+/// Downloads to a temporary file beside the destination, which the caller replaces once all of it has arrived.
+pub async fn download_beside<M: Default>(
+    destination: &Path,
+    parts: tonic::Streaming<M>,
+    data_of: fn(&M) -> &Bytes,
+) -> anyhow::Result<(NamedTempFile, M)> {
+    let folder = destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let file = NamedTempFile::new_in(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
+    let write = move |data| {
+        write_all_chunks(data, file.as_file())?;
+        Ok(file)
+    };
+    consume_download(parts, data_of, write).await
 }
 
 /// Runs `consume` on a blocking thread, with a reader of the download's data. Returns what `consume` returned, and the

@@ -8,6 +8,7 @@ mod auth;
 mod brakes;
 mod buffers;
 mod catalog;
+mod checkpoints;
 mod disclosure;
 mod fields;
 mod janitor;
@@ -18,7 +19,6 @@ pub mod services;
 mod shipping;
 mod spec;
 mod start;
-mod transfers;
 
 pub use self::{
     auth::{Authenticator, Caller},

@@ -33,13 +33,13 @@ use crate::{
     brakes::{self, Brakes},
     buffers::Buffers,
     catalog::Catalog,
+    checkpoints::Checkpoints,
     janitor::{self, Janitor},
     pipeline::{Links, Pipeline, PrivateLinks},
     proxies::Proxies,
     sealing::Sealer,
-    services::{Approvals, Audit, Commands, Files, Sessions, Snapshots, Storage, Tenants},
+    services::{Approvals, Audit, Commands, Files, History, Sessions, Snapshots, Storage, Tenants},
     shipping::{self, Shipper},
-    transfers::Transfers,
 };
 
 #[derive(clap::Args)]
@@ -83,6 +83,7 @@ pub struct Services {
     pub files: Files,
     pub approvals: Approvals,
     pub snapshots: Snapshots,
+    pub history: History,
     pub audit: Audit,
     pub tenants: Tenants,
 }
@@ -98,6 +99,7 @@ pub struct Background {
     brakes: Arc<Brakes>,
     buffers: Arc<Buffers>,
     links: Arc<Links>,
+    checkpoints: Arc<Checkpoints>,
     cluster: Arc<Cluster>,
 }
 
@@ -136,13 +138,13 @@ pub async fn start(
         gateway_host: config.install.gateway_host(),
         goes_with_pod: config.store.s3_bucket.is_some(),
     };
-    let archives =
-        Arc::new(Archives { cluster: cluster.clone(), store: store.clone(), transfers: Transfers::default() });
+    let archives = Arc::new(Archives::new(cluster.clone(), store, spool.clone()));
     let links = Arc::new(Links::new(dialer.clone(), archives.clone()));
     let sealer = Arc::new(Sealer::new(token_key)?);
     let brakes = Arc::new(Brakes::default());
     let buffers = Arc::new(Buffers::new(config.memory_limit.whole()));
     let draining = CancellationToken::new();
+    let checkpoints = Arc::new(Checkpoints::new(archives.clone(), links.clone()));
     let authenticator = Arc::new(Authenticator::new(cluster.clone(), spool.clone(), token_key, &config.oidc_issuers)?);
     let admission = Arc::new(Admission {
         authenticator: authenticator.clone(),
@@ -155,6 +157,7 @@ pub async fn start(
         brakes: brakes.clone(),
         buffers: buffers.clone(),
         links: PrivateLinks::new(links.clone()),
+        checkpoints: checkpoints.clone(),
         spool: spool.clone(),
         sealer: sealer.clone(),
         draining: draining.clone(),
@@ -173,6 +176,7 @@ pub async fn start(
             spool: spool.clone(),
             proxies: proxies.clone(),
             archives: archives.clone(),
+            checkpoints: checkpoints.clone(),
         },
         commands: Commands {
             catalog: catalog.clone(),
@@ -202,7 +206,18 @@ pub async fn start(
             spool: spool.clone(),
             archives: archives.clone(),
         },
+        history: History {
+            admission: admission.clone(),
+            brakes: brakes.clone(),
+            catalog: catalog.clone(),
+            pipeline: pipeline.clone(),
+            spool: spool.clone(),
+            archives: archives.clone(),
+            checkpoints: checkpoints.clone(),
+        },
         audit: Audit {
+            catalog: catalog.clone(),
+            checkpoints: checkpoints.clone(),
             admission: admission.clone(),
             brakes: brakes.clone(),
             trail: trail.clone(),
@@ -214,16 +229,32 @@ pub async fn start(
             spool: spool.clone(),
             trail: trail.clone(),
             shipper: shipper.clone(),
-            store: store.clone(),
+            archives: archives.clone(),
         },
         buffers: buffers.clone(),
         authenticator,
     };
     let storage =
         Storage { cluster: cluster.clone(), spool: spool.clone(), links: links.clone(), archives: archives.clone() };
-    let janitor = Janitor { archives, trail, spool, snapshot_retention: config.snapshot_retention.map(Span::get) };
-    let background =
-        Background { draining, started_at, janitor, shipper, shipping: None, brakes, buffers, links, cluster };
+    let janitor = Janitor {
+        archives,
+        trail,
+        spool,
+        started_at: jiff::Timestamp::now(),
+        snapshot_retention: config.snapshot_retention.map(Span::get),
+    };
+    let background = Background {
+        draining,
+        started_at,
+        janitor,
+        shipper,
+        shipping: None,
+        brakes,
+        buffers,
+        links,
+        checkpoints,
+        cluster,
+    };
     Ok(Core { services, storage, background })
 }
 
@@ -240,8 +271,9 @@ impl Background {
         self.shipping = Some(self.shipper.start(tasks));
     }
 
-    /// Saves what is only in this replica: the sessions' usage, and the spool's records.
+    /// Saves what is only in this replica: the checkpoints that are due, the sessions' usage, and the spool's records.
     pub async fn finish(self) -> anyhow::Result<()> {
+        self.checkpoints.await_all_pending().await;
         let _ = timeout(Duration::from_secs(5), self.brakes.save(&self.cluster, true)).await;
         if let Some(shipping) = self.shipping {
             shipping.abort();

@@ -61,7 +61,7 @@ impl RestoreWatch {
         if self.activity.state.borrow().restores == self.restores_at_start {
             return Ok(());
         }
-        Err(Reason::Interrupted.because("A snapshot was restored during the call, which replaced the files."))
+        Err(Reason::Interrupted.because("A restore or an undo replaced the files during the call."))
     }
 
     /// Waits for a restore to begin.
@@ -178,10 +178,11 @@ impl State {
 
     fn check_restore_complete(&self) -> Result<()> {
         if self.restoring {
-            Err(Reason::SessionNotReady.because("A snapshot is being restored. Call again."))
+            Err(Reason::SessionNotReady.because("The files are being restored. Call again."))
         } else if self.restore_incomplete {
             Err(Reason::Interrupted.because(
-                "Nothing was done: a restore broke off, and left only some of the files. Restore the snapshot again.",
+                "Nothing was done: a restore or an undo broke off, and left only some of the files. \
+                 Restore the snapshot again, or undo.",
             ))
         } else {
             Ok(())

@@ -1,4 +1,4 @@
-//! Saves and restores the workspace and home, for suspension, checkpoints and snapshots.
+//! Readies the sandbox for a save or a restore, and moves its files as tar, which is archive format 1.
 
 use std::{
     fs::{self, Permissions},
@@ -9,12 +9,10 @@ use std::{
 };
 
 use futures::Stream;
-use thimble_files::PackOptions;
-use thimble_policy::{HOME, WORKSPACE};
+use thimble_files::{PackOptions, chunked::directory_of};
 use thimble_proto::{
     Reason, Replies, Result,
     internal::{ArchiveRequest, Chunk, FreezeResponse, RestoreRequest, Root},
-    pod::KEPT_DIR,
     streams::{self, Upload},
 };
 use tokio::{
@@ -23,7 +21,7 @@ use tokio::{
 };
 
 use crate::{
-    activity::Work,
+    activity::{Work, WorkGuard},
     fault::{blocking, fault},
     notices,
     process::tree,
@@ -36,15 +34,6 @@ use crate::{
 const COMMAND_GRACE: Duration = Duration::from_secs(3);
 /// How long a freeze or a restore then waits for the remaining writes, such as uploads, before it fails.
 const WRITERS_TIMEOUT: Duration = Duration::from_secs(20);
-
-fn directory(root: Root) -> Result<&'static Path> {
-    match root {
-        Root::Workspace => Ok(Path::new(WORKSPACE)),
-        Root::Home => Ok(Path::new(HOME)),
-        Root::Kept => Ok(Path::new(KEPT_DIR)),
-        Root::Unspecified => Err(fault("no such root")),
-    }
-}
 
 /// Closes the sandbox to work so that its files can be saved, unless it has had work within `idle`.
 ///
@@ -75,7 +64,7 @@ pub fn thaw(sandbox: &Sandbox) {
 
 /// Streams one of the roots as tar.
 pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> Result<Replies<Chunk>> {
-    let root = directory(request.root())?;
+    let root = Path::new(directory_of(request.root())?);
     sandbox.activity.check_restore_complete()?;
     let restores = sandbox.activity.watch_restores();
     let options = PackOptions {
@@ -100,7 +89,10 @@ pub fn archive(sandbox: &Sandbox, request: ArchiveRequest) -> Result<Replies<Chu
 }
 
 /// Returns once nothing but a restore can change the files.
-async fn stop_writers(sandbox: &Sandbox) -> Result<()> {
+pub async fn make_way_for_restore(sandbox: &Sandbox, is_first_files: bool) -> Result<WorkGuard> {
+    // A pod's first files do not count as a change, since the store already has them. They need no exclusive access
+    // either: the gateway sends nothing else until they are there.
+    let work_guard = sandbox.activity.begin(if is_first_files { Work::Reading } else { Work::Restoring })?;
     sandbox.processes.cancel_all();
     let stopped = async {
         // A process that has been killed can still finish the write that it is in.
@@ -112,7 +104,27 @@ async fn stop_writers(sandbox: &Sandbox) -> Result<()> {
     };
     timeout(WRITERS_TIMEOUT, stopped)
         .await
-        .map_err(|_| Reason::Interrupted.because("No file was replaced, because an earlier write has not ended."))
+        .map_err(|_| Reason::Interrupted.because("No file was replaced, because an earlier write has not ended."))?;
+    Ok(work_guard)
+}
+
+/// From here until [`finish_restore`], the files are neither the old ones nor the new.
+pub fn begin_replacing(sandbox: &Sandbox) -> Result<()> {
+    restore_markers::mark_incomplete().map_err(fault)?;
+    sandbox.activity.set_restore_incomplete(true);
+    Ok(())
+}
+
+pub fn finish_restore(call: &Call, has_restored_kept: bool) -> Result<()> {
+    let sandbox = &call.sandbox;
+    if has_restored_kept {
+        sandbox.processes.reload().map_err(fault)?;
+        sandbox.processes.notices.load_saved();
+    }
+    restore_markers::mark_restored(call.context.durable).map_err(fault)?;
+    sandbox.activity.set_restore_incomplete(false);
+    sandbox.journal.unsettle();
+    Ok(())
 }
 
 /// Replaces each root that the stream names with the tar that follows. With `once`, these are the pod's first files,
@@ -121,30 +133,25 @@ pub async fn restore(
     call: Call,
     mut requests: impl Stream<Item = Result<RestoreRequest>> + Send + Unpin + 'static,
 ) -> Result<()> {
-    let sandbox = call.sandbox;
+    let sandbox = call.sandbox.clone();
     let first = streams::first(&mut requests).await?;
-    let restore_lock = sandbox.restore_lock.clone().lock_owned().await;
+    let transfer_lock = sandbox.transfer_lock.clone().lock_owned().await;
     if first.once && restore_markers::is_restored() {
         return Ok(());
     }
-    // A pod's first files do not count as a change, since the store already has them. They need no exclusive access
-    // either: the gateway sends nothing else until they are there.
-    let work = if first.once { Work::Reading } else { Work::Restoring };
-    let work_guard = sandbox.activity.begin(work)?;
-    stop_writers(&sandbox).await?;
+    let work_guard = make_way_for_restore(&sandbox, first.once).await?;
     blocking(move || {
         // Both guards move to this thread, which goes on even if the caller hangs up.
         // The lock is dropped last, so that the next restore does not find this one still at work.
-        let _restore_lock = restore_lock;
+        let _transfer_lock = transfer_lock;
         let _work_guard = work_guard;
         // The first request of each root names it, and says whether another root follows.
         let mut header = first;
         if !header.once {
-            restore_markers::mark_incomplete().map_err(fault)?;
-            sandbox.activity.set_restore_incomplete(true);
+            begin_replacing(&sandbox)?;
         }
         loop {
-            let root = directory(header.root())?;
+            let root = Path::new(directory_of(header.root())?);
             remove_contents(root).map_err(fault)?;
             let tar = Upload::new(&header, &mut requests, |part| (part.data.clone(), part.done));
             thimble_files::restore(tar, root)?;
@@ -153,18 +160,12 @@ pub async fn restore(
             }
             header = Handle::current().block_on(streams::first(&mut requests))?;
         }
-        if header.root() == Root::Kept {
-            sandbox.processes.reload().map_err(fault)?;
-            sandbox.processes.notices.load_saved();
-        }
-        restore_markers::mark_restored(call.context.durable).map_err(fault)?;
-        sandbox.activity.set_restore_incomplete(false);
-        Ok(())
+        finish_restore(&call, header.root() == Root::Kept)
     })
     .await
 }
 
-fn remove_contents(root: &Path) -> io::Result<()> {
+pub fn remove_contents(root: &Path) -> io::Result<()> {
     make_directories_writable(root)?;
     for entry in fs::read_dir(root)? {
         let entry = entry?;

@@ -14,9 +14,17 @@ use tonic::{Request, Response, Result, Streaming};
 use crate::{
     activity::Work,
     fault::blocking,
+    journal::{CallKind, JournalGuard},
     sandbox::{Call, Sandbox},
     service::{ReadFailure, begin_call},
 };
+
+const READS: Option<CallKind> = None;
+const WRITES: Option<CallKind> = Some(CallKind::Attached);
+
+fn begin_in_journal(call: &Call, kind: CallKind) -> JournalGuard {
+    call.sandbox.journal.begin(kind, &call.context.call, &call.context.description)
+}
 
 pub struct FileApi {
     pub sandbox: Arc<Sandbox>,
@@ -27,12 +35,14 @@ impl FileApi {
     async fn unary<In: Send + 'static, Out: Send + 'static>(
         &self,
         request: Request<In>,
-        work: Work,
+        change: Option<CallKind>,
         operation: fn(&Files, &dyn Guard, &In) -> thimble_files::Result<Out>,
     ) -> Result<Response<Out>> {
         let call = begin_call(&self.sandbox, request.metadata())?;
-        let work_guard = self.sandbox.activity.begin(work)?;
+        let work_guard = self.sandbox.activity.begin(if change.is_some() { Work::Writing } else { Work::Reading })?;
+        let journal_guard = change.map(|kind| begin_in_journal(&call, kind));
         let reply = blocking(move || {
+            let _journal_guard = journal_guard;
             let outcome = operation(&call.sandbox.files, &call, request.get_ref());
             work_guard.check_not_restored()?;
             Ok(outcome?)
@@ -52,7 +62,9 @@ impl FileApi {
         let first = streams::first(&mut requests).await.map_err(|refusal| failure.status_for(refusal))?;
         let call = begin_call(&self.sandbox, &metadata)?;
         let work_guard = self.sandbox.activity.begin(Work::Writing)?;
+        let journal_guard = begin_in_journal(&call, CallKind::Attached);
         let reply = blocking(move || {
+            let _journal_guard = journal_guard;
             // A restore cuts the upload off. It would otherwise wait for the sender, only to delete what was sent.
             let restore_begun = Box::pin(work_guard.restores.clone().restore_begun());
             let mut rest = requests.take_until(restore_begun);
@@ -89,58 +101,58 @@ impl FileService for FileApi {
     type DiffStream = GrpcReplies<v1::DiffResponse>;
 
     async fn stat(&self, request: Request<v1::StatRequest>) -> Result<Response<v1::StatResponse>> {
-        self.unary(request, Work::Reading, Files::stat).await
+        self.unary(request, READS, Files::stat).await
     }
 
     async fn list(&self, request: Request<v1::ListRequest>) -> Result<Response<v1::ListResponse>> {
-        self.unary(request, Work::Reading, Files::list).await
+        self.unary(request, READS, Files::list).await
     }
 
     async fn read(&self, request: Request<v1::ReadRequest>) -> Result<Response<v1::ReadResponse>> {
-        self.unary(request, Work::Reading, Files::read).await
+        self.unary(request, READS, Files::read).await
     }
 
     async fn glob(&self, request: Request<v1::GlobRequest>) -> Result<Response<v1::GlobResponse>> {
-        self.unary(request, Work::Reading, Files::glob).await
+        self.unary(request, READS, Files::glob).await
     }
 
     async fn grep(&self, request: Request<v1::GrepRequest>) -> Result<Response<v1::GrepResponse>> {
-        self.unary(request, Work::Reading, Files::grep).await
+        self.unary(request, READS, Files::grep).await
     }
 
     async fn mark(&self, request: Request<v1::MarkRequest>) -> Result<Response<v1::MarkResponse>> {
-        self.unary(request, Work::Writing, Files::mark).await
+        self.unary(request, Some(CallKind::Mark), Files::mark).await
     }
 
     async fn write(&self, request: Request<v1::WriteRequest>) -> Result<Response<v1::WriteResponse>> {
-        self.unary(request, Work::Writing, Files::write).await
+        self.unary(request, WRITES, Files::write).await
     }
 
     async fn edit(&self, request: Request<v1::EditRequest>) -> Result<Response<v1::EditResponse>> {
-        self.unary(request, Work::Writing, Files::edit).await
+        self.unary(request, WRITES, Files::edit).await
     }
 
     async fn apply_patch(&self, request: Request<v1::ApplyPatchRequest>) -> Result<Response<v1::ApplyPatchResponse>> {
-        self.unary(request, Work::Writing, Files::apply_patch).await
+        self.unary(request, WRITES, Files::apply_patch).await
     }
 
     async fn make_directory(
         &self,
         request: Request<v1::MakeDirectoryRequest>,
     ) -> Result<Response<v1::MakeDirectoryResponse>> {
-        self.unary(request, Work::Writing, Files::make_directory).await
+        self.unary(request, WRITES, Files::make_directory).await
     }
 
     async fn r#move(&self, request: Request<v1::MoveRequest>) -> Result<Response<v1::MoveResponse>> {
-        self.unary(request, Work::Writing, Files::move_path).await
+        self.unary(request, WRITES, Files::move_path).await
     }
 
     async fn chmod(&self, request: Request<v1::ChmodRequest>) -> Result<Response<v1::ChmodResponse>> {
-        self.unary(request, Work::Writing, Files::chmod).await
+        self.unary(request, WRITES, Files::chmod).await
     }
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Result<Response<v1::DeleteResponse>> {
-        self.unary(request, Work::Writing, Files::delete).await
+        self.unary(request, WRITES, Files::delete).await
     }
 
     async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Result<Response<v1::UploadResponse>> {

@@ -4,9 +4,10 @@
 //! A module imports only those that come after it in this list, so there are no cycles:
 //!
 //! 1. `server` starts everything, and `files` and `service` adapt gRPC to the rest.
-//! 2. `exec`, `archive`, `forward`, `watchdog`, `connect_filter`, `probe` and `install` do the work.
+//! 2. `exec`, `transfer`, `archive`, `mappings`, `forward`, `watchdog`, `connect_filter`, `probe` and `install` do the
+//!    work.
 //! 3. `sandbox` holds the daemon's state.
-//! 4. `process`, `limits`, `activity`, `notices` and `restore_markers` are the parts of that state.
+//! 4. `process`, `limits`, `activity`, `journal`, `notices` and `restore_markers` are the parts of that state.
 //! 5. `threads`, `sys` and `fault` serve all of them.
 
 mod activity;
@@ -17,7 +18,9 @@ mod fault;
 mod files;
 mod forward;
 mod install;
+mod journal;
 mod limits;
+mod mappings;
 mod notices;
 mod probe;
 mod process;
@@ -27,6 +30,7 @@ mod server;
 mod service;
 mod sys;
 mod threads;
+mod transfer;
 mod watchdog;
 
 use std::{io, process::ExitCode};

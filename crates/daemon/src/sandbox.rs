@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use thimble_files::{Files, Guard, limits::STORE_BYTES};
+use thimble_files::{Files, Guard, chunked::Cache, limits::STORE_BYTES};
 use thimble_policy::{FileRules, Operation, Verdict, WORKSPACE};
 use thimble_proto::{
     Result,
@@ -18,6 +18,7 @@ use thimble_proto::{
 use crate::{
     activity::Activity,
     fault::fault,
+    journal::Journal,
     limits::{Confinement, Disk, Memory},
     process::{Children, ProcessTable},
     restore_markers, sys,
@@ -31,12 +32,21 @@ pub struct Sandbox {
     pub disk: Disk,
     pub memory: Memory,
     pub confinement: Confinement,
-    /// Held during a restore, so that a second one waits its turn.
-    pub restore_lock: Arc<tokio::sync::Mutex<()>>,
+    pub journal: Arc<Journal>,
+    /// Held during a save or a restore, so that a second one waits its turn.
+    pub transfer_lock: Arc<tokio::sync::Mutex<SaveMemory>>,
     /// The UID of the one session that this pod serves.
     session: OnceLock<String>,
     /// The file rules of the latest call, as JSON and parsed. They seldom change between calls.
     last_rules: Mutex<Option<(String, Arc<FileRules>)>>,
+}
+
+/// What one save leaves for the next.
+#[derive(Default)]
+pub struct SaveMemory {
+    pub cache: Cache,
+    /// Some write since the files were last read in full may have left their times unchanged.
+    pub may_miss_writes: bool,
 }
 
 /// One call of the gateway.
@@ -64,7 +74,8 @@ impl Sandbox {
             disk: Disk::default(),
             memory: Memory::find()?,
             confinement: Confinement::default(),
-            restore_lock: Arc::default(),
+            journal: Arc::default(),
+            transfer_lock: Arc::default(),
             session: OnceLock::new(),
             last_rules: Mutex::default(),
         }))

@@ -9,8 +9,8 @@ use thimble_proto::{
     Refusal,
     internal::{
         AbandonRequest, ArchiveRequest, Chunk, Context, Empty, FreezeRequest, FreezeResponse, HelloResponse, Outcome,
-        ProbeRequest, ProbeResponse, Report, RestoreRequest, RunRequest, StatusResponse,
-        daemon_service_server::DaemonService,
+        ProbeRequest, ProbeResponse, Report, RestoreRequest, RunRequest, StatusResponse, TransferReply,
+        TransferRequest, daemon_service_server::DaemonService,
     },
     pod::{CONTEXT_HEADER, UID_VARIABLE},
     streams::{self, GrpcReplies},
@@ -26,10 +26,13 @@ use crate::{
     archive,
     exec::{self, Started},
     fault::fault,
-    forward, probe,
+    forward,
+    journal::CallKind,
+    probe,
     process::{self, Reader},
     restore_markers,
     sandbox::{Call, Sandbox},
+    transfer,
 };
 
 /// Admits a call with the context that the gateway put in its headers.
@@ -91,6 +94,7 @@ impl DaemonService for Daemon {
     type StreamStream = GrpcReplies<Report>;
     type AttachStream = GrpcReplies<Report>;
     type ForwardStream = GrpcReplies<ForwardResponse>;
+    type TransferStream = GrpcReplies<TransferReply>;
     type ArchiveStream = GrpcReplies<Chunk>;
 
     async fn hello(&self, _: Request<Empty>) -> Result<Response<HelloResponse>> {
@@ -131,7 +135,7 @@ impl DaemonService for Daemon {
     async fn run(&self, request: Request<RunRequest>) -> Result<Response<Outcome>> {
         let call = self.begin_call(&request)?;
         let max_output_bytes = request.get_ref().max_output_bytes;
-        let Started { process, replayed } = exec::start(call, request.into_inner()).await?;
+        let Started { process, replayed } = exec::start(call, request.into_inner(), CallKind::Attached).await?;
         let reader = self.reader(process, replayed).keeping_alive();
         let report = reader.result(max_output_bytes).await?;
         Ok(Response::new(Outcome { report: Some(report) }))
@@ -139,14 +143,14 @@ impl DaemonService for Daemon {
 
     async fn stream(&self, request: Request<RunRequest>) -> Result<Response<Self::StreamStream>> {
         let call = self.begin_call(&request)?;
-        let Started { process, replayed } = exec::start(call, request.into_inner()).await?;
+        let Started { process, replayed } = exec::start(call, request.into_inner(), CallKind::Attached).await?;
         let reader = self.reader(process, replayed).keeping_alive().with_backpressure();
         Ok(Response::new(streams::to_grpc(reader.events([0, 0]))))
     }
 
     async fn start(&self, request: Request<RunRequest>) -> Result<Response<Process>> {
         let call = self.begin_call(&request)?;
-        let Started { process, .. } = exec::start(call, request.into_inner()).await?;
+        let Started { process, .. } = exec::start(call, request.into_inner(), CallKind::Detached).await?;
         Ok(Response::new(process.describe()))
     }
 
@@ -209,6 +213,12 @@ impl DaemonService for Daemon {
     async fn thaw(&self, _: Request<Empty>) -> Result<Response<Empty>> {
         archive::thaw(&self.sandbox);
         Ok(Response::new(Empty {}))
+    }
+
+    async fn transfer(&self, request: Request<Streaming<TransferRequest>>) -> Result<Response<Self::TransferStream>> {
+        let call = self.begin_call(&request)?;
+        let replies = transfer::transfer(call, streams::from_grpc(request.into_inner())).await?;
+        Ok(Response::new(streams::to_grpc(replies)))
     }
 
     async fn archive(&self, request: Request<ArchiveRequest>) -> Result<Response<Self::ArchiveStream>> {

@@ -5,6 +5,7 @@
 //! guard about the place it reached, and acts there.
 
 mod archive;
+pub mod chunked;
 mod confine;
 mod edit;
 mod error;

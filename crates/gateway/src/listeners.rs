@@ -92,7 +92,7 @@ fn routes(services: &Services, args: &Args) -> anyhow::Result<Routes> {
     add!(ExecServiceServer, services.commands);
     add!(FileServiceServer, services.files);
     add!(ApprovalServiceServer, services.approvals);
-    add!(SnapshotServiceServer, services.snapshots);
+    add!(SnapshotServiceServer, (services.snapshots.clone(), services.history.clone()));
     add!(AuditServiceServer, services.audit);
     add!(TenantServiceServer, services.tenants);
     let mcp = mcp::service(services);

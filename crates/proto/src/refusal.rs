@@ -38,7 +38,7 @@ reasons! {
     NotFound: TenantNotFound = "TENANT_NOT_FOUND", SessionNotFound = "SESSION_NOT_FOUND",
         TemplateNotFound = "TEMPLATE_NOT_FOUND", ProcessNotFound = "PROCESS_NOT_FOUND",
         ApprovalNotFound = "APPROVAL_NOT_FOUND", SnapshotNotFound = "SNAPSHOT_NOT_FOUND",
-        ToolNotFound = "TOOL_NOT_FOUND", FileNotFound = "FILE_NOT_FOUND";
+        CheckpointNotFound = "CHECKPOINT_NOT_FOUND", ToolNotFound = "TOOL_NOT_FOUND", FileNotFound = "FILE_NOT_FOUND";
     AlreadyExists: SessionConflict = "SESSION_CONFLICT", FileExists = "FILE_EXISTS";
     FailedPrecondition: ApprovalRequired = "APPROVAL_REQUIRED", ApprovalClosed = "APPROVAL_CLOSED",
         SessionExpired = "SESSION_EXPIRED", SessionFailed = "SESSION_FAILED", NotIsolated = "NOT_ISOLATED",
@@ -46,7 +46,8 @@ reasons! {
         NoShell = "NO_SHELL", NoConfinement = "NO_CONFINEMENT", NoInput = "NO_INPUT", PortClosed = "PORT_CLOSED",
         NotAFile = "NOT_A_FILE", NotADirectory = "NOT_A_DIRECTORY", DirectoryNotEmpty = "DIRECTORY_NOT_EMPTY",
         HashMismatch = "HASH_MISMATCH", NoMatch = "NO_MATCH", AmbiguousMatch = "AMBIGUOUS_MATCH",
-        PatchFailed = "PATCH_FAILED";
+        PatchFailed = "PATCH_FAILED", CommandRunning = "COMMAND_RUNNING", NoUndoPoint = "NO_UNDO_POINT",
+        ResumeRequired = "RESUME_REQUIRED";
     ResourceExhausted: QuotaExceeded = "QUOTA_EXCEEDED", RateLimited = "RATE_LIMITED",
         TooManyAtOnce = "TOO_MANY_AT_ONCE", BudgetSpent = "BUDGET_SPENT", BreakerOpen = "BREAKER_OPEN",
         DiskFull = "DISK_FULL";

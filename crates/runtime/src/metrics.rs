@@ -45,6 +45,7 @@ metrics! {
     COMMAND_DURATION: Histogram = timed("command_duration_seconds", "How long commands ran.");
     COMMAND_OVERHEAD: Histogram = timed("command_overhead_seconds", "How much longer an Exec took than its command ran.");
     OPENS: HistogramVec = timed("open_seconds", "How long OpenSession took.") ["outcome"];
+    CHECKPOINT_DURATION: Histogram = timed("checkpoint_seconds", "How long the checkpoints after calls took.");
     ANOMALIES: IntCounterVec = plain("command_anomalies_total", "Commands far above the usual for their rule.") ["measure"];
     IDENTITY_LOOKUPS: IntCounterVec = plain("identity_lookups_total", "Calls made to check credentials.") ["to"];
     AUDIT_LAG: Gauge = plain("audit_lag_seconds", "The age of the oldest record that is not yet in the store.");

@@ -3,10 +3,10 @@
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Context;
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use object_store::{
-    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, local::LocalFileSystem, multipart::MultipartStore,
-    path::Path, prefix::PrefixStore,
+    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart, local::LocalFileSystem,
+    multipart::MultipartStore, path::Path, prefix::PrefixStore,
 };
 use thimble_proto::{Reason, Refusal};
 
@@ -46,6 +46,9 @@ pub(crate) enum Backend {
 /// Archives leave a tenth of a volume free, up to a maximum, since without room for audit records no tenant can work.
 const RESERVE_DIVISOR: u64 = 10;
 const MAX_RESERVED_BYTES: u64 = 2 << 30;
+
+/// Of an upload in parts. S3 allows 10,000 of them, so this bounds an object at 80 GiB.
+pub const PART_BYTES: usize = 8 << 20;
 
 pub type Result<T> = object_store::Result<T>;
 
@@ -133,6 +136,47 @@ impl Store {
 
     pub async fn objects(&self, prefix: &Path) -> Result<Vec<ObjectMeta>> {
         self.client.list(Some(prefix)).try_collect().await
+    }
+
+    /// In ranges, since one request for a large object would outlast the store's timeout.
+    pub fn read_in_ranges(&self, object: &ObjectMeta) -> BoxStream<'static, Result<bytes::Bytes>> {
+        const RANGE_BYTES: usize = PART_BYTES / 2;
+        let client = self.client.clone();
+        let path = object.location.clone();
+        let size = object.size;
+        let read = move |start: u64| {
+            let client = client.clone();
+            let path = path.clone();
+            async move { client.get_range(&path, start..size.min(start + RANGE_BYTES as u64)).await }
+        };
+        futures::stream::iter((0..size).step_by(RANGE_BYTES)).map(read).buffered(3).boxed()
+    }
+
+    /// Through this gateway, since S3 copies no object over 5 GB by itself.
+    pub async fn copy(&self, object: &ObjectMeta, to: &Path) -> Result<()> {
+        let mut ranges = self.read_in_ranges(object);
+        if object.size <= PART_BYTES as u64 {
+            return self.client.put(to, ranges.try_collect::<Vec<_>>().await?.into_iter().collect()).await.map(drop);
+        }
+        let mut writer = WriteMultipart::new_with_chunk_size(self.start_upload(to).await?, PART_BYTES);
+        while let Some(range) = ranges.try_next().await? {
+            writer.wait_for_capacity(2).await?;
+            writer.put(range);
+        }
+        writer.finish().await.map(drop)
+    }
+
+    /// Whether several gateways may be using it.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.backend, Backend::Bucket(_))
+    }
+
+    /// One that is gone already is no error.
+    pub async fn delete(&self, path: &Path) -> Result<()> {
+        match self.client.delete(path).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Deletes unfinished uploads too. Returns how many objects there were.

@@ -235,7 +235,7 @@ impl CheckedCommand {
             needs_bash,
             env,
         };
-        Ok(Permit::new(receipt, run))
+        Ok(Permit::new(receipt.changing_files(), run))
     }
 }
 

@@ -38,6 +38,8 @@ pub trait FileAction: Addressed + prost::Message + Clone + Sync + 'static {
     const MOVES: bool = false;
     /// False if it may change files other than those that `touches` names.
     const NAMES_ALL_CHANGES: bool = true;
+    /// Marks are saved with the files.
+    const CHANGES_MARKS: bool = false;
 
     /// The request itself or, for an upload, a stream of them.
     type Sent;
@@ -105,6 +107,8 @@ impl Call {
         };
         let (receipt, _) = self.decide(action).await?;
         let receipt = if Q::MOVES { receipt.for_move() } else { receipt };
+        let changes_files = !changed.is_empty() || Q::CHANGES_MARKS;
+        let receipt = if changes_files { receipt.for_file_change() } else { receipt };
         Ok((Permit::new(receipt, request), changed))
     }
 }

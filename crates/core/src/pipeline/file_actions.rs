@@ -99,6 +99,7 @@ impl FileAction for v1::GrepRequest {
 
 impl FileAction for v1::MarkRequest {
     const NAME: &str = "mark";
+    const CHANGES_MARKS: bool = true;
     type Sent = Self;
     type Reply = v1::MarkResponse;
 

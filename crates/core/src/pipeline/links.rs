@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use parking_lot::Mutex;
 use prost::Message;
 use thimble_model::text::{clip, visible};
@@ -14,8 +14,8 @@ use thimble_policy::{Policies, Policy};
 use thimble_proto::{
     Reason, Result,
     internal::{
-        ArchiveRequest, Chunk, Context, Empty, FreezeRequest, FreezeResponse, RestoreRequest,
-        daemon_service_client::DaemonServiceClient,
+        ArchiveRequest, Chunk, Context, Empty, FreezeRequest, FreezeResponse, RestoreRequest, TransferReply,
+        TransferRequest, daemon_service_client::DaemonServiceClient,
     },
     pod::CONTEXT_HEADER,
     v1::file_service_client::FileServiceClient,
@@ -87,6 +87,17 @@ impl ArchiveLink {
 
     pub async fn freeze(&self, request: FreezeRequest) -> Result<FreezeResponse, String> {
         Ok(self.0.clone().processes().freeze(request).await.map_err(safe_text)?.into_inner())
+    }
+
+    /// `None` if the daemon is older than this call.
+    pub async fn transfer(
+        &self,
+        requests: ReceiverStream<TransferRequest>,
+    ) -> Result<Option<BoxStream<'static, Result<TransferReply, String>>>, String> {
+        match self.0.clone().processes().transfer(requests).await {
+            Err(status) if status.code() == tonic::Code::Unimplemented => Ok(None),
+            replies => Ok(Some(replies.map_err(safe_text)?.into_inner().map_err(safe_text).boxed())),
+        }
     }
 
     pub async fn archive(

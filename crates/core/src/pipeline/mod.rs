@@ -38,6 +38,7 @@ use crate::{
     brakes::{Brakes, Incident, Used},
     buffers::Buffers,
     catalog::Catalog,
+    checkpoints::Checkpoints,
     sealing::Sealer,
 };
 
@@ -51,6 +52,7 @@ pub(crate) use self::{
     command::{absolute, output_cap, process_of},
     file::MAX_RECORDED_PATHS,
     links::{ArchiveLink, Links},
+    permit::Archiving,
     processes::ControlVia,
 };
 
@@ -62,6 +64,7 @@ pub struct Pipeline {
     pub(crate) brakes: Arc<Brakes>,
     pub(crate) buffers: Arc<Buffers>,
     pub(crate) links: PrivateLinks,
+    pub(crate) checkpoints: Arc<Checkpoints>,
     pub(crate) spool: Arc<Spool>,
     pub(crate) sealer: Arc<Sealer>,
     /// Cancelled once the gateway takes no new call.
@@ -162,7 +165,7 @@ impl Call {
         &self.member
     }
 
-    pub(crate) fn session(&self) -> &SandboxSession {
+    pub(crate) fn session(&self) -> &Arc<SandboxSession> {
         &self.session
     }
 

@@ -6,6 +6,7 @@ use thimble_audit::Record;
 use thimble_proto::Result;
 
 use super::{ArchiveLink, Call, Receipt};
+use crate::archives::Sandbox;
 
 /// A request that has been limited, decided and recorded. Sending it uses the permit up.
 ///
@@ -81,12 +82,13 @@ pub struct Archiving;
 impl Call {
     pub(crate) async fn permit_archiving(self, record: Record) -> Result<Permit<Archiving>> {
         self.member.check_not_sub_agent()?;
-        Ok(Permit::new(self.admit_unjudged(Some(record)).await?, Archiving))
+        Ok(Permit::new(self.admit_unjudged(Some(record)).await?.changing_files(), Archiving))
     }
 }
 
 impl Permit<Archiving> {
-    pub(crate) async fn connect(self) -> Result<ArchiveLink> {
-        self.receipt.connect().await.map(ArchiveLink)
+    pub(crate) async fn connect(self) -> Result<Sandbox> {
+        let daemon = ArchiveLink(self.receipt.connect().await?);
+        Ok(Sandbox::new(self.receipt.call.session.clone(), &self.receipt.pod(), daemon))
     }
 }

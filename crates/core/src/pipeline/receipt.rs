@@ -70,6 +70,8 @@ pub struct Receipt {
     pod: Mutex<Arc<SandboxPod>>,
     /// When the policy judged it, until the daemon has taken it.
     judged_at: Mutex<Option<Instant>>,
+    /// A checkpoint follows its end.
+    may_change_files: bool,
     _slots: Vec<Slot>,
 }
 
@@ -81,7 +83,15 @@ impl Receipt {
             policy_version: call.policies.version(),
             ..Context::default()
         };
-        Self { call, record, context, pod: Mutex::new(pod), judged_at: Mutex::new(None), _slots: slots }
+        Self {
+            call,
+            record,
+            context,
+            pod: Mutex::new(pod),
+            judged_at: Mutex::new(None),
+            may_change_files: false,
+            _slots: slots,
+        }
     }
 
     /// For work that rests on this decision.
@@ -112,6 +122,19 @@ impl Receipt {
         Err(Reason::SessionNotReady.because(
             "Nothing was done: the policy or a grant changed while the call waited for the sandbox. Call again.",
         ))
+    }
+
+    /// For a command, a restore or an undo.
+    pub(super) fn changing_files(mut self) -> Self {
+        self.may_change_files = true;
+        self
+    }
+
+    /// For a file call that changes files. The daemon lists it in the session's history by its record.
+    pub(super) fn for_file_change(mut self) -> Self {
+        self.context.call.clone_from(&self.record.call);
+        self.context.description = thimble_model::text::clip(&self.record.command, 1024);
+        self.changing_files()
     }
 
     pub(super) fn for_move(mut self) -> Self {
@@ -282,6 +305,14 @@ impl Receipt {
         self.call.pipeline.spool.note(record);
         if is_denial {
             self.call.note_incident(Incident::Denial);
+        }
+    }
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        if self.may_change_files {
+            self.call.pipeline.checkpoints.note_work(self.call.session.id());
         }
     }
 }

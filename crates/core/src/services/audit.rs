@@ -16,14 +16,20 @@ use super::wire_time;
 use crate::{
     auth::{Admission, Caller, Member},
     brakes::{Brakes, Slot},
+    catalog::Catalog,
+    checkpoints::Checkpoints,
     fields::{invalid, parse_thread},
     shipping::Shipper,
 };
+
+const MAX_FLUSH: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Audit {
     pub(crate) admission: Arc<Admission>,
     pub(crate) brakes: Arc<Brakes>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) checkpoints: Arc<Checkpoints>,
     pub(crate) trail: Trail,
     pub(crate) shipper: Shipper,
 }
@@ -83,6 +89,12 @@ impl Audit {
     pub async fn get_report(&self, caller: Caller, request: v1::SessionRef) -> Result<v1::Report> {
         let (member, _slot) = self.auditor(caller, &request.tenant).await?;
         let thread = parse_thread(&request.thread)?;
+        // So that the report has what the last commands changed.
+        if let Ok(session) = self.catalog.find_live_session(&member, &thread)
+            && self.checkpoints.await_pending(session.id()).await
+        {
+            self.shipper.flush(MAX_FLUSH).await;
+        }
         let query = Query { tenant: member.tenant.to_string(), thread: Some(thread.to_string()), ..Query::default() };
         let mut report = Report::new(&thread);
         let mut is_empty = true;
@@ -102,7 +114,7 @@ impl Audit {
     async fn auditor(&self, caller: Caller, tenant: &str) -> Result<(Member, Slot)> {
         let member = self.admission.admit(caller, tenant, &[Role::Auditor])?;
         let slot = self.brakes.occupy_watch(&member)?;
-        self.shipper.flush(Duration::from_secs(3)).await;
+        self.shipper.flush(MAX_FLUSH).await;
         Ok((member, slot))
     }
 }

@@ -4,6 +4,7 @@ mod approvals;
 mod audit;
 mod commands;
 mod files;
+mod history;
 mod open;
 mod running;
 mod sessions;
@@ -21,6 +22,7 @@ pub use self::{
     audit::Audit,
     commands::Commands,
     files::{FileOutcome, Files},
+    history::History,
     sessions::Sessions,
     snapshots::Snapshots,
     storage::Storage,

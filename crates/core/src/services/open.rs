@@ -93,7 +93,7 @@ impl Sessions {
         }
         self.catalog.check_room(&session)?;
         if let Some(id) = &session.spec.snapshot {
-            self.archives.snapshot_manifest(&member.tenant, id).await?;
+            self.archives.readable_snapshot(&member.tenant, id).await?;
         }
         if let Some(ended) = cluster.sessions.get(&key).filter(|old| !cluster.is_live(old)) {
             cluster.sessions.delete(&key, ended.id(), None).await?;

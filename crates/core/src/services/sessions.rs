@@ -30,6 +30,7 @@ use crate::{
     archives::Archives,
     auth::{Admission, Authenticator, Caller, Member},
     catalog::Catalog,
+    checkpoints::Checkpoints,
     fields::{at_most, invalid, parse, parse_all, parse_given},
     pipeline::Pipeline,
     proxies::Proxies,
@@ -48,6 +49,7 @@ pub struct Sessions {
     pub(crate) spool: Arc<Spool>,
     pub(crate) proxies: Arc<Proxies>,
     pub(crate) archives: Arc<Archives>,
+    pub(crate) checkpoints: Arc<Checkpoints>,
 }
 
 impl Sessions {
@@ -122,6 +124,8 @@ impl Sessions {
     pub async fn close_session(&self, caller: Caller, request: v1::SessionRef) -> Result<v1::CloseSessionResponse> {
         let member = self.admission.admit_backend(caller, &request.tenant)?;
         let session = self.catalog.find_session(&member, &request.thread)?;
+        // So that the audit trail has what the last commands changed.
+        self.checkpoints.await_pending(session.id()).await;
         self.spool.note(member.attribute(Record::lifecycle(&session, "closing", "")));
         self.cluster.sessions.delete(&Key::of(&session.metadata), session.id(), None).await?;
         Ok(v1::CloseSessionResponse {})

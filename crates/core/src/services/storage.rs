@@ -2,18 +2,21 @@
 
 use std::{sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use thimble_audit::Record;
 use thimble_model::resources::SandboxSession;
 use thimble_proto::{
     Reason, Result,
-    internal::{AdoptRequest, RecordRequest, SaveRequest, SaveResponse, SessionUid},
+    internal::{AdoptRequest, InheritResponse, RecordRequest, SaveRequest, SaveResponse, SessionUid},
 };
 use thimble_runtime::cluster::{Cluster, SandboxPod};
-use thimble_store::{trail::Spool, unavailable};
+use thimble_store::trail::Spool;
 use tokio::time::timeout;
 
+use super::wire_time;
 use crate::{
-    archives::{self, Archives},
+    archives::{self, Archives, Occasion, Sandbox, SaveOutcome, history::Pruning},
+    catalog::CATCH_UP,
     fields::invalid,
     pipeline::Links,
 };
@@ -61,19 +64,30 @@ impl Storage {
             reply.saved = frozen.frozen;
             reply.stopped_processes = frozen.stopped_processes;
         }
-        if reply.saved && !claim.durable {
-            reply.archive = archives::new_id();
-            let path = archives::of_session(&claim.tenant, session.id()).join(reply.archive.as_str());
-            // A pod that stays keeps what cannot be saved. From one that is going, most is better than nothing.
-            let must_be_whole = request.freeze.is_some() && !pod.is_terminating_or_ended();
-            let manifest =
-                self.archives.save_archive(&daemon, claim, &path, (&session.spec.thread, ""), must_be_whole).await?;
-            reply.left_out = manifest.left_out.join(", ");
-            // If the session ended during the save, its archives were deleted before this one was there.
-            if self.cluster.session(session.id()).is_none_or(|now| !self.cluster.is_live(&now)) {
-                self.archives.store.delete_all(&path).await.map_err(unavailable)?;
-            }
+        if !reply.saved {
+            return Ok(reply);
         }
+        let sandbox = Sandbox::new(session, &pod, daemon);
+        let must_be_whole = request.freeze.is_some() && !pod.is_terminating_or_ended() && !claim.durable;
+        let occasion = if request.freeze.is_some() { Occasion::Last { must_be_whole } } else { Occasion::Routine };
+        let outcome = self.archives.save(&sandbox, occasion).await;
+        let archive = match outcome {
+            // The files are safe on their volume, and only their history has a gap.
+            _ if claim.durable => None,
+            Ok(SaveOutcome::Current(archive)) => archive,
+            Ok(SaveOutcome::Busy | SaveOutcome::Unsupported) => {
+                let folder =
+                    archives::of_session(&claim.tenant, &claim.session_uid).join(archives::new_id(Timestamp::now()));
+                Some(self.archives.save_tars(&sandbox, &folder, "", must_be_whole).await?)
+            }
+            Err(refusal) => return Err(refusal),
+        };
+        if let Some(archive) = archive {
+            archive.id().clone_into(&mut reply.archive);
+            reply.left_out = archive.manifest.left_out.join(", ");
+        }
+        // The janitor tries again.
+        let _ = self.archives.prune(&sandbox.session, Pruning::ByAge).await;
         Ok(reply)
     }
 
@@ -81,6 +95,20 @@ impl Storage {
         let (_, pod) = self.session_and_pod(&request.uid).await?;
         self.links.for_archives(&pod).await?;
         Ok(())
+    }
+
+    pub async fn inherit(&self, request: SessionUid) -> Result<InheritResponse> {
+        let session =
+            timeout(CATCH_UP, self.cluster.changes_to(&request.uid).until(|| self.cluster.session(&request.uid))).await;
+        let session =
+            session.map_err(|_| Reason::SessionNotReady.because("The gateway has not seen the session yet."))?;
+        let Some(latest) = self.archives.inherit(&session).await? else { return Ok(InheritResponse::default()) };
+        Ok(InheritResponse {
+            archive: latest.id().to_owned(),
+            saved_at: Some(wire_time(latest.manifest.created_at)),
+            left_out: latest.manifest.left_out.join(", "),
+            image: latest.manifest.image,
+        })
     }
 
     /// Our caches may be a moment behind the operator's.

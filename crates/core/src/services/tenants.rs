@@ -15,6 +15,7 @@ use thimble_store::{
 use tokio::time::{sleep, timeout};
 
 use crate::{
+    archives::Archives,
     auth::{Admission, Caller},
     shipping::Shipper,
 };
@@ -33,7 +34,7 @@ pub struct Tenants {
     pub(crate) spool: Arc<Spool>,
     pub(crate) trail: Trail,
     pub(crate) shipper: Shipper,
-    pub(crate) store: Store,
+    pub(crate) archives: Arc<Archives>,
 }
 
 impl Tenants {
@@ -70,7 +71,8 @@ impl Tenants {
         if !self.shipper.flush(Duration::from_secs(30)).await {
             return Err(Reason::StorageUnavailable.because("Records are still on their way to the store. Try again."));
         }
-        let objects = self.store.delete_all(&Store::path(tenant, &[])).await.map_err(unavailable)?;
+        let packs = self.archives.chunks(tenant).delete_packs().await?;
+        let objects = packs + self.archives.store.delete_all(&Store::path(tenant, &[])).await.map_err(unavailable)?;
         Ok(v1::PurgeTenantResponse { sessions, objects })
     }
 

@@ -24,6 +24,7 @@ use super::{
 use crate::{
     activity::Work,
     fault::blocking,
+    journal::CallKind,
     process::{Pipe, Process},
     sandbox::Call,
     sys::Spawn,
@@ -36,12 +37,13 @@ pub struct Started {
     pub replayed: bool,
 }
 
-pub async fn start(call: Call, request: RunRequest) -> Result<Started> {
+pub async fn start(call: Call, request: RunRequest, kind: CallKind) -> Result<Started> {
     let sandbox = call.sandbox.clone();
     if let Some(process) = sandbox.processes.find_by_request_id(&request)? {
         return Ok(Started { process, replayed: true });
     }
     let work_guard = sandbox.activity.begin(Work::Writing)?;
+    let journal_guard = sandbox.journal.begin(kind, &request.process_id, &request.display);
     let observation = if request.report_changes {
         let observer = sandbox.clone();
         let observation = blocking(move || observer.files.observe().map_err(Into::into)).await?;
@@ -79,6 +81,7 @@ pub async fn start(call: Call, request: RunRequest) -> Result<Started> {
         oom_kills_before,
         started_at,
         work_guard,
+        journal_guard,
     };
     supervisor.begin(request, child.map_err(|error| StartFailure { name, error }));
     Ok(Started { process, replayed: false })

@@ -12,6 +12,7 @@ use tokio::{
 use crate::{
     activity::WorkGuard,
     fault::blocking,
+    journal::JournalGuard,
     process::{Pipe, Process, STDERR, STDOUT, StopCause, tree},
     sandbox::Call,
     sys::Exit,
@@ -51,6 +52,7 @@ pub struct Supervisor {
     /// Taken before the spawn, since the child may run for a while before the daemon does again.
     pub started_at: Instant,
     pub work_guard: WorkGuard,
+    pub journal_guard: JournalGuard,
 }
 
 impl Supervisor {
@@ -184,7 +186,7 @@ impl Supervisor {
     }
 
     async fn finish(self, mut result: ExecResponse) {
-        let Self { call, process, observation, work_guard, .. } = self;
+        let Self { call, process, observation, work_guard, journal_guard, .. } = self;
         let sandbox = call.sandbox.clone();
         if let Some(observation) = observation {
             let list_changes = move || Ok(call.sandbox.files.changes(&call, observation, MAX_DIFF)?);
@@ -195,6 +197,7 @@ impl Supervisor {
         }
         process.set_result(result);
         sandbox.processes.finish(&process);
+        drop(journal_guard);
         drop(work_guard);
         process.set_terminal(None);
         process.close_stdin().await;

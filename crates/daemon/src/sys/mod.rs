@@ -35,3 +35,12 @@ pub fn keep_transfer_buffers() {
         libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
     }
 }
+
+/// Hands freed memory back to the kernel. Each thread's heap would keep some, which counts against the session.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

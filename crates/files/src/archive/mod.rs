@@ -1,8 +1,8 @@
 //! Whole directories as tar, for the daemon and for the client's own machine.
 
-mod pack;
-mod permissions;
-mod read_limit;
+pub(crate) mod pack;
+pub(crate) mod permissions;
+pub(crate) mod read_limit;
 mod secrets;
 mod unpack;
 

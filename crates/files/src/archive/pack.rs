@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
     io::{self, BufWriter, Read, Write},
     mem::ManuallyDrop,
     path::{Path, PathBuf},
@@ -13,7 +12,7 @@ use thimble_proto::v1::Transfer;
 
 use super::{
     Outcome, PackOptions, Packed,
-    permissions::{EnteredDirectories, ReadAccess},
+    permissions::{EnteredDirectories, ReadAccess, open_overriding_mode},
     secrets::is_secret,
 };
 use crate::{
@@ -85,14 +84,18 @@ fn convert_error(path: &Path, error: io::Error) -> Error {
     }
 }
 
-fn header(kind: EntryType, meta: &Meta, size: u64) -> Header {
+fn header_of(kind: EntryType, meta: &Meta, size: u64) -> Header {
+    header(kind, meta.mode, meta.stamp.modified_nanos, size)
+}
+
+pub(crate) fn header(kind: EntryType, mode: u32, modified_nanos: i64, size: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_size(size);
-    header.set_mode(meta.mode & 0o777);
+    header.set_mode(mode & 0o777);
     header.set_uid(0);
     header.set_gid(0);
-    header.set_mtime((meta.stamp.modified_nanos / 1_000_000_000).try_into().unwrap_or_default());
+    header.set_mtime((modified_nanos / 1_000_000_000).try_into().unwrap_or_default());
     header
 }
 
@@ -103,14 +106,19 @@ fn add_file(
     first_names: &mut HashMap<Identity, PathBuf>,
     options: PackOptions,
 ) -> io::Result<Outcome> {
-    let Ok((file, meta)) = open(entry, options) else { return Ok(Outcome::Skipped) };
+    let opened = if options.override_modes {
+        open_overriding_mode(&entry.dir, &entry.name)
+    } else {
+        entry.dir.open_file(&entry.name)
+    };
+    let Ok((file, meta)) = opened else { return Ok(Outcome::Skipped) };
     if meta.size() > limits::TRANSFER_BYTES {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     if meta.has_hard_links
         && let Some(first) = first_names.get(&meta.identity)
     {
-        builder.append_link(&mut header(EntryType::Link, &meta, 0), &entry.relative, first)?;
+        builder.append_link(&mut header_of(EntryType::Link, &meta, 0), &entry.relative, first)?;
         return Ok(Outcome::Transferred { bytes: 0 });
     }
     let mut rest = file.take(meta.size());
@@ -121,7 +129,7 @@ fn add_file(
     if options.skip_secrets && is_secret(&entry.relative, head) {
         return Ok(Outcome::Secret);
     }
-    let mut header = header(EntryType::Regular, &meta, meta.size());
+    let mut header = header_of(EntryType::Regular, &meta, meta.size());
     builder.append_data(&mut header, &entry.relative, head.as_slice().chain(&mut rest))?;
     // The file shrank while it was read, so the entry is shorter than its header says.
     if rest.limit() > 0 {
@@ -133,18 +141,6 @@ fn add_file(
     Ok(Outcome::Transferred { bytes: meta.size() })
 }
 
-fn open(entry: &Entry, options: PackOptions) -> io::Result<(File, Meta)> {
-    match entry.dir.open_file(&entry.name) {
-        Err(error) if options.override_modes && error.kind() == io::ErrorKind::PermissionDenied => {
-            let before = entry.dir.stat(&entry.name)?;
-            let access = ReadAccess::grant(&entry.dir, &entry.name, &before).ok_or(error)?;
-            let (file, meta) = entry.dir.open_file(&entry.name)?;
-            Ok((file, Meta { mode: access.real_mode, ..meta }))
-        }
-        opened => opened,
-    }
-}
-
 fn add_without_content(
     builder: &mut Builder<impl Write>,
     entry: &Entry,
@@ -153,13 +149,13 @@ fn add_without_content(
 ) -> io::Result<Outcome> {
     let Ok(meta) = entry.dir.stat(&entry.name) else { return Ok(Outcome::Skipped) };
     if entry.kind == Kind::Directory {
-        builder.append_data(&mut header(EntryType::Directory, &meta, 0), &entry.relative, io::empty())?;
+        builder.append_data(&mut header_of(EntryType::Directory, &meta, 0), &entry.relative, io::empty())?;
         if options.override_modes {
             entered.enter(&entry.relative, ReadAccess::grant(&entry.dir, &entry.name, &meta));
         }
         return Ok(Outcome::Directory);
     }
     let Ok(target) = entry.dir.read_link(&entry.name) else { return Ok(Outcome::Skipped) };
-    builder.append_link(&mut header(EntryType::Symlink, &meta, 0), &entry.relative, target)?;
+    builder.append_link(&mut header_of(EntryType::Symlink, &meta, 0), &entry.relative, target)?;
     Ok(Outcome::Transferred { bytes: 0 })
 }

@@ -2,6 +2,8 @@
 
 use std::{
     ffi::{OsStr, OsString},
+    fs::File,
+    io,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -9,7 +11,7 @@ use std::{
 use crate::confine::{Dir, Kind, Meta};
 
 /// A file or directory that its owner may read until this is dropped.
-pub(super) struct ReadAccess {
+pub(crate) struct ReadAccess {
     parent: Arc<Dir>,
     name: OsString,
     pub real_mode: u32,
@@ -43,26 +45,41 @@ impl Drop for ReadAccess {
     }
 }
 
-/// The directories around a walk's current entry whose modes had to be widened, outermost first.
-#[derive(Default)]
-pub(super) struct EnteredDirectories(Vec<(PathBuf, ReadAccess)>);
+/// Opens a file for reading, whatever its mode. The mode that is returned is its real one.
+pub(crate) fn open_overriding_mode(dir: &Arc<Dir>, name: &OsStr) -> io::Result<(File, Meta)> {
+    match dir.open_file(name) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            let before = dir.stat(name)?;
+            let access = ReadAccess::grant(dir, name, &before).ok_or(error)?;
+            let (file, meta) = dir.open_file(name)?;
+            Ok((file, Meta { mode: access.real_mode, ..meta }))
+        }
+        opened => opened,
+    }
+}
+
+/// The directories around a walk's current entry whose modes had to be widened. A clone keeps them so.
+#[derive(Clone, Default)]
+pub(crate) struct EnteredDirectories(Option<Arc<Entered>>);
+
+/// Its fields are dropped in this order, since a directory can be reached only while its parent is open.
+struct Entered {
+    relative: PathBuf,
+    _access: ReadAccess,
+    outer: EnteredDirectories,
+}
 
 impl EnteredDirectories {
     pub fn enter(&mut self, relative: &Path, access: Option<ReadAccess>) {
         if let Some(access) = access {
-            self.0.push((relative.to_owned(), access));
+            self.0 = Some(Arc::new(Entered { relative: relative.to_owned(), _access: access, outer: self.clone() }));
         }
     }
 
     /// Restores the modes of the directories that the walk has left, now that it is at `relative`.
     pub fn move_to(&mut self, relative: &Path) {
-        while self.0.pop_if(|(directory, _)| !relative.starts_with(directory)).is_some() {}
-    }
-}
-
-impl Drop for EnteredDirectories {
-    /// Innermost first, since a directory can be reached only while its parent is open.
-    fn drop(&mut self) {
-        while self.0.pop().is_some() {}
+        while let Some(left) = self.0.take_if(|innermost| !relative.starts_with(&innermost.relative)) {
+            *self = left.outer.clone();
+        }
     }
 }

@@ -10,7 +10,7 @@ use crate::{Error, path::show};
 
 /// The parser holds long names and extended headers in memory whatever their size, so it is given only so many bytes.
 #[derive(Default)]
-pub(super) struct ReadLimit {
+pub(crate) struct ReadLimit {
     allowance: Cell<u64>,
     pub reached_eof: Cell<bool>,
     stream_failed: Cell<bool>,
@@ -39,7 +39,7 @@ impl ReadLimit {
     }
 }
 
-pub(super) struct LimitedReader<'a, R> {
+pub(crate) struct LimitedReader<'a, R> {
     pub inner: R,
     pub read_limit: &'a ReadLimit,
 }

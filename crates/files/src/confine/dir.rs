@@ -16,7 +16,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, FileType, Mode, OFlags, RenameFlags},
+    fs::{AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps, UTIME_OMIT},
     io::Errno,
 };
 
@@ -229,6 +229,11 @@ impl Dir {
         }
     }
 
+    /// Of a link, this sets the link's own time.
+    pub fn set_modified(&self, name: &OsStr, nanos: i64) -> io::Result<()> {
+        Ok(rustix::fs::utimensat(&self.fd, name, &modified_at(nanos), AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
     pub fn remove(&self, name: &OsStr, kind: Kind) -> io::Result<()> {
         let flags = if kind == Kind::Directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         Ok(rustix::fs::unlinkat(&self.fd, name, flags)?)
@@ -244,5 +249,19 @@ impl Dir {
             }
         }
         Ok(rustix::fs::renameat(&self.fd, name, &to.fd, new_name)?)
+    }
+}
+
+pub(crate) fn set_modified(file: &File, nanos: i64) -> io::Result<()> {
+    Ok(rustix::fs::futimens(file, &modified_at(nanos))?)
+}
+
+fn modified_at(nanos: i64) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        last_modification: Timespec {
+            tv_sec: nanos.div_euclid(1_000_000_000),
+            tv_nsec: nanos.rem_euclid(1_000_000_000),
+        },
     }
 }

@@ -1,6 +1,10 @@
 //! What `stat` says about a file, in types that are the same on every platform.
 
-use std::{io, os::fd::AsFd};
+use std::{
+    io,
+    os::fd::AsFd,
+    time::{Duration, SystemTime},
+};
 
 use rustix::fs::{FileType, Stat};
 
@@ -41,6 +45,21 @@ pub(crate) struct Stamp {
     pub changed_nanos: i64,
 }
 
+impl Stamp {
+    pub fn changed_at(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.changed_nanos.try_into().unwrap_or_default())
+    }
+
+    /// File times come from a clock that moves in ticks, so a second write within one tick leaves the stamp as it was.
+    /// A stamp can be trusted only if its tick had passed before the file was read.
+    pub fn is_reliable(&self, read_at: SystemTime) -> bool {
+        // A time with no fraction suggests a file system that keeps only seconds.
+        let whole_seconds = self.changed_nanos % 1_000_000_000 == 0;
+        let longest_tick = if whole_seconds { Duration::from_secs(2) } else { Duration::from_millis(50) };
+        self.changed_at() + longest_tick < read_at
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Meta {
     pub kind: Kind,
@@ -78,5 +97,20 @@ impl From<Stat> for Meta {
                 changed_nanos: nanos(stat.st_ctime as i64, stat.st_ctime_nsec as i64),
             },
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stamp_is_trusted_only_after_its_tick_has_passed() {
+        let stamp_is_reliable = |changed_millis: i64, read_millis| {
+            let stamp = Stamp { inode: 1, size: 1, modified_nanos: 0, changed_nanos: changed_millis * 1_000_000 };
+            stamp.is_reliable(SystemTime::UNIX_EPOCH + Duration::from_millis(read_millis))
+        };
+        let cases = [(5001, 5010), (5001, 5100), (5000, 6000), (5000, 7100), (9001, 5000)];
+        assert_eq!(cases.map(|(changed, read)| stamp_is_reliable(changed, read)), [false, true, false, true, false]);
     }
 }

@@ -13,9 +13,9 @@ mod sys;
 mod walk;
 
 pub(crate) use self::{
-    dir::{ConfineError, Dir},
+    dir::{ConfineError, Dir, set_modified},
     meta::{Identity, Kind, Meta, Stamp},
     scope::{FinalLink, ResolvedPath, Scope},
-    staged::{FileMode, IfExists, StagedFile, TempEntry},
+    staged::{FileMode, IfExists, StagedFile, TempEntry, is_all_zeros},
     walk::{Entry, Walk},
 };

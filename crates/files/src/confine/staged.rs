@@ -103,10 +103,7 @@ impl<'a> StagedFile<'a> {
 
     /// Leaves a hole if the content is all zeros.
     pub fn write_sparse(&mut self, content: &[u8]) -> io::Result<()> {
-        // Comparing a page at a time is faster than a byte at a time.
-        const ZERO_PAGE: &[u8] = &[0; 4096];
-        let is_all_zeros = content.chunks(ZERO_PAGE.len()).all(|page| page == &ZERO_PAGE[..page.len()]);
-        if !is_all_zeros {
+        if !is_all_zeros(content) {
             return self.write(content);
         }
         let end = self.file.stream_position()? + content.len() as u64;
@@ -127,4 +124,10 @@ impl<'a> StagedFile<'a> {
         };
         temporary.persist(dir, name, if_exists)
     }
+}
+
+pub(crate) fn is_all_zeros(content: &[u8]) -> bool {
+    // Comparing a page at a time is faster than a byte at a time.
+    const ZERO_PAGE: &[u8] = &[0; 4096];
+    content.chunks(ZERO_PAGE.len()).all(|page| page == &ZERO_PAGE[..page.len()])
 }

@@ -1,12 +1,6 @@
 //! Taking a snapshot, reading only the files that may have changed.
 
-use std::{
-    ffi::OsStr,
-    io::Read,
-    path::Path,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{ffi::OsStr, io::Read, path::Path, sync::Arc, time::SystemTime};
 
 use super::{
     snapshot::{Content, Record, Snapshot},
@@ -14,7 +8,7 @@ use super::{
 };
 use crate::{
     Error, Operation, Result,
-    confine::{Dir, FinalLink, Kind, Meta, Scope, Stamp, Walk},
+    confine::{Dir, FinalLink, Kind, Meta, Scope, Walk},
     limits,
     patch::{BlobId, git_mode},
     path,
@@ -85,7 +79,7 @@ impl<'a> Scanner<'a> {
             _ if meta.mode & 0o100 == 0 => git_mode::FILE,
             _ => git_mode::EXECUTABLE,
         };
-        let stamp_is_reliable = content.is_some() && is_stamp_reliable(&meta.stamp, now);
+        let stamp_is_reliable = content.is_some() && meta.stamp.is_reliable(now);
         self.records.push(Record { name: key.into(), mode, stamp: meta.stamp, stamp_is_reliable, content });
         Ok(())
     }
@@ -123,30 +117,5 @@ impl<'a> Scanner<'a> {
             self.store.try_insert(sha256, content, self.usage);
         }
         Content { sha256, id: BlobId::of(content), size: content.len() as u64, is_text }
-    }
-}
-
-/// File times come from a clock that moves in ticks, so a second write within one tick leaves the stamp as it was. A
-/// stamp can be trusted only if its tick had passed before the file was read.
-fn is_stamp_reliable(stamp: &Stamp, read_at: SystemTime) -> bool {
-    // A time with no fraction suggests a file system that keeps only seconds.
-    let whole_seconds = stamp.changed_nanos % 1_000_000_000 == 0;
-    let longest_tick = if whole_seconds { Duration::from_secs(2) } else { Duration::from_millis(50) };
-    let changed = Duration::from_nanos(stamp.changed_nanos.try_into().unwrap_or_default());
-    SystemTime::UNIX_EPOCH + changed + longest_tick < read_at
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_stamp_is_trusted_only_after_its_tick_has_passed() {
-        let stamp_is_reliable = |changed_millis: i64, read_millis| {
-            let stamp = Stamp { inode: 1, size: 1, modified_nanos: 0, changed_nanos: changed_millis * 1_000_000 };
-            is_stamp_reliable(&stamp, SystemTime::UNIX_EPOCH + Duration::from_millis(read_millis))
-        };
-        let cases = [(5001, 5010), (5001, 5100), (5000, 6000), (5000, 7100), (9001, 5000)];
-        assert_eq!(cases.map(|(changed, read)| stamp_is_reliable(changed, read)), [false, true, false, true, false]);
     }
 }

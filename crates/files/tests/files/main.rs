@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::default_trait_access)]
 
 mod archive;
+mod chunked;
 mod confinement;
 mod content;
 mod evidence;

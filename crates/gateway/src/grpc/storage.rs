@@ -3,7 +3,7 @@
 use thimble_core::services::Storage;
 use thimble_proto::{
     internal::{
-        AdoptRequest, Empty, RecordRequest, SaveRequest, SaveResponse, SessionUid,
+        AdoptRequest, Empty, InheritResponse, RecordRequest, SaveRequest, SaveResponse, SessionUid,
         storage_service_server::StorageService,
     },
     transport::Part,
@@ -30,6 +30,11 @@ impl StorageService for Grpc<Storage> {
     async fn save(&self, request: Request<SaveRequest>) -> Result<Response<SaveResponse>> {
         require(&request, Part::Operator)?;
         Ok(Response::new(self.0.save(request.into_inner()).await?))
+    }
+
+    async fn inherit(&self, request: Request<SessionUid>) -> Result<Response<InheritResponse>> {
+        require(&request, Part::Operator)?;
+        Ok(Response::new(self.0.inherit(request.into_inner()).await?))
     }
 
     async fn prepare(&self, request: Request<SessionUid>) -> Result<Response<Empty>> {

@@ -106,12 +106,16 @@ pub struct SandboxSessionStatus {
     pub notices: Option<Vec<String>>,
     /// Whether its files are on a volume claim. It is settled when the session starts.
     pub durable: Option<bool>,
-    /// Set until its volume claim has been given the files of `spec.snapshot`.
+    /// Set until its volume claim has been given the files of `spec.snapshot`, or of a backup.
     pub filling: Option<bool>,
     /// Set from just before the sandbox is frozen to be saved.
     pub suspending: Option<bool>,
     /// The latest copy of the files.
     pub saved: Option<Saved>,
+    /// Set by a gateway whose checkpoint went otherwise than the condition Saved says, until the operator has tried one.
+    pub checkpoint_due: Option<bool>,
+    /// If it was made again from a backup: the UID that it had there.
+    pub restored_from: Option<String>,
     pub observed_generation: Option<i64>,
     /// Ready; Accepted, which is false while part of the spec is not granted; and Saved, which is false while saving
     /// the files fails.
@@ -156,6 +160,8 @@ impl SandboxSession {
     pub const TOLD: &str = "thimble.dev/told";
     /// How often the tokens of each sub-agent have been revoked.
     pub const REVOCATIONS: &str = "thimble.dev/revocations";
+    /// The UID under which its files are stored. A backup keeps this, whereas the object gets a new UID.
+    pub const STORED_AS: &str = "thimble.dev/stored-as";
 
     /// The name of a session that the gateway creates. It depends only on the tenant and thread, so when two calls
     /// open the same thread at once, the API server lets one of them create it.
@@ -170,6 +176,11 @@ impl SandboxSession {
 
     pub fn id(&self) -> &str {
         self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    /// If it was made again from a backup: the UID under which its files may still be stored.
+    pub fn earlier_uid(&self) -> Option<&str> {
+        self.annotations().get(Self::STORED_AS).map(String::as_str).filter(|uid| *uid != self.id())
     }
 
     pub fn namespace_name(&self) -> &str {

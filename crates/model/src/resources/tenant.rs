@@ -70,7 +70,7 @@ pub struct Quota {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Quantity")]
     pub disk: Option<Quantity>,
-    /// Snapshots, checkpoints and the files of suspended sessions. Volume claims are held to it too, apart from those.
+    /// The stored bytes of snapshots and checkpoints, of which older checkpoints give way. Volume claims are held to it too, apart from those.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Quantity")]
     pub storage: Option<Quantity>,

@@ -113,7 +113,9 @@ impl PodAcquirer {
 
     async fn check_volume(&self, session: &SandboxSession) -> Result<Volume, ApiError> {
         let status = session.state();
-        if status.durable != Some(true) {
+        // A session from a backup has had no volume yet.
+        let is_restored = status.filling.is_some() && status.saved.is_some() && status.restored_from.is_some();
+        if status.durable != Some(true) || is_restored {
             return Ok(Volume::Intact);
         }
         let kubernetes = &self.cluster.kubernetes;

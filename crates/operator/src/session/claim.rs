@@ -55,7 +55,8 @@ fn origin(session: &SandboxSession) -> Option<Origin> {
         return Some(Origin::Snapshot(snapshot.to_owned()));
     }
     let status = session.state();
-    let saved = status.saved.as_ref().filter(|saved| !saved.archive.is_empty() && status.durable != Some(true))?;
+    let is_on_volume = status.durable == Some(true) && status.filling.is_none();
+    let saved = status.saved.as_ref().filter(|saved| !saved.archive.is_empty() && !is_on_volume)?;
     Some(Origin::Archive(saved.archive.clone()))
 }
 

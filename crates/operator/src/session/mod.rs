@@ -1,9 +1,10 @@
 //! Reconciles a SandboxSession: observes it, plans one step, takes that step and writes the status.
 //!
-//! `plan`, `claim` and `schedule` hold the decisions, and do no I/O. `acquire`, `saving`, `egress` and `status` carry
-//! them out, each adding to the `Pass` that holds the state of the reconcile.
+//! `plan`, `claim` and `schedule` hold the decisions, and do no I/O. `acquire`, `saving`, `backup`, `egress` and
+//! `status` carry them out, each adding to the `Pass` that holds the state of the reconcile.
 
 mod acquire;
+mod backup;
 mod claim;
 mod egress;
 mod memory;
@@ -103,11 +104,13 @@ impl SessionReconciler {
             self.ledger.release(pass.session.id());
         }
         pass.observe_pod(pod);
+        let is_waiting_for_files = step == Step::Inherit;
         let problem = match (step, pod) {
             (Step::Expire, _) => {
                 self.expire(pass, pod, expires_at).await?;
                 Some(SandboxSession::expired(expires_at))
             }
+            (Step::Inherit, _) => Some(self.saver.inherit(pass).await),
             (Step::Acquire, _) => match self.acquirer.acquire(pass).await? {
                 // The change to the pod queues another pass, which writes the status. That saves one write.
                 Acquisition::UnderWay => {
@@ -135,7 +138,8 @@ impl SessionReconciler {
             // Only a checkpoint that the status names can be restored, so one made in this pass must be made again.
             pass.with_memory(Memory::forget_checkpoint);
         }
-        result
+        result?;
+        if is_waiting_for_files { Ok(()) } else { backup::note_uid(&self.cluster.sessions, &pass.session).await }
     }
 
     async fn write_egress_and_status(&self, pass: &mut Pass<'_>, problem: Option<&Problem>) -> Result<(), ApiError> {

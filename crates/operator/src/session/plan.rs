@@ -9,6 +9,8 @@ use thimble_runtime::cluster::SandboxPod;
 pub enum Step {
     /// Its TTL has ended.
     Expire,
+    /// It was made again from a backup, and has yet to get its files.
+    Inherit,
     /// It has no pod, and needs one.
     Acquire,
     /// Its pod is usable.
@@ -27,6 +29,9 @@ pub fn plan(session: &SandboxSession, pod: Option<&SandboxPod>, expires_at: Time
         return Step::Expire;
     }
     let Some(pod) = pod else {
+        if awaits_inheritance(session) {
+            return Step::Inherit;
+        }
         return if session.is_suspended() { Step::Wait(suspended()) } else { Step::Acquire };
     };
     let has_final_save = session.has_final_save_of(&pod.uid);
@@ -45,6 +50,10 @@ pub fn plan(session: &SandboxSession, pod: Option<&SandboxPod>, expires_at: Time
     } else {
         Step::Wait(Cause::Starting.because(format!("Pod {} is starting.", pod.name)))
     }
+}
+
+fn awaits_inheritance(session: &SandboxSession) -> bool {
+    session.earlier_uid().is_some_and(|uid| session.state().restored_from.as_deref() != Some(uid))
 }
 
 /// Whether the pod is being deleted while it has unsaved files, and its daemon is still there to save them.
@@ -104,6 +113,20 @@ mod tests {
         ] {
             assert_eq!(plan(&session(spec, &status), pod, Timestamp::MAX, Timestamp::MIN), expected, "{spec} {status}");
         }
+    }
+
+    #[test]
+    fn a_session_from_a_backup_gets_its_files_once_and_before_any_pod() {
+        let step = |stored_as: Option<&str>, status: &str| {
+            let mut session = session("", status);
+            let stored_as = stored_as.unwrap_or(session.id()).to_owned();
+            session.metadata.annotations = Some([(SandboxSession::STORED_AS.to_owned(), stored_as)].into());
+            plan(&session, None, Timestamp::MAX, Timestamp::MIN)
+        };
+        assert_eq!(step(None, ""), Step::Acquire);
+        assert_eq!(step(Some("earlier"), ""), Step::Inherit);
+        assert_eq!(step(Some("earlier"), &saved("Idle", "p")), Step::Inherit);
+        assert_eq!(step(Some("earlier"), "restoredFrom: earlier"), Step::Acquire);
     }
 
     #[test]

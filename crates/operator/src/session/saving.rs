@@ -21,6 +21,7 @@ use tokio::{
 use tonic::transport::Channel;
 
 use super::{
+    backup,
     egress::EgressWriter,
     pass::Pass,
     schedule::{Intervals, Observation, Retry, Schedule},
@@ -82,6 +83,28 @@ impl Saver {
         Cause::Starting.because(format!("Pod {} is being deleted, and its files are moving to another.", pod.name))
     }
 
+    /// Has the gateway give the session the archives of its earlier UID. Returns why the session is not ready.
+    pub(super) async fn inherit(&self, pass: &mut Pass<'_>) -> Problem {
+        let wants_volume = match &pass.entitlements {
+            Ok(entitlements) => entitlements.template.spec.workspace.volume_claim.is_some(),
+            // Its tenant and template may be restored after it.
+            Err(problem) => return problem.clone(),
+        };
+        let mut storage = self.storage.clone();
+        let request = SessionUid { uid: pass.session.id().to_owned() };
+        let _permit = self.saves.acquire().await;
+        match self.transfer(pass, storage.inherit(request)).await {
+            Ok(found) => {
+                backup::inherit(&mut pass.status, &pass.session, found, wants_volume);
+                Cause::Starting.because("It has been restored from a backup.")
+            }
+            Err(message) => {
+                pass.requeue_within(RESTORE_RETRY);
+                Cause::RestoreFailed.because(message)
+            }
+        }
+    }
+
     /// Has the gateway put in the pod the archive or snapshot that its claim names, if any.
     async fn restore(&self, pass: &mut Pass<'_>, pod: &SandboxPod) -> Result<(), Problem> {
         if pod.claim.as_ref().is_some_and(|claim| claim.origin.is_some()) {
@@ -100,7 +123,9 @@ impl Saver {
         let is_requested = pass.session.spec.suspended;
         let is_spec_new = pass.session.state().observed_generation != pass.session.metadata.generation;
         // A new request to suspend is tried at once, even if earlier saves have failed.
-        let skips_backoff = is_requested && is_spec_new;
+        // So is a checkpoint that a gateway asks for.
+        let is_checkpoint_due = pass.status.checkpoint_due.take().is_some();
+        let skips_backoff = is_requested && is_spec_new || is_checkpoint_due;
         if !skips_backoff && let Some(wait) = backoff_left(pass) {
             pass.requeue_within(wait);
             return None;
@@ -108,7 +133,8 @@ impl Saver {
         if is_requested {
             return Some(SaveCause::Request);
         }
-        self.scheduled_save(pass, pod).await
+        let scheduled = self.scheduled_save(pass, pod).await;
+        scheduled.or(is_checkpoint_due.then_some(SaveCause::Checkpoint))
     }
 
     /// The daemon sees the calls of every gateway, so it is asked about activity, and no gateway has to record any.
@@ -128,12 +154,8 @@ impl Saver {
                 self.back_off(pass, "The operator cannot reach the sandbox to save its files.");
                 return None;
             };
-            let observation = Observation {
-                daemon,
-                awaits_approval: self.awaits_approval(pass.session.id()),
-                last_save_failed,
-                is_on_volume: pass.status.durable.is_some(),
-            };
+            let observation =
+                Observation { daemon, awaits_approval: self.awaits_approval(pass.session.id()), last_save_failed };
             due = schedule.advance(intervals, &observation, now);
             if due == Some(SaveCause::Idle) {
                 return due;
@@ -178,7 +200,12 @@ impl Saver {
         let outcome = if result.is_ok() { "ok" } else { "error" };
         metrics::SAVES.with_label_values(&[format!("{cause:?}").as_str(), outcome]).inc();
         match result {
-            Ok(reply) => record_save(pass, pod, cause, started_at, reply),
+            Ok(reply) => {
+                let latest = self.cluster.session(pass.session.id()).and_then(|session| session.state().saved.clone());
+                record_save(pass, pod, cause, started_at, reply, latest.as_ref());
+            }
+            // The files are safe on their volume, and only their history has a gap.
+            Err(_) if cause == SaveCause::Checkpoint && pass.status.durable.is_some() => {}
             Err(message) => {
                 // The pod stays, and must go on working.
                 if freeze.is_some() && self.thaw(pod).await {
@@ -264,7 +291,15 @@ fn backoff_left(pass: &Pass<'_>) -> Option<Duration> {
     (!wait.is_zero()).then_some(wait)
 }
 
-fn record_save(pass: &mut Pass<'_>, pod: &SandboxPod, cause: SaveCause, started_at: Timestamp, reply: SaveResponse) {
+/// `latest` is what the status says by now.
+fn record_save(
+    pass: &mut Pass<'_>,
+    pod: &SandboxPod,
+    cause: SaveCause,
+    started_at: Timestamp,
+    reply: SaveResponse,
+    latest: Option<&Saved>,
+) {
     pass.with_memory(|memory| memory.retry = None);
     pass.status.suspending = None;
     if !reply.saved {
@@ -275,6 +310,10 @@ fn record_save(pass: &mut Pass<'_>, pod: &SandboxPod, cause: SaveCause, started_
     pass.save_problem = left_out
         .as_ref()
         .map(|paths| Cause::SaveIncomplete.because(format!("The last save left out what cannot be read: {paths}.")));
+    let is_news = !reply.archive.is_empty() && latest.is_none_or(|latest| latest.archive < reply.archive);
+    if cause == SaveCause::Checkpoint && !is_news {
+        return;
+    }
     pass.status.saved = Some(Saved {
         archive: reply.archive,
         at: started_at,

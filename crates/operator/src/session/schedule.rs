@@ -36,8 +36,6 @@ pub struct Observation {
     /// Waiting for a person's decision counts as activity.
     pub awaits_approval: bool,
     pub last_save_failed: bool,
-    /// Files on a volume claim need no checkpoints.
-    pub is_on_volume: bool,
 }
 
 /// The timers of one pod.
@@ -92,7 +90,7 @@ impl Schedule {
         let has_changed = !revision.is_empty() && *revision != self.saved_revision;
         self.considered_at = now;
         self.saved_revision.clone_from(revision);
-        (has_changed && !seen.is_on_volume).then_some(SaveCause::Checkpoint)
+        has_changed.then_some(SaveCause::Checkpoint)
     }
 
     pub fn forget_checkpoint(&mut self) {
@@ -133,7 +131,7 @@ mod tests {
             revision: revision.into(),
             ..StatusResponse::default()
         };
-        Observation { daemon, awaits_approval: false, last_save_failed: false, is_on_volume: false }
+        Observation { daemon, awaits_approval: false, last_save_failed: false }
     }
 
     #[test]
@@ -144,11 +142,9 @@ mod tests {
             ("changed, too early", 4, seen(0, "r1"), None),
             ("changed", 5, seen(0, "r1"), Some(Checkpoint)),
             ("untouched", 5, seen(0, ""), None),
-            ("on a volume", 5, Observation { is_on_volume: true, ..seen(0, "r1") }, None),
             ("retried", 1, Observation { last_save_failed: true, ..seen(0, "r1") }, Some(Checkpoint)),
             ("nearly idle", 20, seen(14, ""), None),
             ("idle", 20, seen(15, "r1"), Some(Idle)),
-            ("idle on a volume", 20, Observation { is_on_volume: true, ..seen(15, "r1") }, Some(Idle)),
             ("awaiting approval", 20, Observation { awaits_approval: true, ..seen(20, "") }, None),
             ("idle in the pool before it was claimed", 5, seen(60, ""), None),
             ("left frozen", 0, frozen, Some(Idle)),

@@ -63,9 +63,21 @@ impl StatusWriter {
 
         let permit = self.background_writes.acquire().await;
         // The UID is a precondition, which keeps the status off a new session of the same name.
-        let patch = json!({"metadata": {"uid": session.id()}, "status": pass.status});
+        let mut patch = json!({"metadata": {"uid": session.id()}, "status": pass.status});
+        // Gateways write these too, and may have done so during this pass.
+        let unchanged = [
+            ("saved", pass.status.saved == old.saved),
+            ("checkpointDue", pass.status.checkpoint_due == old.checkpoint_due),
+        ];
+        if let Some(fields) = patch["status"].as_object_mut() {
+            fields.retain(|name, _| !unchanged.contains(&(name.as_str(), true)));
+        }
         match self.sessions.patch_status(&Key::of(&session.metadata), &patch).await {
-            Ok(written) => pass.session = written,
+            Ok(written) => {
+                pass.status.saved.clone_from(&written.state().saved);
+                pass.status.checkpoint_due = written.state().checkpoint_due;
+                pass.session = written;
+            }
             Err(error) if error.is_not_found() || error.is_conflict() => return Ok(()),
             Err(error) => return Err(error),
         }

@@ -28,13 +28,22 @@ pub struct Report {
     approvals: Vec<String>,
     blocked_hosts: BTreeSet<String>,
     files_changed: BTreeSet<String>,
-    /// How many commands, uploads of directories and restores may have changed files that are not listed.
+    /// How many commands, uploads of directories, restores and undos may have changed files that are not listed.
     unrecorded_changes: usize,
     /// How many entries the lists above leave out for lack of room.
     left_out: usize,
     /// The index in `commands` of each call's command, by which a result finds it.
     #[serde(skip)]
     command_of_call: HashMap<String, usize>,
+    /// By pod, the calls that have ended and whose changes that pod's next checkpoint will name.
+    #[serde(skip)]
+    awaiting_checkpoint: HashMap<String, Vec<Unrecorded>>,
+}
+
+enum Unrecorded {
+    /// By its index in `commands`.
+    Command(usize),
+    Other,
 }
 
 #[derive(Serialize)]
@@ -48,7 +57,7 @@ struct Command {
     /// What kind of failure it was.
     failure: Option<String>,
     #[serde(skip)]
-    /// Whether its result named every file that it changed.
+    /// Whether its result or a checkpoint named every file that it changed.
     has_all_changes: bool,
 }
 
@@ -95,7 +104,10 @@ impl Report {
                 let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
                 self.approvals.push(format!("{}: {command}", parts.join(" ")));
             }
-            Kind::Lifecycle if record.event == "restore" => self.unrecorded_changes += 1,
+            Kind::Lifecycle if matches!(&*record.event, "restore" | "undo") => {
+                self.await_checkpoint(record, Unrecorded::Other)
+            }
+            Kind::Lifecycle if record.event == "checkpoint" => self.add_checkpoint(record),
             _ if record.verdict == Some(Verdict::Deny) => {
                 let rule = if record.rule.is_empty() { "no rule allows it" } else { &record.rule };
                 self.denials.push(format!("{command} ({rule})"));
@@ -130,14 +142,15 @@ impl Report {
 
     fn add_result(&mut self, record: &Record) {
         self.files_changed.extend(record.changed_files.iter().map(|path| short(path)));
-        let index = self.command_of_call.get(&record.call);
-        let Some(command) = index.and_then(|&index| self.commands.get_mut(index)) else {
+        let Some(&index) = self.command_of_call.get(&record.call) else {
             // It is the result of a file operation.
             if record.event == "done" && !record.changes_complete {
-                self.unrecorded_changes += 1;
+                self.await_checkpoint(record, Unrecorded::Other);
             }
             return;
         };
+        self.await_checkpoint(record, Unrecorded::Command(index));
+        let command = &mut self.commands[index];
         command.has_all_changes |= record.changes_complete;
         // The first result with an exit code counts.
         if command.exit_code.is_some() {
@@ -149,6 +162,23 @@ impl Report {
             self.still_failing.insert(command.command.clone());
         } else {
             self.still_failing.remove(&command.command);
+        }
+    }
+
+    fn await_checkpoint(&mut self, record: &Record, call: Unrecorded) {
+        self.unrecorded_changes += usize::from(matches!(call, Unrecorded::Other));
+        self.awaiting_checkpoint.entry(record.pod.clone()).or_default().push(call);
+    }
+
+    /// Its time is when its scan began, so it has all that the calls before it changed.
+    fn add_checkpoint(&mut self, record: &Record) {
+        self.files_changed.extend(record.changed_files.iter().map(|path| short(path)));
+        let awaiting = self.awaiting_checkpoint.remove(&record.pod).unwrap_or_default();
+        for call in awaiting.into_iter().filter(|_| record.changes_complete) {
+            match call {
+                Unrecorded::Command(index) => self.commands[index].has_all_changes = true,
+                Unrecorded::Other => self.unrecorded_changes -= 1,
+            }
         }
     }
 
@@ -204,7 +234,7 @@ impl Display for Report {
         section(f, "Blocked hosts", &self.blocked_hosts)?;
         let unrecorded = (self.unrecorded_changes > 0).then(|| {
             format!(
-                "(not recorded in full for {} of the calls; a command's are only if it reports its changes)",
+                "(not recorded in full for {} of the calls, which no checkpoint has followed)",
                 self.unrecorded_changes
             )
         });
