@@ -1,6 +1,8 @@
 # Compiles on the builder's own platform, since compiling under emulation is very slow.
 # Docker's classic builder sets neither BUILDPLATFORM nor TARGETARCH, so both default to the builder's own.
-FROM --platform=${BUILDPLATFORM:-linux} rust:1.95-bookworm AS build
+# The default is in an ARG, because buildah refuses a platform without an architecture in FROM.
+ARG BUILDPLATFORM=linux
+FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
 ARG TARGETARCH
 RUN if [ -n "$TARGETARCH" ] && [ "$TARGETARCH" != "$(dpkg --print-architecture)" ]; then \
       apt-get update && apt-get install -y --no-install-recommends "crossbuild-essential-$TARGETARCH"; \

@@ -8,6 +8,7 @@ TEMPLATES = {
     "gvisor": {"runtimeClassName": "gvisor"},
     "kube-router": {},
     "vm-node": {"podTemplate": {"spec": ON_VM}},
+    "registry": {},
 }
 
 

@@ -65,6 +65,8 @@ def test_the_sandbox_is_on_the_platform_that_was_asked_for(platform, tenant, box
             eventually(lambda: pod["metadata"]["name"] in run("iptables-save").stdout, every=1)
         case "vm-node":
             assert (pod["spec"]["nodeName"], box.sh("stat -fc %T /sys/fs/cgroup")) == ("vm", "cgroup2fs\n")
+        case "registry":
+            assert any(":5000/thimble@" in status["imageID"] for status in pod["status"]["containerStatuses"])
         case _:
             pytest.fail(f"nothing shows that a sandbox is on {platform}")
 

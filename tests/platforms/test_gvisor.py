@@ -239,7 +239,6 @@ def test_a_command_cannot_trace_read_or_limit_the_daemon(open_box):
     assert json.loads(python(box, MEDDLER)) == ["its own file"]
 
 
-
 def test_the_daemons_threads_do_not_count_against_the_limit_on_processes(open_box):
     _, box = open_box(resources={"processes": 32})
     loop = Events(box.ExecStream(argv=["python3", "-S", "-c", FORKER])).until(b"\n")
