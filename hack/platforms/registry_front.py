@@ -46,7 +46,7 @@ class Front(BaseHTTPRequestHandler):
             shutil.copyfileobj(response, self.wfile)
         backend.close()
 
-    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = relay  # noqa: N815
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = relay
 
 
 if __name__ == "__main__":
