@@ -61,6 +61,7 @@ packages:
 
 bench:
 	hack/install checks
+	hack/install debs zstd
 	$(MAKE) -C sdk build
 	hack/bench/run $(BENCH)
 

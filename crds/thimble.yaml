@@ -262,6 +262,12 @@ spec:
           status:
             nullable: true
             properties:
+              checkpointDue:
+                description: >-
+                  Set by a gateway whose checkpoint went otherwise than the condition Saved says,
+                  until the operator has tried one.
+                nullable: true
+                type: boolean
               conditions:
                 default: []
                 description: |-
@@ -302,7 +308,9 @@ spec:
                 nullable: true
                 type: string
               filling:
-                description: Set until its volume claim has been given the files of `spec.snapshot`.
+                description: >-
+                  Set until its volume claim has been given the files of `spec.snapshot`, or of a
+                  backup.
                 nullable: true
                 type: boolean
               image:
@@ -341,6 +349,10 @@ spec:
                 type: string
               podUid:
                 description: The last pod that held the session's files.
+                nullable: true
+                type: string
+              restoredFrom:
+                description: "If it was made again from a backup: the UID that it had there."
                 nullable: true
                 type: string
               saved:
@@ -1173,8 +1185,8 @@ spec:
                     type: integer
                   storage:
                     description: >-
-                      Snapshots, checkpoints and the files of suspended sessions. Volume claims are
-                      held to it too, apart from those.
+                      The stored bytes of snapshots and checkpoints, of which older checkpoints give
+                      way. Volume claims are held to it too, apart from those.
                     maxLength: 24
                     minimum: 0.0
                     nullable: true
@@ -1226,8 +1238,8 @@ spec:
                     type: integer
                   storage:
                     description: >-
-                      Snapshots, checkpoints and the files of suspended sessions. Volume claims are
-                      held to it too, apart from those.
+                      The stored bytes of snapshots and checkpoints, of which older checkpoints give
+                      way. Volume claims are held to it too, apart from those.
                     maxLength: 24
                     minimum: 0.0
                     nullable: true

@@ -341,7 +341,7 @@ rules:
   - {"apiGroups":["thimble.dev"],"resources":["sandboxtemplates","commandpolicies"],"verbs":["list","watch"]}
   - {"apiGroups":["thimble.dev"],"resources":["sandboxsessions"],"verbs":["get","list","watch","create","patch","delete"]}
   - {"apiGroups":["thimble.dev"],"resources":["sandboxapprovals"],"verbs":["get","list","watch","create"]}
-  - {"apiGroups":["thimble.dev"],"resources":["sandboxapprovals/status"],"verbs":["patch"]}
+  - {"apiGroups":["thimble.dev"],"resources":["sandboxsessions/status","sandboxapprovals/status"],"verbs":["patch"]}
   - {"apiGroups":[""],"resources":["pods"],"verbs":["list","watch"]}
   - {"apiGroups":[""],"resources":["secrets"],"verbs":["create","patch","delete"]}
 ---

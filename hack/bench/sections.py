@@ -9,6 +9,7 @@ import commands
 import growth
 import network
 import opens
+import saves
 import scale
 import short_sections
 import transfers
@@ -20,6 +21,7 @@ SECTIONS = {
     "clients": commands.measure_clients,
     "opens": opens.measure,
     "transfers": transfers.measure,
+    "saves": saves.measure,
     "network": network.measure,
     "growth": growth.measure,
     "audit": growth.measure_audit,

@@ -186,7 +186,8 @@ async def test_a_long_command_reports_progress(tenant, box, mode):
 async def test_a_file_tool_tells_of_a_loss_and_knows_the_home_directory(tenant, box):
     async with connect(tenant.keys["agent"], thread=box.thread) as client:
         await use(client, "write_file", path="~/notes.md", content="a")
+        await use(client, "write_file", path="/tmp/notes.md", content="a")
         assert box.sh("ls /workspace ~").split() == ["/home/sandbox:", "notes.md", "/workspace:"]
         lose_pod(tenant, box)
-        (content,) = (await client.call_tool("read_file", {"path": "~/notes.md"})).content
+        (content,) = (await client.call_tool("read_file", {"path": "/tmp/notes.md"})).content
     assert re.fullmatch(r"FILE_NOT_FOUND: .*\n\[The sandbox's pod was lost .*", content.text)

@@ -138,9 +138,10 @@ def flat_memory(container, mebibytes):
     finally:
         done.set()
         sampler.join()
-    assert (max(*samples, container.memory()) - samples[0]) / MIB < mebibytes
+    growth = (max(*samples, container.memory()) - samples[0]) / MIB
+    assert growth < mebibytes, f"it grew by {growth:.0f} MiB, and may by {mebibytes}"
 
 
 def flat_gateway():
-    """The bound leaves room for the other tests that use the gateway meanwhile."""
-    return flat_memory(Container.gateway(), 128)
+    """The bound leaves room for the other tests that use the gateway meanwhile, and for their checkpoints."""
+    return flat_memory(Container.gateway(), 256)

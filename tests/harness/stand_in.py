@@ -21,12 +21,16 @@ PORT = 7411
 
 
 def first_field(data):
-    """A protobuf message whose field 1 holds these bytes."""
+    return field(1, data)
+
+
+def field(number, data):
+    """A protobuf message whose field of this number, up to 15, holds these bytes."""
     length, rest = bytearray(), len(data)
     while rest > 0x7F:
         length.append(rest & 0x7F | 0x80)
         rest >>= 7
-    return b"\x0a" + bytes([*length, rest]) + data
+    return bytes([number << 3 | 2, *length, rest]) + data
 
 
 def report(**event):
@@ -40,7 +44,10 @@ def run_reply(**event):
 
 
 class StandIn(grpc.GenericRpcHandler):
-    """`answers` has, for a method's name, a function from the call's context to the raw messages of its reply."""
+    """`answers` has, for a method's name, a function from the call's context to the raw messages of its reply.
+
+    The context's `requests` are the raw messages of the call.
+    """
 
     def __init__(self, address, pod_uid, certificate):
         self.address, self.certificate = address, certificate
@@ -55,7 +62,12 @@ class StandIn(grpc.GenericRpcHandler):
 
     def service(self, details):
         answer = self.answers.get(details.method.rpartition("/")[2])
-        return answer and grpc.stream_stream_rpc_method_handler(lambda _, context: iter(answer(context)))
+
+        def handle(requests, context):
+            context.requests = requests
+            return iter(answer(context))
+
+        return answer and grpc.stream_stream_rpc_method_handler(handle)
 
     def start(self):
         chain, key = (path.read_bytes() for path in self.certificate)
@@ -87,7 +99,7 @@ def stand_in(tenant, folder):
     """Opens a session of a tenant whose template is UNSCHEDULED."""
     thread = unique("thread")
     opening = tenant.agent.OpenSession(thread=thread, future=True)
-    (pod,) = eventually(tenant.pods, every=0.2)
+    (pod,) = eventually(lambda: [pod for pod in tenant.pods() if pod["spec"]["schedulerName"] == "nobody"], every=0.2)
     with node_address() as address:
         daemon = StandIn(address, pod["metadata"]["uid"], install.certificate(folder, "DNS:thimbled"))
         daemon.start()

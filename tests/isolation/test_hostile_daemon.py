@@ -1,5 +1,6 @@
 """Whatever a daemon sends back, the gateway and the other sessions come to no harm."""
 
+import itertools
 import math
 import random
 import socket
@@ -13,9 +14,12 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from harness import eventually, outcome, refused
+from harness.chunks import SCANNED, found, scanning, try_to_steal_chunks
 from harness.cluster import plateau
+from harness.history import stored_sizes
 from harness.parts import flat_gateway
-from harness.stand_in import PORT, UNSCHEDULED, first_field, report, run_reply, stand_in
+from harness.stand_in import PORT, UNSCHEDULED, field, first_field, report, run_reply, stand_in
+from harness.trail import folder_of
 from harness.values import MIB, fields
 
 PIECE = b"y" * (256 << 10)
@@ -152,6 +156,25 @@ def test_an_endless_archive_stops_at_the_storage_quota(hostile, daemon):
     assert list(hostile.agent.ListSnapshots().snapshots) == []
 
 
+def test_a_daemon_can_neither_name_nor_learn_of_another_threads_chunk(tenant, tmp_path):
+    try_to_steal_chunks(tenant, lambda: next((folder_of(tenant) / "packs").iterdir()).read_bytes(), tmp_path)
+
+
+def test_an_endless_or_senseless_scan_is_cut_off_and_leaves_nothing_in_the_store(hostile, daemon):
+    many_parts = field(2, field(3, b"\x08\x01" + field(2, bytes(32)) + field(3, bytes(48 * 20_000))))
+    scans = {
+        "QUOTA_EXCEEDED": lambda: (found(content=random.randbytes(MIB)) for _ in itertools.count()),
+        "TOO_LARGE": lambda: itertools.repeat(many_parts),
+        "SANDBOX_FAULT": lambda: [found(content=bytes(3 * MIB))],
+    }
+    for expected, replies in scans.items():
+        daemon.answers["Transfer"] = scanning(replies)
+        assert outcome(daemon.box.TakeSnapshot, deadline=60) == expected
+    daemon.answers["Transfer"] = scanning(lambda: [found(listing_id=b"short"), SCANNED])
+    assert outcome(daemon.box.TakeSnapshot, deadline=60) == "SANDBOX_FAULT"
+    eventually(lambda: stored_sizes(hostile) == {}, every=0.5)
+
+
 def test_bytes_that_are_not_http2_end_the_call_and_nothing_else(daemon):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(*daemon.certificate)
@@ -161,14 +184,16 @@ def test_bytes_that_are_not_http2_end_the_call_and_nothing_else(daemon):
     headers, more = b"\0\0\x01\x01\0\0\0\0\x01\x88", b"\0\0\x05\x09\0\0\0\0\x01\0\x01a\x01b"
 
     def serve(listener, start, repeated):
-        with suppress(OSError), context.wrap_socket(listener.accept()[0], server_side=True) as tls:
-            tls.sendall(settings)
-            received = b""
-            while b"true" not in received and (data := tls.recv(1 << 16)):
-                received += data
-            tls.sendall(start)
-            while True:
-                tls.sendall(repeated)
+        received = b""
+        # The gateway also connects for a checkpoint, and may give that connection up.
+        while b"true" not in received:
+            with suppress(OSError), context.wrap_socket(listener.accept()[0], server_side=True) as tls:
+                tls.sendall(settings)
+                while b"true" not in received and (data := tls.recv(1 << 16)):
+                    received += data
+                tls.sendall(start)
+                while True:
+                    tls.sendall(repeated)
 
     daemon.stop()
     with socket.create_server((daemon.address, PORT)) as listener:

@@ -9,6 +9,7 @@ import pytest
 
 from harness import BUSYBOX, HACK, apply, eventually, get, kubectl, refusal, run, unique
 from harness.clock import throughout
+from harness.history import await_recorded
 from harness.install import STATE
 from harness.objects import status
 from harness.parts import Container
@@ -135,11 +136,9 @@ def test_a_node_that_shuts_down_has_its_files_saved_though_its_pods_get_only_sig
 
 
 def test_a_dead_nodes_sessions_work_elsewhere_within_90_seconds_and_its_pods_stay_fenced(new_tenant):
-    tenant = new_tenant(template=ON_SECOND | {"warm": 1, "workspace": {"checkpointInterval": "2s"}})
+    tenant = new_tenant(template=ON_SECOND | {"warm": 1})
     box = open_on_second(tenant)
-    first = eventually(lambda: status(box).get("saved"), every=0.5)
-    box.sh("true")
-    eventually(lambda: status(box)["saved"] != first, every=0.5)
+    await_recorded(box)
     tenant.await_warm()
     old_pod = tenant.pod_of(box.session.name)["metadata"]["name"]
     results = []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +13,16 @@ from random import Random
 import pytest
 
 from harness import SYSTEM, Api, Box, apply, eventually, get, kubectl, outcome, refused, seaweed
+from harness.chunks import race_saves_and_sweeps, try_to_steal_chunks
 from harness.clock import outlast
 from harness.faults import Faults
 from harness.files import INVENTORY
+from harness.history import await_recorded, history
 from harness.install import CA, NODE, certificate, reconfigured
 from harness.load import ASKS, Load, persist, repeating, witness
 from harness.node import cluster_lock
 from harness.objects import session_uid_of
-from harness.parts import await_parts, containers, logs, parts, served_certificate
+from harness.parts import Container, await_parts, containers, logs, parts, served_certificate
 from harness.trail import records
 from harness.watching import watch
 
@@ -84,7 +87,7 @@ def recorded(tenant, kind):
 
 def test_what_one_replica_saves_in_the_bucket_the_other_restores(store, tenant, box):
     first, second = through_each(box)
-    # More than one part of an upload.
+    # More than one pack.
     first.sh("head -c 20000000 /dev/urandom > big; mkdir empty; ln -s big link; echo home > ~/file")
     before, snapshot = first.sh(INVENTORY), first.TakeSnapshot().id
     second.sh("rm -r big empty")
@@ -93,13 +96,48 @@ def test_what_one_replica_saves_in_the_bucket_the_other_restores(store, tenant, 
     assert second.sh(INVENTORY) == before
 
     stored = f"tests/v1/tenants/{tenant.id}/snapshots/{snapshot}"
-    assert store.names(stored) == ["home.tar", "manifest.json", "workspace.tar"]
-    assert json.loads(store.filer(f"{stored}/manifest.json"))["format"] == 1
+    assert store.names(stored) == ["manifest.json", "tree"]
+    assert json.loads(store.filer(f"{stored}/manifest.json"))["format"] == 2
     visible = box.sh("env") + json.dumps(tenant.pods())
     assert [key for key in (*store.keys, *store.keys.values()) if key in visible] == []
 
     assert tenant.admin.PurgeTenant().objects > 0
-    assert (store.names(stored), tenant.admin.PurgeTenant().objects) == ([], 0)
+    packs = f"tests/v1/tenants/{tenant.id}/packs"
+    assert (store.names(stored), store.names(packs), tenant.admin.PurgeTenant().objects) == ([], [], 0)
+
+
+def test_one_replicas_saves_that_race_with_the_others_sweeps_lose_nothing(tenant):
+    race_saves_and_sweeps([through_each(tenant.open())[number] for number in range(2)])
+
+
+def test_a_gateway_that_is_killed_during_a_save_costs_no_file_and_its_packs_go_with_the_session(store, tenant, box):
+    packs = f"tests/v1/tenants/{tenant.id}/packs"
+    doomed_pod = parts("gateway", ready=True)[0]
+    doomed, survivor = through_each(box)
+    survivor.sh("echo kept > file")
+    await_recorded(survivor)
+    doomed.sh("head -c 150000000 /dev/urandom > large")
+    eventually(lambda: len(store.names(packs)) > 2, every=0.01)
+    Container.find(doomed_pod).signal(signal.SIGKILL)
+
+    before = survivor.sh(INVENTORY)
+    persist(survivor.UpdateSession, suspend=True)
+    assert survivor.sh(INVENTORY) == before
+    assert [each.changes.count for each in history(survivor)][:3] == [0, 1, 1]
+    survivor.CloseSession()
+    eventually(lambda: store.names(packs) == [], every=0.5)
+    eventually(lambda: all(outcome(each.api.ListSessions, deadline=2) == "OK" for each in (doomed, survivor)))
+    await_parts()
+
+
+def test_a_hostile_daemon_gets_no_chunk_from_the_bucket(new_tenant, store, tmp_path):
+    tenant = new_tenant()
+
+    def read_pack():
+        packs = f"tests/v1/tenants/{tenant.id}/packs"
+        return store.filer(f"{packs}/{store.names(packs)[0]}")
+
+    try_to_steal_chunks(tenant, read_pack, tmp_path)
 
 
 def test_a_detached_process_is_attached_through_another_replica(box):

@@ -48,6 +48,8 @@ def test_no_audit_key_is_written_twice_and_a_cut_off_chain_still_shows(store, bu
     for number in range(1, 5):
         box.sh("true")
         records(tenant, "result", at_least=number)
+    # So that no checkpoint's record comes later.
+    tenant.auditor.GetReport(thread=box.thread)
     verified = tenant.auditor.VerifyRecords()
     assert list(verified.problems) == []
     audit = f"strict/v1/tenants/{tenant.id}/audit"
@@ -65,7 +67,7 @@ def test_no_audit_key_is_written_twice_and_a_cut_off_chain_still_shows(store, bu
 
 
 def test_a_missing_key_is_no_data_and_a_denial_costs_no_files(bucket, box):
-    # More than one part of an upload.
+    # More than one pack.
     digest = box.sh("head -c 9000000 /dev/urandom > big; sha256sum big")
     snapshot = box.TakeSnapshot().id
     assert outcome(box.RestoreSnapshot, id="20270101-000000-000-absent") == "SNAPSHOT_NOT_FOUND"
@@ -89,7 +91,7 @@ def test_a_write_outlasts_silence_throttling_and_errors(bucket, box):
     ]
 
     def fault(method, path):
-        if method != "PUT" or not path.endswith("/manifest.json"):
+        if method != "PUT" or "/snapshots/" not in path or not path.endswith("/manifest.json"):
             return None
         tries.append(time.monotonic())
         if len(tries) == 1:

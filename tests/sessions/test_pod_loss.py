@@ -7,20 +7,23 @@ import pytest
 
 from harness import SANDBOXES, eventually, get, kubectl, outcome, refused
 from harness.faults import await_other_pod, lose_pod
+from harness.history import await_recorded, checkpoint
 from harness.objects import await_phase, status
+from harness.parts import Container
+
+
+def write_unsaved(tenant, box, name):
+    """Makes a file from the node, so that no checkpoint follows."""
+    eventually(lambda: status(box)["phase"] == "Ready", every=0.2)
+    (Container.daemon(tenant, box).path / "root/workspace" / name).write_text("unsaved")
 
 
 def test_a_lost_pod_is_replaced_from_its_checkpoint_and_the_caller_learns_from_when(new_tenant):
-    tenant = new_tenant(template={"workspace": {"checkpointInterval": "2s"}})
+    tenant = new_tenant()
     box = tenant.open()
     box.sh("echo early > early")
-    # A checkpoint that began while the command ran is followed by another.
-    first = eventually(lambda: status(box).get("saved"), every=0.5)
-    box.sh("true")
-    eventually(lambda: status(box)["saved"] != first, every=0.5)
-    tenant.set_template(workspace={"checkpointInterval": "1h"})
-    kubectl("wait", f"sandboxtemplate/{tenant.id}", "--for=jsonpath={.status.observedGeneration}=2")
-    box.sh("echo late > late")
+    await_recorded(box)
+    write_unsaved(tenant, box, "late")
     lose_pod(tenant, box)
 
     saved = status(box)["saved"]
@@ -33,7 +36,7 @@ def test_a_lost_pod_is_replaced_from_its_checkpoint_and_the_caller_learns_from_w
 
 
 def test_a_pod_lost_before_any_checkpoint_begins_empty_and_says_so(tenant, box):
-    box.sh("echo gone > file")
+    write_unsaved(tenant, box, "gone")
     lose_pod(tenant, box)
     with refused("INCARNATION_CHANGED") as refusal:
         box.Exec(command="ls", options={"incarnation": box.session.incarnation})
@@ -115,7 +118,7 @@ def test_a_volume_claim_that_was_deleted_is_reported_as_a_loss(new_tenant):
 
 
 def test_a_loss_is_told_even_if_the_session_is_suspended_before_its_next_command(tenant, box):
-    box.sh("touch gone")
+    write_unsaved(tenant, box, "gone")
     lose_pod(tenant, box)
     box.UpdateSession(suspend=True)
     # A file call has no field for it, so it does not count as having told.
@@ -131,22 +134,22 @@ def test_a_loss_is_told_even_if_the_session_is_suspended_before_its_next_command
 
 
 def test_a_checkpoint_and_a_suspension_keep_what_its_mode_shuts_out_with_that_mode(new_tenant):
-    tenant = new_tenant(template={"workspace": {"checkpointInterval": "2s"}})
+    tenant = new_tenant()
     box = tenant.open()
     box.sh("mkdir -p d/e && echo a > f && echo b > d/e/g && chmod 000 f d/e/g d/e d")
-    first = eventually(lambda: status(box).get("saved"), every=0.5)
-    box.sh("true")
-    eventually(lambda: status(box)["saved"] != first, every=0.5)
-    tenant.set_template(workspace={"checkpointInterval": "1h"})
+    await_recorded(box)
     assert box.sh("stat -c %a f d") == "0\n0\n"
     lose_pod(tenant, box)
+    checkpoint(box)
+    box.sh("chmod 700 d d/e; rm -r d/e f; chmod 000 d")
+    box.Undo()
     box.UpdateSession(suspend=True)
     open_all = "for name in f d d/e d/e/g; do stat -c %a $name; chmod 700 $name; done; cat f d/e/g"
     assert box.sh(open_all).split() == ["0", "0", "0", "0", "a", "b"]
 
 
 def test_results_and_the_session_say_so_while_files_are_not_being_saved(new_tenant):
-    tenant = new_tenant(template={"workspace": {"checkpointInterval": "2s"}}, quota={"storage": "1Mi"})
+    tenant = new_tenant(quota={"storage": "1Mi"})
     box = tenant.open()
 
     def warning():

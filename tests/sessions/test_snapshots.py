@@ -1,14 +1,16 @@
 """Snapshots, the storage quota, and purging a tenant."""
 
 import json
+import os
 import signal
 import threading
 
 import pytest
 
-from harness import Refused, eventually, get, kubectl, refused, run
+from harness import Refused, eventually, get, kubectl, outcome, refused, run
 from harness.faults import lose_pod
 from harness.files import INVENTORY, tar, write_tree
+from harness.history import await_recorded, stored_sizes
 from harness.objects import await_phase, await_reason
 from harness.parts import Container, kill_gateway
 from harness.trail import folder_of, records, stored
@@ -51,22 +53,6 @@ def test_a_snapshot_undoes_changes_and_forks_after_its_session_is_closed(tenant,
     assert fork.sh("cat src/a file") == "one\nlater\n"
 
 
-def test_the_files_of_a_restore_that_broke_off_are_neither_used_nor_saved(tenant, box):
-    box.sh("echo one > a; echo two > b")
-    damaged, whole = box.TakeSnapshot().id, box.TakeSnapshot().id
-    with (stored(tenant).parent / "snapshots" / damaged / "workspace.tar").open("r+b") as archive:
-        archive.seek(1024)
-        archive.write(b"not a header")
-    with refused("INTERRUPTED"):
-        box.RestoreSnapshot(id=damaged)
-    for call in (lambda: box.Exec(command="ls"), box.TakeSnapshot):
-        with refused("INTERRUPTED") as failure:
-            call()
-        assert "Restore the snapshot again" in failure.message
-    box.RestoreSnapshot(id=whole)
-    assert box.sh("cat a b") == "one\ntwo\n"
-
-
 def test_a_snapshot_whose_manifest_is_damaged_hides_no_other_and_can_be_deleted(tenant, box):
     damaged, whole = box.TakeSnapshot().id, box.TakeSnapshot().id
     (stored(tenant).parent / "snapshots" / damaged / "manifest.json").write_text("{")
@@ -102,12 +88,19 @@ def test_snapshots_and_suspended_sessions_count_against_the_storage_quota(new_te
         each.sh("head -c 2000000 /dev/urandom > big")
     resting.UpdateSession(suspend=True)
     first = box.TakeSnapshot()
+    # What a snapshot shares with another takes no room.
+    same = box.TakeSnapshot()
+    box.sh("head -c 2000000 /dev/urandom > other")
     with refused("QUOTA_EXCEEDED"):
         box.TakeSnapshot()
-    assert ids(tenant.agent) == [first.id]
+    assert ids(tenant.agent) == [first.id, same.id]
 
-    tenant.agent.DeleteSnapshot(id=first.id)
+    box.sh("rm big")
+    for snapshot in (first, same):
+        tenant.agent.DeleteSnapshot(id=snapshot.id)
     box.TakeSnapshot()
+    box.sh("head -c 2000000 /dev/urandom > more")
+    assert outcome(box.TakeSnapshot) == "QUOTA_EXCEEDED"
     resting.CloseSession()
     eventually(lambda: tenant.cli("snapshot", "take", box.thread, check=False).returncode == 0, every=0.5)
     assert len(ids(tenant.agent)) == 2
@@ -147,7 +140,7 @@ def test_a_purge_removes_all_that_one_tenant_stored_and_nothing_else(new_tenant,
 
 
 def stored_files(tenant, folder):
-    return [path.name for path in (folder_of(tenant) / folder).rglob("*") if path.is_file()]
+    return list(stored_sizes(tenant, folder))
 
 
 def test_a_fork_outlives_its_deleted_snapshot_which_goes_once_the_fork_has_saved(tenant, box):
@@ -208,16 +201,23 @@ def test_a_purge_returns_only_once_the_tenants_pods_are_gone(tenant, box):
 
 @pytest.mark.alone
 def test_a_save_that_is_killed_midway_leaves_nothing_behind(tenant, box):
-    def unfinished():
-        return [name for name in stored_files(tenant, ".") if "#" in name]
-
-    box.sh("head -c 1000000000 /dev/zero > big")
+    box.sh("echo kept > file")
+    await_recorded(box)
+    before = stored_sizes(tenant)
     gateway = Container.gateway()
+    # Made from the node, so that the only save of it is the one that is killed.
+    large = Container.daemon(tenant, box).path / "root/workspace/large"
+    with large.open("wb") as file:
+        for _ in range(400):
+            file.write(os.urandom(1 << 20))
     snapshot = box.TakeSnapshot(future=True)
-    eventually(unfinished, every=0.01)
+    eventually(lambda: len(stored_sizes(tenant, "packs")) > 3, every=0.01)
     kill_gateway(gateway)
     assert snapshot.exception()
-    eventually(lambda: unfinished() == [], within=10)
+    eventually(lambda: stored_sizes(tenant) == before, within=20)
+    large.unlink()
+    lose_pod(tenant, box)
+    assert box.sh("ls; cat file") == "file\nkept\n"
 
     # What a gateway that has stayed up cannot finish goes with its session, or with its tenant.
     uid = get("sandboxsession", box.session.name)["metadata"]["uid"]

@@ -323,7 +323,7 @@ def test_the_report_gives_the_evidence_of_one_task(tenant, box):
         ],
         "blockedHosts": [],
         "filesChanged": ["/workspace/fix"],
-        "unrecordedChanges": 5,
+        "unrecordedChanges": 0,
         "leftOut": 0,
     }
     text = tenant.cli("audit", "report", box.thread, role="auditor").stdout
@@ -337,9 +337,11 @@ def test_a_report_does_not_claim_that_nothing_changed_and_a_listing_names_each_r
     box.sh("true", report_changes=True)
     assert audit("report", box.thread).endswith("Files changed: none\n")
     box.sh("touch unseen")
-    assert "Files changed:\n  (not recorded in full for 1 of the calls" in audit("report", box.thread)
+    assert audit("report", box.thread).endswith("Files changed:\n  /workspace/unseen\n")
 
     lines = [line.split(maxsplit=3)[2:] for line in audit("list", "--kind", "result").splitlines()]
     assert lines == [["result", "exit 0 true"], ["result", "exit 0 touch unseen"]]
     assert len(audit("list", "--kind", "command,result").splitlines()) == 4
+    box.StartProcess(command="sleep 600")
+    assert "\n  (not recorded in full for 1 of the calls" in audit("report", box.thread)
     assert "kinds:" in tenant.cli("audit", "list", "--kind", "results", role="auditor", check=False).stderr

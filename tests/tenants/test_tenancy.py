@@ -60,6 +60,8 @@ def test_tenants_with_the_same_thread_share_nothing(new_tenant):
         (stranger.approver.DecideApproval, {"id": approval, "approve": True}, "APPROVAL_NOT_FOUND"),
         (mine.RestoreSnapshot, {"id": snapshot}, "SNAPSHOT_NOT_FOUND"),
         (stranger.agent.DeleteSnapshot, {"id": snapshot}, "SNAPSHOT_NOT_FOUND"),
+        (stranger.agent.ExportSnapshot, {"id": snapshot}, "SNAPSHOT_NOT_FOUND"),
+        (mine.Undo, {"to": theirs.ListHistory().checkpoints[-1].id}, "CHECKPOINT_NOT_FOUND"),
         (stranger.agent.OpenSession, {"thread": "copy", "snapshot": snapshot}, "SNAPSHOT_NOT_FOUND"),
     ]
     errors = [refusal(call, deadline=30, **fields) for call, fields, _ in attempts]

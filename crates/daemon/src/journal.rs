@@ -87,7 +87,7 @@ impl Journal {
     }
 
     pub fn has_commit(&self) -> bool {
-        self.0.lock().last_commit.is_some()
+        self.0.lock().last_commit.as_ref().is_some_and(|commit| !commit.archive.is_empty())
     }
 
     /// The archive of the last commit, if nothing has run since its scan began.

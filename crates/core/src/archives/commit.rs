@@ -134,7 +134,8 @@ impl Archives {
             // The files are saved even if what changed cannot be told.
             let difference = self.compare(sandbox.tenant(), base.tree.clone(), tree.clone()).await;
             changes = difference.ok().map(|difference| Changes::from(difference.changes));
-            if parent.is_none() && file_parts(&base.tree.parts) != file_parts(&tree.parts) {
+            let differs_from_start = parent.is_none() && file_parts(&base.tree.parts) != file_parts(&tree.parts);
+            if differs_from_start && self.keeps_history(&sandbox.session) {
                 parent = self.store_start(sandbox, previous, base).await.ok();
             }
         }

@@ -82,6 +82,11 @@ fn kept_by_age(history: &[Stored], now: Timestamp) -> HashSet<&str> {
 }
 
 impl Archives {
+    /// A session that has lost its template keeps what it has.
+    pub fn keeps_history(&self, session: &SandboxSession) -> bool {
+        self.cluster.entitlements(session).ok().is_none_or(|granted| granted.keeps_history)
+    }
+
     /// The session's whole archives, oldest first.
     pub(super) async fn list_history(&self, session: &SandboxSession) -> Result<Vec<Stored>> {
         let mut history = self.list(&of_session(&session.spec.tenant, session.id())).await.map_err(unavailable)?;
@@ -115,6 +120,7 @@ impl Archives {
         // Looked up after the listing, since what a session would be restored from only moves on to later archives.
         let Some(session) = self.cluster.session(uid) else { return Ok(0) };
         let status = session.state();
+        let pruning = if self.keeps_history(&session) { pruning } else { Pruning::AllThatIsACopy };
         let pruning = match pruning {
             Pruning::AllThatIsACopy if status.durable != Some(true) || status.filling.is_some() => Pruning::All,
             other => other,

@@ -12,6 +12,7 @@ mod restore;
 mod room;
 mod save;
 mod slots;
+mod status;
 mod stored;
 mod sweeps;
 mod tars;
@@ -35,6 +36,7 @@ use thimble_store::{
 pub use self::{
     manifest::{DAMAGED, Manifest},
     save::{Occasion, SaveOutcome},
+    status::News,
     stored::Stored,
     undo::resume_required,
 };
@@ -82,13 +84,20 @@ impl Archive {
 pub struct Sandbox {
     pub session: Arc<SandboxSession>,
     pub pod_name: String,
+    pub pod_uid: String,
     pub claim: Claim,
     pub daemon: ArchiveLink,
 }
 
 impl Sandbox {
     pub fn new(session: Arc<SandboxSession>, pod: &SandboxPod, daemon: ArchiveLink) -> Self {
-        Self { session, pod_name: pod.name.clone(), claim: pod.claim.clone().unwrap_or_default(), daemon }
+        Self {
+            session,
+            pod_name: pod.name.clone(),
+            pod_uid: pod.uid.clone(),
+            claim: pod.claim.clone().unwrap_or_default(),
+            daemon,
+        }
     }
 
     fn tenant(&self) -> &str {

@@ -20,7 +20,7 @@ use thimble_store::chunks::{self, Check, Reader, Tree, Writer};
 use tokio::time::timeout;
 
 use super::{
-    Archive, Archives, Manifest, Sandbox, Unfinished,
+    Archive, Archives, Manifest, News, Sandbox, Unfinished,
     commit::{Commit, Previous},
     manifest::{self, CHUNKS},
     new_id,
@@ -59,6 +59,7 @@ impl Occasion {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every one is the large variant")]
 pub enum SaveOutcome {
     /// The archive that has the files as they are. `None` if they are still those that the session began with.
     Current(Option<Archive>),
@@ -121,6 +122,8 @@ impl Archives {
             return self.save_tars(sandbox, &folder, description, true).await;
         };
         let checkpoint = self.save_through(&mut transfer, sandbox, Occasion::Whole).await?.ok_or_else(out_of_turn)?;
+        // Until the status names it, the checkpoint before cannot be dropped to make room.
+        News::saved(&sandbox.pod_uid, Some(&checkpoint)).record(&self.cluster, sandbox.session.id()).await;
         let base = self.read_base(tenant, &checkpoint.folder).await?;
         let unfinished = Unfinished::new(self, tenant, &folder);
         let copy = async {

@@ -3,7 +3,6 @@
 //! The gateway that served the call takes it. The operator's interval covers long commands, and a gateway that is killed
 //! before its checkpoint.
 
-mod status;
 mod timing;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -16,12 +15,9 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use self::{
-    status::News,
-    timing::{RECORD_INTERVAL, Timing},
-};
+use self::timing::{RECORD_INTERVAL, Timing};
 use crate::{
-    archives::{Archives, Occasion, Sandbox, SaveOutcome, history::Pruning},
+    archives::{Archives, News, Occasion, Sandbox, SaveOutcome, history::Pruning},
     pipeline::Links,
 };
 
@@ -193,14 +189,14 @@ impl Checkpoints {
                     // The janitor tries again.
                     let _ = self.archives.prune(&session, Pruning::ByAge).await;
                 }
-                (Taken::Done, Some(News::saved(&pod, archive.as_ref())))
+                (Taken::Done, Some(News::saved(&pod.uid, archive.as_ref())))
             }
             // No one waits for one that gives way.
             Ok(SaveOutcome::Busy) => (Taken::NoPod, None),
             Ok(SaveOutcome::Unsupported) => (Taken::Unsupported, None),
             Err(refusal) => {
                 tracing::debug!(pod = pod.name, error = refusal.message, "a checkpoint failed");
-                (Taken::Failed(refusal), Some(News::failed(&pod)))
+                (Taken::Failed(refusal), Some(News::failed(&pod.uid)))
             }
         }
     }

@@ -311,7 +311,7 @@ impl Receipt {
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        if self.may_change_files {
+        if self.may_change_files && self.call.entitlements.as_ref().is_none_or(|granted| granted.keeps_history) {
             self.call.pipeline.checkpoints.note_work(self.call.session.id());
         }
     }

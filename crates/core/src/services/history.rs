@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use thimble_audit::Record;
-use thimble_model::names::random_id;
+use thimble_model::{names::random_id, resources::SandboxSession};
 use thimble_proto::{Reason, Result, v1};
 use thimble_store::trail::Spool;
 use tokio::time::timeout;
@@ -46,6 +46,7 @@ impl History {
     ) -> Result<v1::ListHistoryResponse> {
         let member = self.admission.admit_backend(caller, &request.tenant)?;
         let session = self.catalog.find_live_session(&member, &request.thread)?;
+        self.check_keeps_history(&session)?;
         let _slot = self.brakes.occupy_watch(&member)?;
         if request.page_token.is_empty()
             && let Ok(Taken::Unsupported) = timeout(MAX_LISTING_WAIT, self.checkpoints.take_now(session.id())).await
@@ -61,6 +62,7 @@ impl History {
     pub async fn undo(&self, caller: Caller, request: v1::UndoRequest) -> Result<v1::UndoResponse> {
         at_most("to", request.to.len(), 64, "bytes")?;
         let call = self.pipeline.enter_as_backend(caller, &request)?;
+        self.check_keeps_history(call.session())?;
         let call_id = random_id();
         let record = Record { call: call_id.clone(), ..Record::lifecycle(call.session(), "undo", &request.to) };
         let archives = self.archives.clone();
@@ -90,6 +92,14 @@ impl History {
         let checkpoints = self.archives.prune(&session, pruning).await?;
         self.archives.chunks(&member.tenant).sweep().await?;
         Ok(v1::EraseHistoryResponse { checkpoints })
+    }
+
+    fn check_keeps_history(&self, session: &SandboxSession) -> Result<()> {
+        if self.archives.keeps_history(session) {
+            return Ok(());
+        }
+        Err(Reason::NoUndoPoint
+            .because("The session has no history, since its template sets workspace.history to false."))
     }
 }
 

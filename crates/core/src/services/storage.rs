@@ -64,7 +64,7 @@ impl Storage {
             reply.saved = frozen.frozen;
             reply.stopped_processes = frozen.stopped_processes;
         }
-        if !reply.saved {
+        if !reply.saved || claim.durable && !self.archives.keeps_history(&session) {
             return Ok(reply);
         }
         let sandbox = Sandbox::new(session, &pod, daemon);

@@ -29,14 +29,16 @@ pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>>
 /// in again for the next.
 pub fn keep_transfer_buffers() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: these only set thresholds of the allocator.
+    // SAFETY: these only set options of the allocator.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+        // With a heap for each thread, each would keep that much.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 
-/// Hands freed memory back to the kernel. Each thread's heap would keep some, which counts against the session.
+/// Hands freed memory back to the kernel, since what the daemon keeps counts against the session.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: this touches only memory that is free.

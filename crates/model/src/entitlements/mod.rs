@@ -104,6 +104,7 @@ pub struct Entitlements {
     pub template: Arc<SandboxTemplate>,
     pub idle_timeout: Duration,
     pub checkpoint_interval: Duration,
+    pub keeps_history: bool,
     pub size: Size,
     /// Set if its files are on a volume claim.
     pub volume: Option<VolumeClaim>,
@@ -128,6 +129,7 @@ impl Entitlements {
         Self {
             idle_timeout: spec.idle_timeout.or(offer.idle_timeout).map_or(DEFAULT_IDLE_TIMEOUT, Span::get),
             checkpoint_interval: offer.workspace.checkpoint_interval.map_or(DEFAULT_CHECKPOINT_INTERVAL, Span::get),
+            keeps_history: offer.workspace.history.unwrap_or(true),
             size,
             volume: volume(session, offer),
             grants,

@@ -102,9 +102,12 @@ pub struct Workspace {
     /// that has started keeps its files where they are.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volume_claim: Option<VolumeClaim>,
-    /// Without a volume, how often changed files are saved against the loss of the pod. Default: 5m.
+    /// How often changed files are checkpointed while no call ends, as during a long command. Default: 5m.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint_interval: Option<Span>,
+    /// Checkpoint after each call that changes files, and keep earlier checkpoints to undo to. Default: true.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

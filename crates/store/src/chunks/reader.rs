@@ -115,13 +115,12 @@ impl Reader {
         let path = self.chunks.pack_path(pack);
         let store = &self.chunks.store;
         let options = GetOptions::new().with_range(Some(0..pack::MAX_INDEX_BYTES as u64));
-        let (pack_size, start) = match store.client.get_opts(&path, options).await {
-            Ok(found) => (found.meta.size, found.bytes().await?),
+        let (pack_size, start) = if let Ok(found) = store.client.get_opts(&path, options).await {
+            (found.meta.size, found.bytes().await?)
+        } else {
             // Only a plain read tells a missing or empty pack from a store that fails.
-            Err(_) => {
-                let whole = store.read(&path).await?.ok_or_else(|| Error::damaged(&path, "is missing"))?;
-                (whole.len() as u64, whole)
-            }
+            let whole = store.read(&path).await?.ok_or_else(|| Error::damaged(&path, "is missing"))?;
+            (whole.len() as u64, whole)
         };
         let index = pack::read_index(&start, pack_size);
         let index = Arc::new(index.ok_or_else(|| Error::damaged(&path, "is cut short, or is no pack"))?);

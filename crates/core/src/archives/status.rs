@@ -2,15 +2,15 @@
 
 use serde_json::{Value, json};
 use thimble_model::resources::{Cause, SandboxSession, SaveCause, Saved};
-use thimble_runtime::cluster::{Cluster, Key, SandboxPod};
+use thimble_runtime::cluster::{Cluster, Key};
 
-use crate::archives::Archive;
+use super::Archive;
 
 const MAX_CONFLICTS: usize = 5;
 
 /// How a checkpoint of one pod went.
 pub struct News {
-    pub pod_uid: String,
+    pod_uid: String,
     /// The archive that has the files as they are, if there is one.
     saved: Option<Saved>,
     /// What the `Saved` condition should say.
@@ -18,21 +18,21 @@ pub struct News {
 }
 
 impl News {
-    pub fn saved(pod: &SandboxPod, archive: Option<&Archive>) -> Self {
+    pub fn saved(pod_uid: &str, archive: Option<&Archive>) -> Self {
         let saved = archive.map(|archive| Saved {
             archive: archive.id().to_owned(),
             at: archive.manifest.created_at,
-            pod_uid: pod.uid.clone(),
+            pod_uid: pod_uid.to_owned(),
             cause: SaveCause::Checkpoint,
             stopped_processes: 0,
             left_out: Some(archive.manifest.left_out.join(", ")).filter(|paths| !paths.is_empty()),
         });
         let problem = saved.as_ref().and_then(|saved| saved.left_out.as_ref()).map(|_| Cause::SaveIncomplete);
-        Self { pod_uid: pod.uid.clone(), saved, problem }
+        Self { pod_uid: pod_uid.to_owned(), saved, problem }
     }
 
-    pub fn failed(pod: &SandboxPod) -> Self {
-        Self { pod_uid: pod.uid.clone(), saved: None, problem: Some(Cause::SaveFailed) }
+    pub fn failed(pod_uid: &str) -> Self {
+        Self { pod_uid: pod_uid.to_owned(), saved: None, problem: Some(Cause::SaveFailed) }
     }
 
     /// The fields of the status that must change. The operator owns the conditions, so it is asked to try a save itself
@@ -79,7 +79,6 @@ mod tests {
 
     #[test]
     fn the_status_moves_only_to_a_later_archive_and_the_operator_is_asked_only_if_its_condition_is_wrong() {
-        let pod = SandboxPod::default();
         let archive = Archive { folder: snapshots("t").join("b"), manifest: Manifest::default() };
         let saved = |id| {
             format!("saved: {{archive: {id}, at: '2027-01-01T00:00:00Z', podUid: p, cause: Idle, stoppedProcesses: 0}}")
@@ -87,13 +86,13 @@ mod tests {
         let failing = "conditions: [{type: Saved, status: 'False', reason: SaveFailed, message: m, \
                        lastTransitionTime: '2027-01-01T00:00:00Z'}]";
         for (news, status, expected) in [
-            (News::saved(&pod, Some(&archive)), saved("a"), vec!["saved"]),
-            (News::saved(&pod, Some(&archive)), saved("b"), vec![]),
-            (News::saved(&pod, Some(&archive)), saved("c"), vec![]),
-            (News::saved(&pod, Some(&archive)), "durable: true".into(), vec![]),
-            (News::saved(&pod, None), failing.into(), vec!["checkpointDue"]),
-            (News::failed(&pod), String::new(), vec!["checkpointDue"]),
-            (News::failed(&pod), failing.into(), vec![]),
+            (News::saved("p", Some(&archive)), saved("a"), vec!["saved"]),
+            (News::saved("p", Some(&archive)), saved("b"), vec![]),
+            (News::saved("p", Some(&archive)), saved("c"), vec![]),
+            (News::saved("p", Some(&archive)), "durable: true".into(), vec![]),
+            (News::saved("p", None), failing.into(), vec!["checkpointDue"]),
+            (News::failed("p"), String::new(), vec!["checkpointDue"]),
+            (News::failed("p"), failing.into(), vec![]),
         ] {
             let patch = news.patch_for(&session("", &status)).unwrap_or_default();
             let fields: Vec<_> = patch["status"].as_object().into_iter().flat_map(|fields| fields.keys()).collect();
