@@ -917,11 +917,15 @@ spec:
               workspace:
                 properties:
                   checkpointInterval:
-                    description: "Without a volume, how often changed files are saved against the loss of the pod. Default: 5m."
+                    description: "How often changed files are checkpointed while no call ends, as during a long command. Default: 5m."
                     maxLength: 32
                     nullable: true
                     pattern: ^(0+(ms|[smhd]))*0*[1-9][0-9]*(ms|[smhd])([0-9]+(ms|[smhd]))*$
                     type: string
+                  history:
+                    description: "Checkpoint after each call that changes files, and keep earlier checkpoints to undo to. Default: true."
+                    nullable: true
+                    type: boolean
                   volumeClaim:
                     description: |-
                       Keep /workspace and the home directory on a volume, which outlives a pod but not its session. A session

@@ -176,10 +176,15 @@ impl Checkpoints {
             Ok(daemon) => self.archives.save(&Sandbox::new(session.clone(), &pod, daemon), occasion).await,
             Err(refusal) => Err(refusal),
         };
-        if let Some(wanted) = self.sessions.lock().get_mut(uid) {
+        let mut is_retried = false;
+        if let Some(Wanted { timing, .. }) = self.sessions.lock().get_mut(uid) {
+            let now = Instant::now();
+            let may_pass = |refusal: &Refusal| matches!(refusal.reason, Reason::Interrupted | Reason::SessionNotReady);
+            is_retried = outcome.as_ref().is_err_and(may_pass) && timing.retry(now);
             match (&outcome, work) {
-                (Ok(SaveOutcome::Busy), Some((first, _))) => wanted.timing.postpone(first, Instant::now()),
-                _ => wanted.timing.finish(began.elapsed(), outcome.is_err(), Instant::now()),
+                _ if is_retried => {}
+                (Ok(SaveOutcome::Busy), Some((first, _))) => timing.postpone(first, now),
+                _ => timing.finish(began.elapsed(), outcome.is_err(), now),
             }
         }
         match outcome {
@@ -196,7 +201,7 @@ impl Checkpoints {
             Ok(SaveOutcome::Unsupported) => (Taken::Unsupported, None),
             Err(refusal) => {
                 tracing::debug!(pod = pod.name, error = refusal.message, "a checkpoint failed");
-                (Taken::Failed(refusal), Some(News::failed(&pod.uid)))
+                (Taken::Failed(refusal), (!is_retried).then(|| News::failed(&pod.uid)))
             }
         }
     }

@@ -13,6 +13,10 @@ pub const RECORD_INTERVAL: Duration = Duration::from_secs(3);
 /// A sandbox spends at most a fifth of its time on checkpoints, unless they are overdue.
 const REST_FACTOR: u32 = 4;
 
+/// A checkpoint that broke off is tried again so often, and after so long, which outlasts a restart of the daemon.
+const MAX_RETRIES: u32 = 2;
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
 #[derive(Clone, Copy)]
 pub struct Timing {
     /// When the first and the last of the calls since the last checkpoint ended.
@@ -20,11 +24,12 @@ pub struct Timing {
     rested_at: Instant,
     /// Not even one that is overdue is tried before then.
     retry_at: Instant,
+    retries: u32,
 }
 
 impl Timing {
     pub fn new(now: Instant) -> Self {
-        Self { work: None, rested_at: now, retry_at: now }
+        Self { work: None, rested_at: now, retry_at: now, retries: 0 }
     }
 
     /// Returns whether it is the first since the last checkpoint.
@@ -54,7 +59,19 @@ impl Timing {
         self.work = Some((first, now));
     }
 
+    /// Returns false once it has been tried often enough.
+    pub fn retry(&mut self, now: Instant) -> bool {
+        if self.retries == MAX_RETRIES {
+            return false;
+        }
+        self.retries += 1;
+        self.retry_at = now + RETRY_PAUSE;
+        self.note_work(now);
+        true
+    }
+
     pub fn finish(&mut self, took: Duration, has_failed: bool, now: Instant) {
+        self.retries = 0;
         self.rested_at = now + (took * REST_FACTOR).min(MAX_DELAY);
         self.retry_at = if has_failed { now + (took * REST_FACTOR).max(QUIET) } else { now };
     }
@@ -79,6 +96,14 @@ mod tests {
         assert_eq!(timing.due_at(), Some(at(5000)));
         assert_eq!(timing.begin(at(5000)), Some((start, true)));
         assert_eq!(timing.due_at(), None);
+    }
+
+    #[test]
+    fn a_checkpoint_that_broke_off_is_tried_twice_more() {
+        let now = Instant::now();
+        let mut timing = Timing::new(now);
+        assert_eq!([(); 3].map(|()| timing.retry(now)), [true, true, false]);
+        assert_eq!(timing.due_at(), Some(now + RETRY_PAUSE));
     }
 
     #[test]

@@ -46,7 +46,7 @@ pub(super) fn is_plain_path(path: &[u8]) -> bool {
     !path.contains(&0) && names(path).all(|name| !matches!(name, b"" | b"." | b".."))
 }
 
-pub(super) fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+pub(super) fn names(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/')
 }
 

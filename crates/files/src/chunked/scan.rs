@@ -335,11 +335,8 @@ fn entry_of(found: &confine::Entry, meta: &Meta, first_paths: &mut HashMap<Ident
 /// Whether a run may end after this entry. It goes by the entry's last two names, so that a directory is cut in the
 /// same places after it has moved, and heavier entries are likelier to end one.
 fn is_boundary(entry: &Entry, weight: u64) -> bool {
-    let mut hasher = blake3::Hasher::new();
-    for name in listing::names(&entry.path).rev().take(2) {
-        hasher.update(name);
-    }
-    let draw = u64::from_le_bytes(hasher.finalize().as_bytes().first_chunk().copied().unwrap_or_default());
+    let last_names = memchr::memrchr_iter(b'/', &entry.path).nth(1).map_or(0, |slash| slash + 1);
+    let draw = u64::from_le_bytes(chunk::digest(&entry.path[last_names..]).first_chunk().copied().unwrap_or_default());
     draw % RUN_SPREAD < weight
 }
 

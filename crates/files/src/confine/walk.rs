@@ -1,7 +1,7 @@
 //! Visiting a tree depth first, in order of name, without following links.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io::{self, Read},
     iter,
     path::{Path, PathBuf},
@@ -26,8 +26,16 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub fn real_path(&self) -> PathBuf {
-        self.dir.path().join(&self.name)
+        join(self.dir.path(), &self.name)
     }
+}
+
+/// `Path::join` would allocate twice, which shows in a walk of many files.
+fn join(directory: &Path, name: &OsStr) -> PathBuf {
+    let mut path = PathBuf::with_capacity(directory.as_os_str().len() + 1 + name.len());
+    path.push(directory);
+    path.push(name);
+    path
 }
 
 /// Yields a directory before its entries. What the guard denies is neither yielded nor entered.
@@ -151,7 +159,7 @@ impl Iterator for Walk<'_> {
                 self.levels.pop();
                 continue;
             };
-            let entry = Entry { dir: level.dir.clone(), relative: level.relative.join(&name), name, kind };
+            let entry = Entry { dir: level.dir.clone(), relative: join(&level.relative, &name), name, kind };
             self.visited += 1;
             if self.visited > limits::TREE_ENTRIES || self.unreadable.len() > limits::UNREADABLE_DIRECTORIES {
                 self.levels.clear();

@@ -94,7 +94,7 @@ class NoUndoPoint(FailedPrecondition):
 
 
 class ResumeRequired(FailedPrecondition):
-    """The session must be resumed first."""
+    """The sandbox is from an earlier version of Thimble. Suspend the session, and call again."""
 
 
 class ResourceExhausted(ThimbleError):
