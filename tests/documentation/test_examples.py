@@ -76,10 +76,8 @@ def test_the_agent_repairs_the_code_within_its_policy_and_ends_with_evidence(fix
         "requested",
         "approved",
     ]
-    uploaded = "/workspace"
-    # The example's own setup and verification do not report their changes.
-    *changed, caveat = section(outcome.report, "Files changed")
-    assert (changed, "not recorded" in caveat) == ([uploaded, FILE, TEST_FILE], True)
+    changed = section(outcome.report, "Files changed")
+    assert ({FILE, TEST_FILE, "/workspace/.git/"} - set(changed), "not recorded" in outcome.report) == (set(), False)
 
 
 def test_an_agent_that_gets_nowhere_stops_at_its_limit_which_resumes_do_not_renew(fix):

@@ -28,17 +28,19 @@ VOLUME = {"workspace": {"volumeClaim": {"size": "1Gi"}}}
 PROMISED_SECONDS = 10
 
 
-def test_a_change_survives_the_loss_of_the_pod_ten_seconds_later(new_tenant):
-    tenants = [new_tenant(), new_tenant()]
-    by_command, by_file_call = (tenant.open() for tenant in tenants)
-    by_command.sh("echo kept > file")
-    by_file_call.Write(path="file", content=b"kept\n")
+@pytest.mark.parametrize("way", ["Exec", "Write"])
+def test_a_change_is_checkpointed_within_ten_seconds_and_survives_the_loss_of_the_pod(tenant, box, way):
+    if way == "Exec":
+        box.sh("echo kept > file")
+    else:
+        box.Write(path="file", content=b"kept\n")
+    changed_at = time.time()
     # Nothing asks for a checkpoint, and a command that runs on does not hold one off.
-    by_command.StartProcess(command="sleep 600")
-    outlast(PROMISED_SECONDS, margin=0)
-    for tenant, box in zip(tenants, (by_command, by_file_call), strict=True):
-        lose_pod(tenant, box)
-        assert box.sh("cat file") == "kept\n"
+    box.StartProcess(command="sleep 600")
+    saved_at = eventually(lambda: box.GetSession().saved_at.seconds, every=0.3)
+    assert saved_at < changed_at + PROMISED_SECONDS
+    lose_pod(tenant, box)
+    assert box.sh("cat file") == "kept\n"
 
 
 @pytest.mark.parametrize("template", [{}, VOLUME], ids=["in the pod", "on a volume claim"])
@@ -123,7 +125,8 @@ def test_a_long_command_is_checkpointed_as_it_runs_and_is_taken_back_whole(new_t
     with refused("NO_UNDO_POINT"):
         box.Undo(to=during.id)
     undone = box.Undo()
-    assert (undone.checkpoint, len(undone.commands), box.sh("cat file")) == (point, 2, "before\n")
+    assert (undone.checkpoint, box.sh("cat file")) == (point, "before\n")
+    assert sum("echo half" in command for command in commands(undone)) == 1
 
 
 def test_a_server_goes_on_through_an_undo_and_a_sub_agent_cannot_ask_for_one(box):
@@ -168,6 +171,15 @@ def test_history_is_dropped_before_a_save_fails_for_room(new_tenant):
     assert (len(history(busy)), stored_bytes(tenant) < 5 << 20) == (1, True)
     lose_pod(tenant, busy)
     assert busy.sh("sha256sum file") == digest
+
+
+def test_a_volume_claims_history_that_finds_no_room_costs_neither_a_warning_nor_a_suspension(new_tenant):
+    box = new_tenant(template={"workspace": {"volumeClaim": {"size": "8Mi"}}}, quota={"storage": "8Mi"}).open()
+    digest = box.sh("head -c 6000000 /dev/urandom > file; sha256sum file")
+    assert history(box) == []
+    assert list(box.Exec(command="true").notices) == []
+    box.UpdateSession(suspend=True)
+    assert box.sh("sha256sum file") == digest
 
 
 def test_a_template_can_turn_history_off(new_tenant):

@@ -108,7 +108,10 @@ impl<'a> Room<'a> {
     }
 
     fn shortage(&self) -> i128 {
-        i128::from(self.taken) - self.free.unwrap_or_default()
+        let free = self.free.unwrap_or_default();
+        // What an unfinished save holds cannot be dropped, so one that is optional leaves room for those that are not.
+        let allowed = if self.is_optional && free > 0 { free / 2 } else { free };
+        i128::from(self.taken) - allowed
     }
 
     pub async fn make_room_on_volume(&self) -> Result<()> {

@@ -25,8 +25,9 @@ impl Summary {
             // What is in the directory says more than the directory does.
             paths.pop();
         }
-        self.is_last_collapsed = path.len() > MAX_PATH_BYTES;
-        let path = if self.is_last_collapsed { directory_within(&path, MAX_PATH_BYTES).to_owned() } else { path };
+        let directory = directory_in_place_of(&path).map(str::to_owned);
+        self.is_last_collapsed = directory.is_some();
+        let path = directory.unwrap_or(path);
         paths.push(Path { path, kind: kind.into() });
         if paths.len() > MAX_PATHS {
             self.collapse();
@@ -45,6 +46,14 @@ impl Summary {
         self.is_last_collapsed |= end == paths.len();
         paths.splice(start..end, [Path { path: directory, kind: kind.into() }]);
     }
+}
+
+/// For a path that is too long to list, or that is one of git's own, which would crowd out the project's.
+fn directory_in_place_of(path: &str) -> Option<&str> {
+    const GIT: &str = "/.git/";
+    let in_git = path.find(GIT).map(|start| start + GIT.len());
+    let too_long = (path.len() > MAX_PATH_BYTES).then_some(MAX_PATH_BYTES);
+    in_git.into_iter().chain(too_long).min().map(|bytes| directory_within(path, bytes))
 }
 
 fn common_kind(left: ChangeKind, right: ChangeKind) -> ChangeKind {
@@ -85,6 +94,12 @@ mod tests {
         let crowd = (0..30_000).map(|number| format!("/w/modules/{:03}/{number}", number / 40));
         let paths = std::iter::once("/w/a/b".to_owned()).chain(crowd).chain(["/w/src/main".to_owned()]);
         assert_eq!(summarize(paths), (["/w/a/b", "/w/modules/", "/w/src/main"].map(String::from).into(), 30_002));
+    }
+
+    #[test]
+    fn a_repositorys_own_files_are_one_entry() {
+        let paths = ["/w/.git/HEAD", "/w/.git/objects/", "/w/.git/objects/1", "/w/.gitignore"].map(String::from);
+        assert_eq!(summarize(paths), (["/w/.git/", "/w/.gitignore"].map(String::from).into(), 4));
     }
 
     #[test]
