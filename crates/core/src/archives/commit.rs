@@ -66,7 +66,7 @@ impl Previous {
 }
 
 pub(super) struct Commit<'a> {
-    pub folder: &'a Path,
+    pub unfinished: &'a Unfinished<'a>,
     /// The calls that had ended by then have no change that this checkpoint lacks.
     pub began: Timestamp,
     pub created_at: Timestamp,
@@ -121,7 +121,7 @@ impl Archives {
         room: &mut Room<'_>,
         commit: Commit<'_>,
     ) -> Result<Archive, Failure> {
-        let Commit { folder, began, created_at, parts, scanned, check } = commit;
+        let Commit { unfinished, began, created_at, parts, scanned, check } = commit;
         room.make_room_on_volume().await?;
         let (tree, bytes) = writer.finish(parts, check).await?;
         room.replaced_bytes = previous.replaced_bytes(&tree);
@@ -140,7 +140,11 @@ impl Archives {
             }
         }
         if scanned.overlapped {
-            self.store.client.put(&folder.clone().join(OVERLAPPED), PutPayload::new()).await.map_err(unavailable)?;
+            self.store
+                .client
+                .put(&unfinished.folder.clone().join(OVERLAPPED), PutPayload::new())
+                .await
+                .map_err(unavailable)?;
         }
         let unlisted = scanned.calls.len().saturating_sub(MAX_COMMANDS);
         let commands = scanned.calls[unlisted..].iter().map(|call| Command {
@@ -157,7 +161,7 @@ impl Archives {
             changes,
             ..Manifest::new(CHUNKS, sandbox, created_at)
         };
-        let archive = manifest.write(&self.store, folder).await?;
+        let archive = unfinished.write_manifest(manifest).await?;
         self.check_still_live(sandbox).await?;
         self.record_checkpoint(sandbox, began, Some(&archive));
         Ok(archive)
@@ -176,9 +180,10 @@ impl Archives {
                 changes: Some(Changes::default()),
                 ..Manifest::new(CHUNKS, sandbox, created_at)
             };
-            manifest.write(&self.store, &folder).await
+            unfinished.write_manifest(manifest).await
         };
-        Ok(unfinished.conclude(Box::pin(store).await).await?.id().to_owned())
+        let outcome = Box::pin(store).await;
+        Ok(unfinished.conclude(outcome).await?.id().to_owned())
     }
 
     /// If the session ended during a save, its archives were deleted before this one was there.

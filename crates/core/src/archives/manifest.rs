@@ -1,13 +1,11 @@
 //! What an archive says of itself. Manifests are stored, so fields are only ever added.
 
 use jiff::Timestamp;
-use object_store::{ObjectStoreExt, path::Path};
 use serde::{Deserialize, Serialize};
 use thimble_model::text::{clip, visible};
-use thimble_proto::{Result, v1};
-use thimble_store::{Store, chunks::MANIFEST, unavailable};
+use thimble_proto::v1;
 
-use super::{Archive, Sandbox};
+use super::Sandbox;
 
 pub const DAMAGED: &str = "The archive is damaged, or was written by a later version of Thimble.";
 pub const TARS: u32 = 1;
@@ -69,13 +67,6 @@ impl Manifest {
 
     pub fn is_damaged(&self) -> bool {
         self.format == 0
-    }
-
-    /// Makes the archive whole.
-    pub(super) async fn write(self, store: &Store, folder: &Path) -> Result<Archive> {
-        let json = serde_json::to_vec(&self).map_err(unavailable)?;
-        store.client.put(&folder.clone().join(MANIFEST), json.into()).await.map_err(unavailable)?;
-        Ok(Archive { folder: folder.clone(), manifest: self })
     }
 }
 

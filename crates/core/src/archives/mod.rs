@@ -18,6 +18,7 @@ mod sweeps;
 mod tars;
 mod transfer;
 mod undo;
+mod unfinished;
 
 use std::sync::Arc;
 
@@ -40,7 +41,7 @@ pub use self::{
     stored::Stored,
     undo::resume_required,
 };
-use self::{room::Rooms, slots::Slots, sweeps::Sweeps};
+use self::{room::Rooms, slots::Slots, sweeps::Sweeps, unfinished::Unfinished};
 use crate::pipeline::ArchiveLink;
 
 const ID_TIME: &str = "%Y%m%d-%H%M%S-%3f";
@@ -181,45 +182,6 @@ fn damaged(archive: &Path) -> Refusal {
 
 fn daemon_failed(why: impl std::fmt::Display) -> Refusal {
     Reason::Interrupted.because(format!("The sandbox's files could not be transferred: {why}"))
-}
-
-/// Deletes an archive whose saving failed or was called off.
-struct Unfinished<'a> {
-    archives: &'a Archives,
-    tenant: &'a str,
-    folder: Option<Path>,
-}
-
-impl<'a> Unfinished<'a> {
-    fn new(archives: &'a Archives, tenant: &'a str, folder: &Path) -> Self {
-        Self { archives, tenant, folder: Some(folder.clone()) }
-    }
-
-    /// One that failed is deleted before the caller hears of it, so that it takes no room from the next try.
-    async fn conclude<T, E>(mut self, outcome: Result<T, E>) -> Result<T, E> {
-        if let (Err(_), Some(folder)) = (&outcome, &self.folder)
-            && self.archives.store.delete_all(folder).await.is_ok_and(|deleted| deleted > 0)
-        {
-            self.archives.sweep_soon(self.tenant);
-        }
-        self.folder = None;
-        outcome
-    }
-}
-
-impl Drop for Unfinished<'_> {
-    fn drop(&mut self) {
-        let Some(folder) = self.folder.take() else { return };
-        let store = self.archives.store.clone();
-        let sweeps = self.archives.sweeps.clone();
-        let chunks = self.archives.chunks(self.tenant);
-        let tenant = self.tenant.to_owned();
-        tokio::spawn(async move {
-            if store.delete_all(&folder).await.is_ok() {
-                sweeps.request(&tenant, chunks);
-            }
-        });
-    }
 }
 
 #[cfg(test)]

@@ -126,8 +126,8 @@ impl Archives {
             let mut writer = Writer::new(&self.chunks(sandbox.tenant()), &folder, bases);
             let mut room = Room::new(self, sandbox, &folder);
             let scanned = Scanned { calls: vec![call], ..Scanned::default() };
-            let commit = Commit { folder: &folder, began, created_at, parts, scanned, check: Check::Quick };
             let unfinished = Unfinished::new(self, sandbox.tenant(), &folder);
+            let commit = Commit { unfinished: &unfinished, began, created_at, parts, scanned, check: Check::Quick };
             let outcome = self.commit(sandbox, &previous, &mut writer, &mut room, commit).await;
             let archive = unfinished.conclude(outcome).await?;
             transfer.send(Step::Commit(archive.id().to_owned())).await

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use object_store::path::Path;
 use thimble_files::{
-    chunked::{MAX_CHUNK_BYTES, is_well_formed},
+    chunked::{MAX_CHUNK_BYTES, PIECE_BYTES, is_well_formed},
     limits::TRANSFER_BYTES,
 };
 use thimble_proto::{
@@ -138,9 +138,10 @@ impl Archives {
                 bytes: vec![tree.bytes()],
                 ..Manifest::new(CHUNKS, sandbox, Timestamp::now())
             };
-            manifest.write(&self.store, &folder).await
+            unfinished.write_manifest(manifest).await
         };
-        let snapshot = unfinished.conclude(Box::pin(copy).await).await?;
+        let outcome = Box::pin(copy).await;
+        let snapshot = unfinished.conclude(outcome).await?;
         transfer.close().await;
         Ok(snapshot)
     }
@@ -199,9 +200,8 @@ impl Archives {
             let (parts, scanned) = scan(transfer, occasion, &mut writer, &mut room).await?;
             // What has been uploaded is kept, or each later save would upload it again.
             if reuses && !writer.has_packs() && previous.has_these_files(&parts, &scanned, occasion) {
-                if occasion.is_relied_on() {
-                    let places = previous.tree.iter().flat_map(|base| &base.tree.places);
-                    Reader::new(&chunks).check_present(places.collect::<Vec<_>>().into_iter()).await?;
+                if let Some(base) = previous.tree.as_ref().filter(|_| occasion.is_relied_on()) {
+                    Reader::new(&chunks).check_present(base.tree.places.iter()).await?;
                 }
                 if matches!(occasion, Occasion::AfterWork { .. }) || !scanned.calls.is_empty() {
                     self.record_checkpoint(sandbox, began, None);
@@ -209,7 +209,7 @@ impl Archives {
                 return Ok(previous.archive.clone());
             }
             let check = if occasion.is_relied_on() { Check::Thorough } else { Check::Quick };
-            let commit = Commit { folder: &folder, began, created_at, parts, scanned, check };
+            let commit = Commit { unfinished: &unfinished, began, created_at, parts, scanned, check };
             self.commit(sandbox, previous, &mut writer, &mut room, commit).await.map(Some)
         };
         let outcome = Box::pin(outcome).await;
@@ -266,22 +266,25 @@ async fn scan(
             Reply::Ready(_) | Reply::Restored(_) => return Err(out_of_turn().into()),
         };
         intake.add(&found)?;
-        let listings = found.listings.iter().map(|chunk| (chunk, true));
-        for (chunk, is_listing) in listings.chain(found.contents.iter().map(|chunk| (chunk, false))).collect::<Vec<_>>()
-        {
-            if is_listing {
-                writer.add_listing(chunk);
-            } else {
-                writer.add_content(chunk);
-            }
-            if writer.is_pack_due()
-                && let Some(pack) = writer.make_pack().await
-            {
-                room.take(pack.bytes()).await?;
-                writer.upload(pack).await?;
-            }
+        for chunk in &found.listings {
+            writer.add_listing(chunk);
+            upload_if_due(writer, room).await?;
+        }
+        for chunk in &found.contents {
+            writer.add_content(chunk);
+            upload_if_due(writer, room).await?;
         }
     }
+}
+
+async fn upload_if_due(writer: &mut Writer, room: &mut Room<'_>) -> Result<(), Failure> {
+    if writer.is_pack_due()
+        && let Some(pack) = writer.make_pack().await
+    {
+        room.take(pack.bytes()).await?;
+        writer.upload(pack).await?;
+    }
+    Ok(())
 }
 
 /// Gathers the parts that a daemon sends, and bounds all that it sends.
@@ -306,7 +309,7 @@ impl Intake {
             }
         }
         for sent in &found.parts {
-            self.named_chunks += 1 + sent.pieces.len().div_ceil(thimble_files::chunked::PIECE_BYTES);
+            self.named_chunks += 1 + sent.pieces.len().div_ceil(PIECE_BYTES);
             self.pieces.extend(&sent.pieces);
             if sent.listing.is_empty() {
                 continue;

@@ -54,14 +54,15 @@ impl Archives {
                 manifest.bytes.push(bytes);
             }
             room.confirm(0).await?;
-            let archive = manifest.write(&self.store, to).await?;
+            let archive = unfinished.write_manifest(manifest).await?;
             if !is_snapshot {
                 self.check_still_live(sandbox).await?;
             }
             Ok(archive)
         };
         // Boxed, as the callers' futures would otherwise be as large.
-        unfinished.conclude(Box::pin(save).await).await
+        let outcome = Box::pin(save).await;
+        unfinished.conclude(outcome).await
     }
 
     /// Returns the size of the tar, and what it leaves out.
