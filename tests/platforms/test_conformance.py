@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from harness import SYSTEM, eventually, get, run, web, world
+from harness.history import EXACT_INVENTORY, checkpoint
 from harness.install import NODE, STATE, current_values
 from harness.objects import await_phase
 from harness.processes import FORKER, Events, python, sleepers
@@ -185,3 +186,18 @@ def test_a_suspended_sandbox_resumes_on_a_new_pod_with_its_files(tenant, box):
     await_phase(box, "Suspended")
     assert box.sh(f"{inventory}; ls /tmp") == before
     assert tenant.pod_of(box.session.name)["metadata"]["uid"] != first
+
+
+def test_an_undo_takes_back_a_command_and_a_suspension_sees_a_write_to_mapped_memory(box):
+    box.sh("head -c 3000000 /dev/urandom > large; mkdir small; cd small; touch $(seq 600); echo old > ../mapped")
+    before = box.sh(EXACT_INVENTORY)
+    box.sh("sleep 600 &")
+    checkpoint(box)
+    box.sh("rm -r small; echo more >> large")
+    box.Undo()
+    assert (box.sh(EXACT_INVENTORY), sleepers(box)) == (before, ["600"])
+
+    checkpoint(box)
+    python(box, "import mmap; file = open('mapped', 'r+b'); mmap.mmap(file.fileno(), 0)[:3] = b'new'")
+    box.UpdateSession(suspend=True)
+    assert box.sh("cat mapped") == "new\n"
