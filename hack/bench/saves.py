@@ -20,6 +20,8 @@ from transfers import time_resume
 
 ROUNDS = 3
 FORKS = 10
+# Every project has some of the first three sources: node_modules, a virtualenv and a .git.
+PROJECT_SOURCES = 3
 EXEC_SECONDS = 12
 ROOMY = {"resources": {"cpu": "2", "disk": "20Gi"}, "warm": POOL_SIZE}
 # With history off, the only saves are the snapshots that are timed.
@@ -42,7 +44,7 @@ def write_project(path: Path, count: int) -> Path:
     """A tar of that many files: the same share of each source, from its start."""
     lists: list[list[str]] = []
     for source in sources():
-        if sum(map(len, lists)) < count:
+        if len(lists) < PROJECT_SOURCES or sum(map(len, lists)) < count:
             lists.append(sorted(run("find", source, "-type", "f", "-size", "-50M").stdout.splitlines()))
     share = count / sum(map(len, lists))
     files = [name for names in lists for name in names[: math.ceil(len(names) * share)]][:count]
