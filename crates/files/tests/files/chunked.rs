@@ -18,6 +18,8 @@ use thimble_proto::internal::{Part, Root, transfer_reply::Found, transfer_reques
 use crate::sandbox::{Sandbox, noise, seeded};
 
 const KIB: usize = 1 << 10;
+/// A scan rereads files that are newer than this, and so could not be misled by its cache.
+const UNTIL_TIMES_ARE_TRUSTED: Duration = Duration::from_millis(60);
 
 fn spawn(job: Box<dyn FnOnce() + Send>) {
     std::thread::spawn(job);
@@ -213,8 +215,7 @@ proptest! {
                 // Many make no sense where they fall.
                 let _ = apply(top, relative, edit, &content);
             }
-            // Long enough for the scan to trust the files' times, so that the next one has a cache to get wrong.
-            std::thread::sleep(Duration::from_millis(60));
+            std::thread::sleep(UNTIL_TIMES_ARE_TRUSTED);
             let current = saves.save(top);
             points.push((current.clone(), inventory(top)));
             if undoes {
@@ -269,6 +270,21 @@ fn a_small_change_stores_little_wherever_it_falls() {
         change();
         saves.save(&sandbox.workspace);
         assert!((1..at_most * KIB).contains(&(saves.bytes() - before)), "{what} stored {}", saves.bytes() - before);
+    }
+}
+
+#[test]
+fn a_write_that_keeps_a_files_size_and_time_is_saved() {
+    let sandbox = project();
+    let top = &sandbox.workspace.canonicalize().unwrap();
+    let mut saves = Saves::default();
+    for path in ["src/12/600", "data/large"] {
+        std::thread::sleep(UNTIL_TIMES_ARE_TRUSTED);
+        let before = saves.save(top);
+        apply(top, path, &Edit::Tamper, &[]).unwrap();
+        std::thread::sleep(UNTIL_TIMES_ARE_TRUSTED);
+        let after = saves.save(top);
+        assert_eq!(saves.restore(top, &after, &before), [format!("/workspace/{path}")]);
     }
 }
 
