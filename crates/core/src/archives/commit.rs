@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use object_store::{ObjectStoreExt, PutPayload, path::Path};
 use thimble_audit::{Record, redact};
 use thimble_files::chunked::{self, ChunkId, Difference};
-use thimble_model::text::clip;
+use thimble_model::{resources::SandboxSession, text::clip};
 use thimble_proto::{
     Reason, Refusal, Result,
     internal::{Part, transfer_reply::Scanned},
@@ -77,8 +77,8 @@ pub(super) struct Commit<'a> {
 
 impl Archives {
     /// With whether a command overlapped it.
-    pub(super) async fn latest_archive(&self, sandbox: &Sandbox) -> Result<Option<(Archive, bool)>> {
-        let Some(latest) = self.list_history(&sandbox.session).await?.pop() else { return Ok(None) };
+    pub(super) async fn latest_archive(&self, session: &SandboxSession) -> Result<Option<(Archive, bool)>> {
+        let Some(latest) = self.list_history(session).await?.pop() else { return Ok(None) };
         Ok(self.read_archive(&latest.folder).await?.map(|archive| (archive, latest.is_overlapped)))
     }
 

@@ -46,19 +46,17 @@ impl Archives {
 
 /// A tar of each root that the tree has. None is begun before it is read.
 pub(super) fn as_tars(reader: &Reader, tree: &Arc<Tree>) -> Tars {
-    let kept = tree.parts.iter().any(|part| part.root() == Root::Kept).then_some(Root::Kept);
     let tar_of = |root| {
         let reader = reader.clone();
         let tree = tree.clone();
         let tar = async move { write_tar(move |writer| add_root(writer, &reader, &tree, root)) };
         (root, futures::stream::once(tar).flatten().boxed())
     };
-    FILE_ROOTS.into_iter().chain(kept).map(tar_of).collect()
+    tree.roots().into_iter().map(tar_of).collect()
 }
 
 fn add_root(writer: &mut TarWriter<'_>, reader: &Reader, tree: &Tree, root: Root) -> Result<()> {
-    let parts = tree.parts.iter().filter(|part| part.root() == root);
-    writer.add_parts(parts, &|ids| read_blocking(reader, &[tree], ids))
+    writer.add_parts(tree.parts_of(root), &|ids| read_blocking(reader, &[tree], ids))
 }
 
 fn write_tar(fill: impl FnOnce(&mut TarWriter<'_>) -> Result<()> + Send + 'static) -> Replies<Bytes> {

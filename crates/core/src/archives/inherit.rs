@@ -22,8 +22,7 @@ impl Archives {
                 }
             }
         }
-        let Some(latest) = self.list_history(session).await?.pop() else { return Ok(None) };
-        self.read_archive(&latest.folder).await
+        Ok(self.latest_archive(session).await?.map(|(archive, _)| archive))
     }
 
     async fn move_archive(&self, tenant: &str, archive: &Archive, to: &object_store::path::Path) -> Result<()> {

@@ -115,13 +115,12 @@ impl Archives {
     pub(super) async fn commit_restored(&self, transfer: &mut Transfer, sandbox: &Sandbox, restored: Base, call: Call) {
         let commit = async {
             let began = Timestamp::now();
-            let latest = self.latest_archive(sandbox).await?;
+            let latest = self.latest_archive(&sandbox.session).await?;
             let previous = self.previous(sandbox, latest, transfer.ready.committed).await?;
             let created_at = previous.time_of_next(sandbox, began);
             let folder = sandbox.folder().join(new_id(created_at));
             let mut parts = file_parts(&restored.tree.parts).to_vec();
-            let earlier_parts = previous.tree.iter().flat_map(|base| &base.tree.parts);
-            parts.extend(earlier_parts.filter(|part| part.root() == Root::Kept).cloned());
+            parts.extend(previous.tree.iter().flat_map(|base| base.tree.parts_of(Root::Kept)).cloned());
             let bases = previous.bases().into_iter().chain([restored]).collect();
             let mut writer = Writer::new(&self.chunks(sandbox.tenant()), &folder, bases);
             let mut room = Room::new(self, sandbox, &folder);
@@ -140,15 +139,14 @@ impl Archives {
 
 pub(super) async fn send_files(transfer: &mut Transfer, reader: &Reader, tree: &Tree, plan: Plan) -> Result<()> {
     let whole = |root| {
-        let parts = tree.parts.iter().filter(|part| part.root() == root);
-        RootDifference { root, removed: Vec::new(), written: parts.map(|part| (part.clone(), Vec::new())).collect() }
+        let written = tree.parts_of(root).map(|part| (part.clone(), Vec::new())).collect();
+        RootDifference { root, removed: Vec::new(), written }
     };
     let clear = !matches!(plan, Plan::Change(_));
-    let has_kept = tree.parts.iter().any(|part| part.root() == Root::Kept);
     let roots = match plan {
         Plan::Change(roots) => roots,
-        Plan::ReplaceAllAndKept if has_kept => FILE_ROOTS.into_iter().chain([Root::Kept]).map(whole).collect(),
-        Plan::ReplaceAll | Plan::ReplaceAllAndKept => FILE_ROOTS.map(whole).into(),
+        Plan::ReplaceAllAndKept => tree.roots().into_iter().map(whole).collect(),
+        Plan::ReplaceAll => FILE_ROOTS.map(whole).into(),
     };
     let ids = roots.iter().flat_map(|root| &root.written).flat_map(|(part, _)| chunks_of(part));
     let wanted = ids.filter_map(|id| Some((id, tree.places.get(&id)?.clone()))).collect();

@@ -153,7 +153,7 @@ impl Archives {
         occasion: Occasion,
     ) -> Result<Option<Archive>> {
         let began = Timestamp::now();
-        let latest = self.latest_archive(sandbox).await?;
+        let latest = self.latest_archive(&sandbox.session).await?;
         let latest_id = latest.as_ref().map_or("", |(archive, _)| archive.id());
         if !occasion.is_relied_on() && transfer.ready.settled_on.as_deref() == Some(latest_id) {
             if matches!(occasion, Occasion::AfterWork { .. }) {

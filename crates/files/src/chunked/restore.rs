@@ -72,7 +72,7 @@ impl Restorer {
         };
         let entries = listing::decode(&put.listing)?;
         let is_whole = put.only.is_empty();
-        if entries.iter().any(|entry| entry.kind() == EntryKind::File && !entry.target.is_empty()) {
+        if entries.iter().any(is_hard_link) {
             // A hard link needs its file to have been written.
             self.await_jobs()?;
         }
@@ -113,8 +113,7 @@ impl Restorer {
             if !only.is_empty() && !only.contains(&index) {
                 continue;
             }
-            let is_hard_link = entry.kind() == EntryKind::File && !entry.target.is_empty();
-            let target_dir = is_hard_link.then(|| self.directories.parent_of(&entry.target).ok()).flatten();
+            let target_dir = is_hard_link(&entry).then(|| self.directories.parent_of(&entry.target).ok()).flatten();
             let target_dir = target_dir.map(|(dir, _)| dir);
             let made = if entry.kind() == EntryKind::Directory { self.directories.make(&entry) } else { Ok(()) };
             let dir = match made.and_then(|()| self.directories.parent_of(&entry.path)) {
@@ -179,6 +178,10 @@ impl Restorer {
     fn path_of(&self, relative: &[u8]) -> PathBuf {
         self.directories.top().join(path::from_bytes(relative))
     }
+}
+
+fn is_hard_link(entry: &Entry) -> bool {
+    entry.kind() == EntryKind::File && !entry.target.is_empty()
 }
 
 fn write_run(root: Root, run: &[Planned], piece: Option<&[u8]>) -> Result<Fingerprint> {

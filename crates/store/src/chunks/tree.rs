@@ -8,8 +8,8 @@ use std::{
 use bytes::Bytes;
 use object_store::path::Path;
 use prost::Message;
-use thimble_files::chunked::{ChunkId, chunks_of, is_well_formed};
-use thimble_proto::internal::{self, Part};
+use thimble_files::chunked::{ChunkId, FILE_ROOTS, chunks_of, is_well_formed};
+use thimble_proto::internal::{self, Part, Root};
 
 use super::{Error, Result, pack};
 
@@ -37,6 +37,16 @@ impl Tree {
             places.insert(id, place_of(&id).ok_or(Error::UnknownChunk)?.clone());
         }
         Ok(Self { parts, places })
+    }
+
+    /// The workspace and home, and then the daemon's own files if it has any.
+    pub fn roots(&self) -> Vec<Root> {
+        let kept = self.parts_of(Root::Kept).next().map(Part::root);
+        FILE_ROOTS.into_iter().chain(kept).collect()
+    }
+
+    pub fn parts_of(&self, root: Root) -> impl Iterator<Item = &Part> + Clone {
+        self.parts.iter().filter(move |part| part.root() == root)
     }
 
     /// What its chunks take in the store.
