@@ -22,7 +22,8 @@ def with_notices(attempt):
     if attempt.method.startswith("Exec"):
         return {"notices": notices} if attempt.method == "Exec" else [{"result": {"notices": notices}}]
     attempt.context.send_initial_metadata([("thimble-notice-bin", notice.encode()) for notice in notices])
-    return None
+    # The gateway ends every download with a message. Without one, grpc.aio sometimes drops the headers.
+    return [{}] if attempt.method == "Download" else None
 
 
 @pytest.mark.parametrize("sdk", ["sync", "async", "typescript"])
