@@ -149,6 +149,7 @@ def test_what_the_last_release_stored_opens_whole(tenant, box):
     assert fork.sh(INVENTORY) == expected
 
 
+@pytest.mark.alone
 def test_memory_stays_flat_for_a_file_of_five_gigabytes(new_tenant):
     """Most of it is a hole, which takes the same way through a save. The benchmark has one with none."""
     tenant = new_tenant(template={"resources": {"disk": "6Gi"}})
